@@ -1,0 +1,1 @@
+"""The typed face of the C core. Nothing outside this package imports cffi."""

@@ -1,0 +1,72 @@
+"""A connection to the daemon, as its user sees it."""
+
+import os
+from typing import Any
+
+from .. import _own_process
+from ..results import ProcessInfo, Resumed, Status
+from . import params
+from .connection import Connection, Handler, Listener
+from .resource import Resource, opening
+from .session import Session
+
+
+class Client(Resource):
+    def __init__(self, connection: Connection, on_event: Listener | None = None) -> None:
+        self._connection = connection
+        connection.listen(None, on_event)
+
+    @opening
+    async def session(
+        self,
+        /,
+        cwd: params.OsText = ".",
+        *,
+        env: params.Environment | None = None,
+        umask: int | None = None,
+        on_event: Listener | None = None,
+        **settings: Any,
+    ) -> Session:
+        """Opens a session on the workspace `cwd`. `env` and `umask` default to this process's."""
+        settings["cwd"] = cwd
+        settings["env"] = os.environb if env is None else env
+        settings["umask"] = _own_process.umask() if umask is None else umask
+        opened = await self._connection.call(
+            "session.open",
+            params.settings(settings),
+            undo=lambda opened: [("session.close", {"session": opened["session"]})],
+        )
+        self._connection.listen(opened["session"], on_event)
+        return Session(self._connection, opened["session"], bool(settings.get("one_shot")))
+
+    @opening
+    async def resume(self, session: str, *, on_event: Listener | None = None) -> Session:
+        """Takes over a lingering session. Its `resumed` says what happened meanwhile."""
+        # Its events may come before the answer.
+        replaced = self._connection.listen(session, on_event)
+        try:
+            state = await self._connection.call("session.resume", {"session": session})
+        except BaseException:
+            self._connection.listen(session, replaced)
+            raise
+        return Session(self._connection, session, resumed=Resumed.from_wire(state))
+
+    async def status(self) -> Status:
+        return Status.from_wire(await self._connection.call("daemon.status", {}))
+
+    async def processes(self) -> list[ProcessInfo]:
+        """The processes of all the daemon's sessions."""
+        listed = await self._connection.call("process.list", {})
+        return [ProcessInfo.from_wire(process) for process in listed["processes"]]
+
+    async def request(self, method: str, /, **params: Any) -> Any:
+        """Calls any method of the protocol, and returns its result as it came."""
+        return await self._connection.call(method, params)
+
+    def handle(self, method: str, handler: Handler) -> None:
+        """Answers the daemon's `method` requests for sessions with no handler of their own."""
+        self._connection.handle(None, method, handler)
+
+    async def close(self) -> None:
+        """Disconnects. The daemon then closes the sessions that do not linger."""
+        await self._connection.close()

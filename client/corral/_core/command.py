@@ -1,0 +1,85 @@
+"""Runs a shell command to its exit, through the tools that a model would use."""
+
+import time
+from dataclasses import replace
+
+from ..errors import CorralError
+from ..results import CallResult, ExecResult
+from . import params
+from .connection import Connection, Message, Params
+
+TIMED_OUT = 124
+# The shortest that the daemon allows. After it, `process.wait` waits with no limit on the time.
+FIRST_YIELD_MS = 250
+# A one-shot command must have a timeout.
+NO_TIMEOUT_MS = 2**31 - 1
+
+
+class Command:
+    def __init__(self, connection: Connection, session: str, call_id: str) -> None:
+        self._connection = connection
+        self._session = session
+        self._call_id = call_id
+        self._process_id: int | None = None
+        self._cancelled = False
+
+    async def run_one_shot(self, arguments: Params, timeout: float | None) -> ExecResult:
+        timeout_ms = NO_TIMEOUT_MS if timeout is None else max(1, round(timeout * 1000))
+        return await self._tool("exec_command", {**arguments, "timeout_ms": timeout_ms})
+
+    async def run(self, arguments: Params, timeout: float | None) -> ExecResult:
+        first = await self._tool("exec_command", {**arguments, "yield_time_ms": FIRST_YIELD_MS})
+        if first.exit_code is not None or first.process_id is None:
+            return first
+        self._process_id = first.process_id
+        yielded = time.monotonic()
+        if self._cancelled:
+            timeout = 0
+        left = None if timeout is None else max(0.0, timeout - first.wall_time)
+        kill = params.killing(self._session, first.process_id)
+        ended = await self._connection.call(
+            "process.wait", params.given(**kill[1], timeout=left), stop=[kill]
+        )
+        if timed_out := ended["exit_code"] is None:
+            await self._connection.call(*kill)
+        poll = params.given(
+            session_id=first.process_id, max_output_tokens=arguments.get("max_output_tokens")
+        )
+        rest = await self._tool("write_stdin", poll)
+        if self._cancelled:
+            raise CorralError("aborted", f"{first.output}{rest.output}\naborted by user")
+        return replace(
+            rest,
+            exit_code=TIMED_OUT if timed_out else rest.exit_code,
+            output=first.output + rest.output,
+            wall_time=first.wall_time + time.monotonic() - yielded,
+            omitted_bytes=first.omitted_bytes + rest.omitted_bytes,
+            denials=first.denials + rest.denials,
+            accepted_bytes=None,
+        )
+
+    async def cancel(self) -> None:
+        self._cancelled = True
+        if self._process_id is None:
+            await self._connection.call(*params.cancellation(self._session, self._call_id))
+        # It may have yielded meanwhile, and then no call is left to cancel.
+        if self._process_id is not None:
+            kill = params.killing(self._session, self._process_id)
+            await self._connection.clean_up(*kill, unless="unknown_process")
+
+    async def _tool(self, name: str, arguments: Params) -> ExecResult:
+        call = {"session": self._session, "call_id": self._call_id, "name": name}
+        answer = await self._connection.call(
+            "tool.call",
+            {**call, "arguments": arguments},
+            stop=[params.cancellation(self._session, self._call_id)],
+            undo=self._kill_if_running,
+        )
+        result = CallResult.from_wire(answer)
+        if result.status != "completed" or result.exec is None:
+            raise CorralError(result.status, result.output)
+        return result.exec
+
+    def _kill_if_running(self, answer: Params) -> list[Message]:
+        process_id = (answer.get("exec") or {}).get("process_id")
+        return [] if process_id is None else [params.killing(self._session, process_id)]

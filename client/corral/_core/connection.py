@@ -1,0 +1,196 @@
+"""Matches answers to requests, and routes the daemon's events and requests."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import AbstractContextManager, suppress
+from functools import partial
+from typing import Any
+
+from .. import _wire
+from ..errors import CorralError
+from ..results import Event
+
+Params = dict[str, Any]
+Message = tuple[str, Params]
+Listener = Callable[[Event], object]
+Handler = Callable[[Params], Awaitable[object]]
+
+
+class Request:
+    def __init__(self) -> None:
+        self.sent = False
+        self.done = False
+        self.result: Any = None
+        self.error: CorralError | None = None
+        self.wake: Callable[[], object] | None = None
+
+    def finish(self, result: object, error: CorralError | None) -> None:
+        if not self.done:
+            self.result, self.error, self.done = result, error, True
+        if self.wake:
+            self.wake()
+
+    def outcome(self) -> Any:
+        if self.error:
+            raise CorralError(self.error.code, self.error.message)
+        return self.result
+
+
+class Connection(ABC):
+    """Subclasses supply the I/O, and pass each message that arrives to `_route`."""
+
+    def __init__(self) -> None:
+        self._numbers = itertools.count(1)
+        self._pending: dict[int, Request] = {}
+        # The session None stands for all of them.
+        self._listeners: dict[str | None, Listener] = {}
+        self._handlers: dict[str | None, dict[str, Handler]] = {}
+        self._failure: CorralError | None = None
+
+    @abstractmethod
+    def _transmit(self, frame: bytes) -> None:
+        """Sends the whole frame, in order, even if the caller is interrupted."""
+
+    @abstractmethod
+    async def _wait(self, request: Request) -> None: ...
+
+    @abstractmethod
+    async def _checkpoint(self) -> None:
+        """Raises if the caller is already cancelled."""
+
+    @abstractmethod
+    def _shield(self) -> AbstractContextManager[object]:
+        """Lets a cancelled caller wait for its cleanup."""
+
+    @abstractmethod
+    def _spawn(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None: ...
+
+    @abstractmethod
+    def _stay_attentive(self) -> None:
+        """From now on, messages must be routed even while no call is waiting."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    async def call(
+        self,
+        method: str,
+        params: Params,
+        *,
+        stop: Sequence[Message] = (),
+        undo: Callable[[Any], Sequence[Message]] | None = None,
+    ) -> Any:
+        """Makes a request.
+
+        If the caller is interrupted, `stop` is sent to end the work early, and then what `undo`
+        makes of the result, which nobody will now receive. The interruption goes on after both.
+        """
+        await self._checkpoint()
+        request = Request()
+        try:
+            self._submit(request, method, params)
+            await self._wait(request)
+        except (CorralError, GeneratorExit):
+            raise
+        except BaseException:
+            if request.sent and (stop or undo):
+                with self._shield(), suppress(CorralError):
+                    await self._settle(stop)
+                    if undo:
+                        await self._wait(request)
+                        await self._settle(undo(request.outcome()))
+            raise
+        return request.outcome()
+
+    async def clean_up(self, method: str, params: Params, *, unless: str) -> None:
+        """Releases something, even when cancelled. It may be gone, with the error `unless`."""
+        try:
+            with self._shield():
+                await self.call(method, params)
+        except CorralError as error:
+            if error.code not in (unless, "unknown_session", "disconnected", "stopping"):
+                raise
+
+    def listen(self, session: str | None, listener: Listener | None) -> Listener | None:
+        """Sets or removes a session's listener, and returns the one that it had."""
+        replaced = self._listeners.pop(session, None)
+        if listener:
+            self._listeners[session] = listener
+            self._stay_attentive()
+        return replaced
+
+    def handle(self, session: str | None, method: str, handler: Handler) -> None:
+        self._handlers.setdefault(session, {})[method] = handler
+        self._stay_attentive()
+
+    def forget(self, session: str) -> None:
+        self._listeners.pop(session, None)
+        self._handlers.pop(session, None)
+
+    def _submit(self, request: Request, method: str, params: Params) -> None:
+        number = next(self._numbers)
+        frame = _wire.request(number, method, params)
+        # Enter it before looking for a failure, so that one in another thread cannot miss it.
+        self._pending[number] = request
+        if self._failure:
+            self._fail(self._failure)
+        else:
+            request.sent = True
+            self._transmit(frame)
+
+    async def _settle(self, messages: Sequence[Message]) -> None:
+        """Sends them all at once, and waits until each is answered, whatever the answer."""
+        requests = [Request() for _ in messages]
+        for request, (method, params) in zip(requests, messages, strict=True):
+            self._submit(request, method, params)
+        for request in requests:
+            await self._wait(request)
+
+    def _fail(self, error: CorralError) -> None:
+        self._failure = self._failure or error
+        for number, request in self._pending.copy().items():
+            request.finish(None, self._failure)
+            self._pending.pop(number, None)
+
+    def _route(self, message: list[Any]) -> None:
+        match message:
+            case [_wire.RESPONSE, None, error, _]:
+                self._fail(_wire.error_from(error))
+            case [_wire.RESPONSE, number, error, result]:
+                if request := self._pending.get(number):
+                    request.finish(result, error and _wire.error_from(error))
+                    self._pending.pop(number, None)
+            case [_wire.NOTIFICATION, "event", [fields]] if self._listeners:
+                self._announce(Event.from_wire(fields))
+            case [_wire.REQUEST, number, method, [params]]:
+                for session in (params.get("session"), None):
+                    if handler := self._handlers.get(session, {}).get(method):
+                        self._spawn(partial(self._answer, number, handler, params))
+                        return
+                self._transmit(_wire.unhandled(number, method))
+
+    def _announce(self, event: Event) -> None:
+        for session in (event.session, None):
+            if listener := self._listeners.get(session):
+                try:
+                    listener(event)
+                except Exception:
+                    # Raising would fail whichever call happens to be reading.
+                    _log_exception("on_event failed")
+
+    async def _answer(self, number: int, handler: Handler, params: Params) -> None:
+        try:
+            frame = _wire.response(number, await handler(params))
+        except CorralError as error:
+            frame = _wire.refusal(number, error)
+        except Exception as error:
+            _log_exception("a request handler failed")
+            frame = _wire.refusal(number, CorralError("handler_failed", repr(error)))
+        self._transmit(frame)
+
+
+def _log_exception(message: str) -> None:
+    import logging
+
+    logging.getLogger("corral").exception(message)

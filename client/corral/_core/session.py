@@ -1,0 +1,162 @@
+"""One agent's conversation."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .._wire import os_text
+from ..errors import CorralError
+from ..results import CallResult, ExecResult, ProcessInfo, Resumed
+from . import params
+from .command import Command
+from .connection import Connection, Handler
+from .process import Process
+from .resource import Resource, opening
+from .step import Step
+
+
+class Session(Resource):
+    """A workspace, its sandbox and its processes. `resumed` is set by `Client.resume`."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        id: str,
+        one_shot: bool | None = None,
+        resumed: Resumed | None = None,
+    ) -> None:
+        self._connection = connection
+        self._one_shot = one_shot
+        self._commands: dict[str, Command] = {}
+        self.id = id
+        self.resumed = resumed
+
+    async def exec(
+        self,
+        /,
+        cmd: str,
+        *,
+        timeout: float | None = None,
+        call_id: str | None = None,
+        **arguments: Any,
+    ) -> ExecResult:
+        """Runs a shell command and waits for its exit. `arguments` are those of `exec_command`.
+
+        A timeout ends the whole tree, with exit code 124. If the command does not run, or is
+        cancelled, the call's status is the code of the `CorralError`.
+        """
+        if self._one_shot is None:
+            async with self.step() as step:
+                self._one_shot = all(tool.get("name") != "write_stdin" for tool in step.tools)
+        call_id = call_id or params.new_call_id()
+        command = Command(self._connection, self.id, call_id)
+        if self._commands.setdefault(call_id, command) is not command:
+            raise CorralError("duplicate_call", f"the call {call_id} is still running")
+        try:
+            run = command.run_one_shot if self._one_shot else command.run
+            return await run(params.given(cmd=cmd, **arguments), timeout)
+        finally:
+            del self._commands[call_id]
+
+    async def call(
+        self,
+        name: str,
+        arguments: Mapping[str, Any] | str | None = None,
+        *,
+        input: str | None = None,
+        namespace: str | None = None,
+        call_id: str | None = None,
+        step: int | None = None,
+        stream: bool = False,
+    ) -> CallResult:
+        """Calls a tool with `arguments` (a map or JSON text), or a freeform one with `input`."""
+        call_id = call_id or params.new_call_id()
+        if arguments is None and input is None:
+            arguments = {}
+        fields = params.given(
+            session=self.id,
+            call_id=call_id,
+            name=name,
+            namespace=namespace,
+            arguments=dict(arguments) if isinstance(arguments, Mapping) else arguments,
+            input=input,
+            step=step,
+            stream=stream,
+        )
+        stop = [params.cancellation(self.id, call_id)]
+        return CallResult.from_wire(await self._connection.call("tool.call", fields, stop=stop))
+
+    async def cancel(self, call_id: str) -> None:
+        """Cancels a call, and returns after its teardown."""
+        if command := self._commands.get(call_id):
+            await command.cancel()
+        else:
+            await self._connection.call(*params.cancellation(self.id, call_id))
+
+    @opening
+    async def start(
+        self,
+        argv: Sequence[params.OsText],
+        *,
+        cwd: params.OsText | None = None,
+        env: params.Environment | None = None,
+        stdin: bool = True,
+        tty: bool = False,
+        rows: int | None = None,
+        cols: int | None = None,
+        timeout: float | None = None,
+        stream: bool = False,
+        call_id: str | None = None,
+    ) -> Process:
+        """Starts a program, with no shell. `env` adds to the session's variables."""
+        if isinstance(argv, str | bytes):
+            raise TypeError("argv is a list of arguments; use exec() for a shell command")
+        call_id = call_id or params.new_call_id()
+        started = await self._connection.call(
+            "process.start",
+            params.given(
+                session=self.id,
+                call_id=call_id,
+                argv=[os_text(argument) for argument in argv],
+                cwd=None if cwd is None else os_text(cwd),
+                env=None if env is None else params.environment(env),
+                stdin=stdin,
+                tty=tty,
+                rows=rows,
+                cols=cols,
+                timeout=timeout,
+                stream=stream,
+            ),
+            stop=[params.cancellation(self.id, call_id)],
+            undo=lambda started: [params.killing(self.id, started["process_id"])],
+        )
+        return self.process(started["process_id"])
+
+    def process(self, process_id: int) -> Process:
+        """One of the session's processes, however it was started."""
+        return Process(self._connection, self.id, process_id)
+
+    async def processes(self) -> list[ProcessInfo]:
+        listed = await self._connection.call("process.list", {"session": self.id})
+        return [ProcessInfo.from_wire(process) for process in listed["processes"]]
+
+    @opening
+    async def step(self, /, **options: Any) -> Step:
+        """Freezes the tools and settings for one model request."""
+        opened = await self._connection.call("step.open", {**options, "session": self.id})
+        return Step(self._connection, self.id, opened["step"], opened["tools"])
+
+    async def update(self, /, **settings: Any) -> None:
+        """Changes settings, from the next step on."""
+        fields = {**params.settings(settings), "session": self.id}
+        await self._connection.call("session.update", fields)
+        self._one_shot = fields.get("one_shot", self._one_shot)
+
+    def handle(self, method: str, handler: Handler) -> None:
+        """Answers the daemon's `method` requests for this session, each in its own task."""
+        self._connection.handle(self.id, method, handler)
+
+    async def close(self) -> None:
+        """Returns once every process of the session is gone."""
+        closing = {"session": self.id}
+        await self._connection.clean_up("session.close", closing, unless="unknown_session")
+        self._connection.forget(self.id)

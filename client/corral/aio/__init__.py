@@ -1,0 +1,34 @@
+"""The SDK for trio and asyncio. Cancelling a task cancels its call in the daemon."""
+
+import os
+from functools import partial
+
+from .._core.client import Client
+from .._core.connection import Listener
+from .._core.process import Process
+from .._core.resource import opening
+from .._core.session import Session
+from .._core.step import Step
+from .._dial import dial
+from ._connection import AsyncConnection
+from ._runtime import current_runtime
+
+__all__ = ["Client", "Process", "Session", "Step", "connect"]
+
+
+@opening
+async def connect(
+    socket: str | os.PathLike[str] | None = None,
+    *,
+    start: bool = True,
+    private: bool = False,
+    on_event: Listener | None = None,
+) -> Client:
+    """Connects to the daemon, which is started if need be, unless `start` is false.
+
+    With `private`, the client gets a daemon of its own, which ends with it.
+    """
+    runtime = current_runtime()
+    path = None if socket is None else os.path.abspath(socket)
+    link = await runtime.in_thread(partial(dial, path, private=private, start=start))
+    return Client(AsyncConnection(link, runtime), on_event)

@@ -1,0 +1,155 @@
+"""The blocking SDK: the classes of `corral.aio`, with each call run to its end.
+
+Every object may be used from several threads at once.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Coroutine
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+
+from ._blocking_connection import BlockingConnection, complete
+from ._core import client, process, session, step
+from ._core.connection import Handler, Listener, Params
+from ._core.resource import Resource
+from ._dial import dial
+from .results import CallResult, Resumed
+
+__all__ = ["Client", "Process", "Session", "Step", "connect"]
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Face = TypeVar("Face")
+Core = TypeVar("Core", bound=Resource)
+
+
+def _blocking(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Any, P], T]:
+    return _opening(method, lambda result: result)
+
+
+def _opening(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]], face: Callable[[T], Face]
+) -> Callable[Concatenate[Any, P], Face]:
+    @functools.wraps(method)
+    def wrapper(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Face:
+        return face(complete(method(self._core, *args, **kwargs)))
+
+    return wrapper
+
+
+def _as_coroutine(handler: Callable[[Params], object]) -> Handler:
+    async def answer(params: Params) -> object:
+        return handler(params)
+
+    return answer
+
+
+class _Face(Generic[Core]):
+    def __init__(self, core: Core) -> None:
+        self._core = core
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        complete(self._core.close())
+
+
+class Process(_Face[process.Process]):
+    """A command and all its descendants. Leaving its `with` block kills them."""
+
+    write = _blocking(process.Process.write)
+    close_stdin = _blocking(process.Process.close_stdin)
+    read = _blocking(process.Process.read)
+    wait = _blocking(process.Process.wait)
+    resize = _blocking(process.Process.resize)
+    signal = _blocking(process.Process.signal)
+    kill = _blocking(process.Process.kill)
+    close = _blocking(process.Process.close)
+
+    @property
+    def id(self) -> int:
+        return self._core.id
+
+
+class Step(_Face[step.Step]):
+    """The frozen tools and settings behind one model request."""
+
+    dispatch = _blocking(step.Step.dispatch)
+    close = _blocking(step.Step.close)
+
+    @property
+    def id(self) -> int:
+        return self._core.id
+
+    @property
+    def tools(self) -> list[Any]:
+        """The menu for the model."""
+        return self._core.tools
+
+    @property
+    def results(self) -> list[CallResult]:
+        """The details of the latest `dispatch`."""
+        return self._core.results
+
+
+class Session(_Face[session.Session]):
+    """One agent's conversation: a workspace, its sandbox and its processes."""
+
+    exec = _blocking(session.Session.exec)
+    call = _blocking(session.Session.call)
+    cancel = _blocking(session.Session.cancel)
+    start = _opening(session.Session.start, Process)
+    step = _opening(session.Session.step, Step)
+    processes = _blocking(session.Session.processes)
+    update = _blocking(session.Session.update)
+    close = _blocking(session.Session.close)
+
+    @property
+    def id(self) -> str:
+        return self._core.id
+
+    @property
+    def resumed(self) -> Resumed | None:
+        """What the session held when `Client.resume` took it over."""
+        return self._core.resumed
+
+    def process(self, process_id: int) -> Process:
+        """One of the session's processes, however it was started."""
+        return Process(self._core.process(process_id))
+
+    def handle(self, method: str, handler: Callable[[Params], object]) -> None:
+        """Answers the daemon's `method` requests for this session, each in its own thread."""
+        self._core.handle(method, _as_coroutine(handler))
+
+
+class Client(_Face[client.Client]):
+    """A connection to the daemon."""
+
+    session = _opening(client.Client.session, Session)
+    resume = _opening(client.Client.resume, Session)
+    status = _blocking(client.Client.status)
+    processes = _blocking(client.Client.processes)
+    request = _blocking(client.Client.request)
+    close = _blocking(client.Client.close)
+
+    def handle(self, method: str, handler: Callable[[Params], object]) -> None:
+        """Answers the daemon's `method` requests for sessions with no handler of their own."""
+        self._core.handle(method, _as_coroutine(handler))
+
+
+def connect(
+    socket: str | os.PathLike[str] | None = None,
+    *,
+    start: bool = True,
+    private: bool = False,
+    on_event: Listener | None = None,
+) -> Client:
+    """Connects to the daemon, which is started if need be, unless `start` is false.
+
+    With `private`, the client gets a daemon of its own, which ends with it.
+    """
+    link = dial(None if socket is None else os.path.abspath(socket), private=private, start=start)
+    return Client(client.Client(BlockingConnection(link), on_event))

@@ -1,0 +1,180 @@
+"""Joins this process's streams and signals to a command in the daemon.
+
+The standard streams are shared with other programs, so they cannot be made non-blocking. Output,
+input and signals therefore each have a thread, and none holds up another.
+"""
+
+from __future__ import annotations
+
+import _thread
+import os
+import time
+
+from .. import _wire
+from ..errors import CorralError
+from . import _streams
+from ._signals import signal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from .._link import Link
+    from ._terminal import Terminal
+
+ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+STUCK_SECONDS = 1.0
+DESCRIPTORS = {"stdout": 1, "stderr": 2}
+
+
+class Relay:
+    def __init__(self, link: Link, session: str, tty: bool) -> None:
+        self._link = link
+        self._session = session
+        self._terminal: Terminal | None = None
+        if tty:
+            from . import _terminal
+
+            self._terminal = _terminal.Terminal()
+        self._process_id: int | None = None
+        self._end: dict[str, Any] | None = None
+        self._output_error: OSError | None = None
+        self._writing_since: float | None = None
+        self._input = _streams.Input(self._tell, self._terminal)
+
+    def run(self, command: dict[str, object]) -> int:
+        """Returns the exit status, once the session is closed and so nothing is left."""
+        if self._terminal:
+            command = {**command, "tty": True, **self._terminal.size()}
+        try:
+            start = self._link.send(
+                "process.start", session=self._session, stdin=True, stream=True, **command
+            )
+            # A failed launch has an end event too, but only the answer says how it failed.
+            while not (answer := self._take(start)):
+                pass
+            if answer[2] is None and self._end is None:
+                self._attach(answer[3]["process_id"])
+                while self._end is None and self._output_error is None:
+                    self._take()
+            self._close_session()
+        finally:
+            if self._terminal:
+                self._terminal.release()
+        if answer[2] is not None:
+            raise _wire.error_from(answer[2])
+        if isinstance(self._output_error, BrokenPipeError):
+            return 128 + signal.SIGPIPE
+        if self._output_error:
+            raise CorralError("io", f"cannot write the output: {self._output_error.strerror}")
+        assert self._end is not None
+        if self._end["error"]:
+            raise CorralError("internal", self._end["error"])
+        status: int = self._end["exit_code"]
+        return status
+
+    def _close_session(self) -> None:
+        try:
+            close = self._link.send("session.close", session=self._session)
+            while not self._take(close):
+                pass
+        except CorralError as error:
+            if error.code != "disconnected":  # A daemon that stops closes the session itself.
+                raise
+
+    def _take(self, awaited: int | None = None) -> list[Any] | None:
+        """Handles one message, and returns it if it is the awaited answer."""
+        message = self._link.receive()
+        if message[0] == _wire.RESPONSE:
+            if message[1] == awaited:
+                return message
+            self._input.note_answer(*message[1:])
+        elif message[1] == "event":
+            self._note_event(message[2][0])
+        return None
+
+    def _note_event(self, event: dict[str, Any]) -> None:
+        if event["type"] == "exec.output":
+            self._attach(event["process_id"])
+            self._write(DESCRIPTORS[event["stream"]], event["data"])
+        elif event["type"] == "exec.end":
+            self._end = event
+
+    def _write(self, descriptor: int, data: bytes) -> None:
+        if self._output_error is None:
+            self._writing_since = time.monotonic()
+            try:
+                _streams.write(descriptor, data)
+            except OSError as error:
+                self._output_error = error
+            self._writing_since = None
+
+    def _attach(self, process_id: int) -> None:
+        """Until now a signal ends this process, and with it the session."""
+        if self._process_id is not None:
+            return
+        self._process_id = process_id
+        numbers = [*ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP]
+        # What our parent ignores (nohup, a script's `&`) the command would have ignored too.
+        taken = {number for number in numbers if signal.getsignal(number) != signal.SIG_IGN}
+        if self._terminal:
+            taken |= {signal.SIGWINCH, signal.SIGCONT}
+        # With SIGTTIN blocked, reading the terminal from the background fails and does not stop us.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {*taken, signal.SIGTTIN})
+        if self._terminal:
+            self._follow_terminal(self._terminal)
+        _in_thread(lambda: self._forward_signals(taken))
+        _in_thread(self._input.forward)
+
+    def _tell(self, method: str, **params: object) -> int:
+        return self._link.send(method, session=self._session, process_id=self._process_id, **params)
+
+    def _forward_signals(self, taken: set[signal.Signals]) -> None:
+        while True:
+            number = signal.sigwait(taken)
+            if number == signal.SIGTSTP:
+                self._suspend()
+            elif self._terminal and number in (signal.SIGWINCH, signal.SIGCONT):
+                self._follow_terminal(self._terminal)
+            else:
+                self._tell("process.signal", signal=number)
+                if number in ENDING:
+                    _thread.start_new_thread(self._exit_if_stuck, (number,))
+
+    def _follow_terminal(self, terminal: Terminal) -> None:
+        terminal.make_raw()
+        if size := terminal.size():
+            self._tell("process.resize", **size)
+
+    def _suspend(self) -> None:
+        # The command leads its own session, where the kernel would discard SIGTSTP.
+        self._tell("process.signal", signal=signal.SIGSTOP)
+        if self._terminal:
+            self._terminal.restore()
+        signal.raise_signal(signal.SIGTSTP)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTSTP])  # We stop here.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTSTP])
+        self._tell("process.signal", signal=signal.SIGCONT)
+        if self._terminal:
+            self._follow_terminal(self._terminal)
+
+    def _exit_if_stuck(self, number: int) -> None:
+        """The command's exit is reported after its output, so never while nobody reads that."""
+        time.sleep(STUCK_SECONDS)
+        since = self._writing_since
+        time.sleep(STUCK_SECONDS)
+        if since is not None and since == self._writing_since:
+            if self._terminal:
+                self._terminal.release()
+            os._exit(128 + number)
+
+
+def _in_thread(function: Callable[[], None]) -> None:
+    def run() -> None:
+        try:
+            function()
+        except CorralError:
+            return  # The connection is lost, which the main thread reports.
+
+    _thread.start_new_thread(run, ())

@@ -1,0 +1,19 @@
+"""Text for a person's terminal."""
+
+import os
+
+
+def printable(value: object) -> str:
+    """Makes control characters and undecodable bytes visible, so that text stays text."""
+    if isinstance(value, str):
+        value = value.encode(errors="surrogateescape")
+    text = value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def complain(message: str) -> None:
+    lines = "\n".join(printable(line) for line in message.split("\n"))
+    try:
+        os.write(2, f"corral: {lines}\n".encode())
+    except OSError:
+        return  # The exit status is all that is left to say it with.

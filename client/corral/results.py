@@ -1,0 +1,201 @@
+"""What the daemon answers, as typed values. docs/protocol.md describes the fields."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Self
+
+Stream = Literal["stdout", "stderr"]
+
+
+class _Record:
+    _converters: ClassVar[Mapping[str, Callable[[Any], object]]] = {}
+    __match_args__: ClassVar[tuple[str, ...]]
+
+    @classmethod
+    def from_wire(cls, fields: Mapping[str, Any]) -> Self:
+        """A field that the daemon left out is None, and one that is unknown here is dropped."""
+        values = {name: fields.get(name) for name in cls.__match_args__}
+        for name, convert in cls._converters.items():
+            if values[name] is not None:
+                values[name] = convert(values[name])
+        return cls(**values)
+
+
+def _each(convert: Callable[[Any], object]) -> Callable[[list[Any]], object]:
+    return lambda values: [convert(value) for value in values]
+
+
+@dataclass
+class Denial(_Record):
+    operation: str
+    target: str
+    evidence: str
+    grant: dict[str, Any] | None
+
+
+@dataclass
+class Sandbox(_Record):
+    """What was enforced."""
+
+    profile: str
+    tier: str | None
+    landlock_abi: int | None
+    enforced: list[str]
+
+
+@dataclass
+class ExecResult(_Record):
+    """A command's cleaned output. `process_id` is None once its whole tree has ended."""
+
+    exit_code: int | None
+    process_id: int | None
+    output: str
+    wall_time: float
+    omitted_bytes: int
+    denials: list[Denial]
+    sandbox: Sandbox
+    accepted_bytes: int | None
+
+    _converters: ClassVar = {"denials": _each(Denial.from_wire), "sandbox": Sandbox.from_wire}
+
+
+@dataclass
+class CallResult(_Record):
+    """`output` is what the model reads, and `item` the same as a Responses input item."""
+
+    call_id: str
+    status: Literal["completed", "failed", "blocked", "rejected", "aborted"]
+    output: str
+    item: dict[str, Any]
+    exec: ExecResult | None
+
+    _converters: ClassVar = {"exec": ExecResult.from_wire}
+
+
+@dataclass
+class Chunk(_Record):
+    """Raw output. `offset` is higher than was asked for if the bytes between were dropped."""
+
+    data: bytes
+    offset: int
+    next_offset: int
+    exit_code: int | None
+    eof: bool
+
+
+@dataclass
+class Exit(_Record):
+    """`exit_code` is None if the command still runs. `background`: it left children."""
+
+    exit_code: int | None
+    timed_out: bool
+    wall_time: float
+    background: bool
+
+
+@dataclass
+class ProcessInfo(_Record):
+    process_id: int
+    session: str
+    call_id: str
+    command: list[str]
+    cwd: str
+    tty: bool
+    state: Literal["running", "background", "exited"]
+    exit_code: int | None
+    wall_time: float
+
+    _converters: ClassVar = {"command": _each(os.fsdecode), "cwd": os.fsdecode}
+
+
+@dataclass
+class Resumed(_Record):
+    """What a session held when it was taken over: `results` were missed, `calls` still run."""
+
+    processes: list[ProcessInfo]
+    results: list[CallResult]
+    calls: list[str]
+
+    _converters: ClassVar = {
+        "processes": _each(ProcessInfo.from_wire),
+        "results": _each(CallResult.from_wire),
+    }
+
+
+@dataclass
+class Event(_Record):
+    """The fields that its `type` does not have are None."""
+
+    session: str
+    call_id: str
+    type: str
+    name: str | None
+    namespace: str | None
+    status: str | None
+    result: CallResult | None
+    process_id: int | None
+    command: list[str] | None
+    cwd: str | None
+    stream: Stream | None
+    offset: int | None
+    data: bytes | None
+    exit_code: int | None
+    wall_time: float | None
+    timed_out: bool | None
+    background: bool | None
+    denials: list[Denial] | None
+    error: str | None
+
+    _converters: ClassVar = {
+        "result": CallResult.from_wire,
+        "command": _each(os.fsdecode),
+        "cwd": os.fsdecode,
+        "denials": _each(Denial.from_wire),
+    }
+
+
+@dataclass
+class Host(_Record):
+    """`tier` is None, and `problem` says why, where nothing can be confined."""
+
+    tier: str | None
+    landlock_abi: int
+    problem: str | None
+
+
+@dataclass
+class SessionInfo(_Record):
+    session: str
+    cwd: str
+    profile: str
+    connected: bool
+    processes: int
+
+    _converters: ClassVar = {"cwd": os.fsdecode}
+
+
+@dataclass
+class ToolUsage(_Record):
+    calls: int
+    seconds: float
+    outcomes: dict[str, int]
+
+
+@dataclass
+class Status(_Record):
+    version: str
+    pid: int
+    uptime: float
+    socket: str | None
+    on_demand: bool
+    host: Host
+    sessions: list[SessionInfo]
+    tools: dict[str, ToolUsage]
+
+    _converters: ClassVar = {
+        "socket": os.fsdecode,
+        "host": Host.from_wire,
+        "sessions": _each(SessionInfo.from_wire),
+        "tools": lambda tools: {name: ToolUsage.from_wire(use) for name, use in tools.items()},
+    }

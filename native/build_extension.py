@@ -5,7 +5,11 @@ from pathlib import Path
 from cffi import FFI
 
 SOURCE = Path("native/src")
-HEADERS = [SOURCE / "common/protocol.h", *sorted(SOURCE.glob("extension/*.h"))]
+HEADERS = [
+    SOURCE / "common/protocol.h",
+    SOURCE / "common/rights.h",
+    *sorted(SOURCE.glob("extension/*.h")),
+]
 
 ffi = FFI()
 for header in HEADERS:
@@ -15,7 +19,9 @@ for header in HEADERS:
 ffi.set_source(
     "corral_native._core",
     "".join(f'#include "{header.relative_to(SOURCE)}"\n' for header in HEADERS),
-    sources=[str(c) for part in ("extension", "common") for c in sorted(SOURCE.glob(f"{part}/*.c"))],
+    sources=[
+        str(c) for part in ("extension", "common") for c in sorted(SOURCE.glob(f"{part}/*.c"))
+    ],
     include_dirs=[str(SOURCE)],
     define_macros=[("_GNU_SOURCE", "1")],
     extra_compile_args=["-std=gnu11", "-O2", "-Wall", "-Wextra"],

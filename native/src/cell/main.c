@@ -1,1 +1,114 @@
-int main(void){return 0;}
+/* The builder: makes the cell, then forks a view for each request. It runs no command, and no
+ * command can see it. */
+#include <fcntl.h>
+#include <linux/capability.h>
+#include <sched.h>
+#include <signal.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "cell.h"
+
+/* Ignored signals would be inherited by commands. Blocked ones are unblocked before exec. */
+static void reset_and_block_signals(void) {
+    sigset_t all;
+    sigfillset(&all);
+    MUST(sigprocmask(SIG_SETMASK, &all, NULL));
+    for (int number = 1; number < NSIG; number++)
+        if (signal(number, SIG_DFL) == SIG_ERR && errno != EINVAL)
+            die();
+}
+
+/* The daemon raised its own limit. Commands get the one that it began with. */
+static void set_descriptor_limit(rlim_t soft) {
+    struct rlimit limit;
+    MUST(getrlimit(RLIMIT_NOFILE, &limit));
+    limit.rlim_cur = soft < limit.rlim_max ? soft : limit.rlim_max;
+    MUST(setrlimit(RLIMIT_NOFILE, &limit));
+}
+
+/* The reaper is PID 1, so the kernel gives it the orphans of dead keepers. */
+static void open_with_namespaces(int reaper_socket, const char *tmp_options) {
+    enter_cell_namespaces(tmp_options);
+    step("start the reaper");
+    if (MUST(syscall(SYS_clone, CLONE_NEWPID | SIGCHLD, 0, 0, 0, 0)) == 0) {
+        become_channel(reaper_socket);
+        stage_pid_namespace();
+        drop_privileges(1u << CAP_KILL); /* Nobody may renice a process that has more rights. */
+        run_reaper(STAGE "/proc", 0);
+    }
+}
+
+/* With no PID namespace, the reaper gets the orphans by being everyone's ancestor. */
+static void open_without_namespaces(int reaper_socket) {
+    step("start the reaper");
+    pid_t builder = MUST(fork());
+    if (builder != 0) {
+        become_channel(reaper_socket);
+        run_reaper("/proc", builder);
+    }
+}
+
+static void start_view(struct message *request) {
+    int socket = take_descriptor(request, 0);
+    /* If fork fails, the daemon learns it from the socket closing. */
+    if (fork() == 0) {
+        become_channel(socket);
+        run_view();
+    }
+    MUST(close(socket));
+}
+
+static void lend_socket(int family) {
+    int fd = socket(family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (fd < 0) {
+        answer((struct header){.type = MSG_FAILED, .value = {errno}}, "open a socket", -1);
+        return;
+    }
+    answer((struct header){.type = MSG_DONE}, NULL, fd);
+    MUST(close(fd));
+}
+
+int main(void) {
+    become_channel(CHANNEL);
+    MUST(fcntl(CHANNEL, F_SETFD, FD_CLOEXEC));
+    reset_and_block_signals();
+
+    struct message message;
+    if (!receive(&message))
+        return 0;
+    REQUIRE(message.header.type == MSG_OPEN && message.fd_count == 2);
+    report_progress_to(message.fds[1]);
+    MUST(prctl(PR_SET_CHILD_SUBREAPER, 1));
+    set_descriptor_limit((rlim_t)message.header.value[1]);
+    if (message.header.value[0])
+        open_with_namespaces(message.fds[0], next_string(&message));
+    else
+        open_without_namespaces(message.fds[0]);
+    report_progress_to(-1);
+    discard(&message);
+
+    step("serve the daemon");
+    int child_signals = open_child_signals();
+    for (;;) {
+        while (waitpid(-1, NULL, WNOHANG) > 0)
+            continue;
+        if (!wait_for_message(child_signals, -1))
+            continue;
+        if (!receive(&message))
+            break;
+        if (message.header.type == MSG_VIEW) {
+            start_view(&message);
+        } else {
+            REQUIRE(message.header.type == MSG_SOCKET);
+            lend_socket(message.header.value[0]);
+        }
+        discard(&message);
+    }
+    end_all_children();
+    return 0;
+}

@@ -1,0 +1,117 @@
+"""Starts the daemon. `corral serve`, and the first client that finds none, both run this."""
+
+import argparse
+import gc
+import logging
+import logging.handlers
+import math
+import os
+import resource
+import signal
+import socket
+import sys
+from collections.abc import Callable
+
+import trio
+
+from corral import paths
+from corral.version import VERSION
+from corral_daemon.base.errors import Refusal
+from corral_daemon.base.poller import Poller
+from corral_daemon.process.spill import Scratch
+from corral_daemon.sandbox.probe import probe
+from corral_daemon.server.daemon import Daemon
+from corral_daemon.server.listener import AlreadyRunning, Listener
+from corral_daemon.server.session import Shared
+
+log = logging.getLogger("corral_daemon")
+
+
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m corral_daemon", description=__doc__)
+    parser.add_argument("--socket", type=os.path.abspath, default=paths.socket_path())
+    parser.add_argument("--on-demand", action="store_true", help="exit when long idle")
+    parser.add_argument("--ready-fd", type=int, help="where to write `ready`, or the error")
+    parser.add_argument("--private-fd", type=int, help="serve only this connected socket")
+    return parser.parse_args()
+
+
+def _start_log(*, foreground: bool) -> None:
+    handlers: list[logging.Handler] = [logging.StreamHandler()] if foreground else []
+    try:
+        os.makedirs(paths.state_folder(), 0o700, exist_ok=True)
+        path = os.path.join(paths.state_folder(), "daemon.log")
+        handlers.append(logging.handlers.RotatingFileHandler(path, "a", 4 << 20, 1, "utf-8"))
+    except OSError:  # A confined daemon has no state folder.
+        handlers = [logging.StreamHandler()]
+    logging.basicConfig(
+        format="%(asctime)s %(process)d %(levelname)s %(message)s", handlers=handlers
+    )
+    log.setLevel(logging.INFO)
+
+
+def _idle_seconds() -> float:
+    text = os.environ.get("CORRAL_IDLE_SECONDS", "900")
+    try:
+        return max(float(text), 0)
+    except ValueError:
+        message = f"CORRAL_IDLE_SECONDS must be a number, not {text!r}"
+        raise Refusal("invalid_params", message) from None
+
+
+async def _serve(options: argparse.Namespace, on_ready: Callable[[], None]) -> None:
+    idle_seconds = _idle_seconds() if options.on_demand else math.inf
+    umask = os.umask(0o077)
+    private = options.private_fd is not None
+    source = socket.socket(fileno=options.private_fd) if private else Listener(options.socket)
+    _start_log(foreground=options.ready_fd is None and not private)
+    poller = Poller()
+    host = await probe(poller)
+    log.info("version %s, tier %s, Landlock ABI %d", VERSION, host.tier, host.abi)
+    scratch = Scratch()
+    try:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(poller.run)
+            shared = Shared(nursery, poller, host, scratch, (options.socket, scratch.path), umask)
+            gc.freeze()  # Collections then skip the imported modules.
+            await Daemon(shared, source, idle_seconds).run(on_ready)
+            scratch.close()  # Before the connections close: clients take that as the end.
+            nursery.cancel_scope.cancel()
+    finally:
+        scratch.close()
+
+
+def main() -> int:
+    options = _options()
+    os.chdir("/")
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If inherited as ignored, waitpid fails.
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+    def report(text: str) -> None:
+        if options.ready_fd is not None:
+            with open(options.ready_fd, "w", errors="replace") as ready:
+                ready.write(f"{text}\n")
+            options.ready_fd = None
+        elif text != "ready":
+            print(f"corral: {text}", file=sys.stderr)
+
+    try:
+        trio.run(_serve, options, lambda: report("ready"))
+    except AlreadyRunning:
+        if options.on_demand:
+            report("ready")
+            return 0
+        report(f"a daemon is already running on {options.socket}")
+    except (Refusal, OSError) as error:
+        report(f"cannot start the daemon on {options.socket}: {error}")
+    except BaseException:
+        log.exception("the daemon failed")
+        raise
+    else:
+        return 0
+    return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

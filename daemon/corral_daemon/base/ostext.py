@@ -1,0 +1,35 @@
+"""Text on its way to the kernel: paths, arguments and variables."""
+
+import os
+from typing import Any, TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+
+
+class OsText(str):
+    """A string with no NUL. On the wire it may be bytes, for what is not UTF-8."""
+
+    __slots__ = ()
+
+
+def _decode(kind: type, value: object) -> OsText:
+    if not isinstance(value, str | bytes):
+        raise TypeError(f"Expected `str`, got `{type(value).__name__}`")
+    text = OsText(os.fsdecode(value))
+    if "\0" in text:
+        raise ValueError("A NUL character cannot be passed to a command")
+    return text
+
+
+def convert(value: Any, kind: type[T]) -> T:
+    """Check `value` against `kind`. Raises msgspec.ValidationError, which names the field."""
+    return msgspec.convert(value, kind, dec_hook=_decode)
+
+
+def within(path: str, folder: str) -> bool:
+    """Whether `path` is `folder` or lies beneath it. Both are absolute and normal."""
+    return path.startswith(folder) and (
+        len(path) == len(folder) or path[len(folder)] == "/" or folder == "/"
+    )

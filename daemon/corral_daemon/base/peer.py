@@ -1,0 +1,15 @@
+"""The client of a session, as the layers below the server see it."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+
+class Peer(Protocol):
+    def emit(self, call_id: str, type: str, fields: dict[str, Any]) -> None:
+        """Send an event, if a client is there."""
+
+    def output_prefix(self, call_id: str, process_id: int, stream: str) -> bytes:
+        """The start of an `exec.output` frame, up to its offset and data."""
+
+    def stream(self, frame: bytes | memoryview, resume: Callable[[], None]) -> bool:
+        """Send a finished frame. False asks for a pause, until `resume` is called."""

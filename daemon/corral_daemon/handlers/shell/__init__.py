@@ -1,0 +1,1 @@
+"""exec_command and write_stdin."""

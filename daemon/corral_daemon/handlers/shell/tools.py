@@ -1,0 +1,151 @@
+"""Runs exec_command and write_stdin."""
+
+import math
+import os
+import signal
+import time
+from collections.abc import Iterator
+
+import trio
+
+from corral_daemon.base.errors import Refusal
+from corral_daemon.base.settings import Settings
+from corral_daemon.handlers.shell import shells, specs
+from corral_daemon.handlers.shell.report import aborted_text, report, report_aborted
+from corral_daemon.handlers.shell.specs import MAX_OUTPUT_TOKENS, ExecArguments, WriteArguments
+from corral_daemon.orchestrator.orchestrator import Orchestrator
+from corral_daemon.process.command import Command
+from corral_daemon.process.process import Process
+from corral_daemon.process.table import ProcessTable
+from corral_daemon.tools.arguments import parser
+from corral_daemon.tools.invocation import Invocation
+from corral_daemon.tools.spec import Key, Outcome, Status, Tool
+
+# How long what a command leaves behind may delay its result: time for `tee` to finish.
+_STRAGGLER_SECONDS = 0.05
+_INTERRUPT = "\x03"
+
+
+class ShellTools:
+    def __init__(self, orchestrator: Orchestrator, processes: ProcessTable) -> None:
+        self._orchestrator = orchestrator
+        self._processes = processes
+
+    def tools(self, settings: Settings) -> Iterator[Tool]:
+        yield Tool(
+            key=Key(None, "exec_command"),
+            description=specs.ONE_SHOT_DESCRIPTION if settings.one_shot else specs.EXEC_DESCRIPTION,
+            parameters=specs.exec_schema(one_shot=settings.one_shot),
+            parse=parser(ExecArguments),
+            run=self._exec,
+            teardown=self._tear_down,
+            parallel=True,
+        )
+        if not settings.one_shot:
+            yield Tool(
+                key=Key(None, "write_stdin"),
+                description=specs.WRITE_DESCRIPTION,
+                parameters=specs.write_schema(),
+                parse=parser(WriteArguments),
+                run=self._write,
+                parallel=True,
+            )
+
+    async def _exec(self, invocation: Invocation) -> Outcome:
+        arguments: ExecArguments = invocation.arguments
+        environment = invocation.step.environment
+        if arguments.login and environment.login is None:
+            await shells.snapshot_login(self._processes, environment, invocation.call.call_id)
+        command = _command(invocation)
+        escalated = arguments.sandbox_permissions == "require_escalated"
+        invocation.process = process = await self._orchestrator.start(command, escalated=escalated)
+        if command.timeout is None:
+            await _wait(process, _clamp(arguments.yield_time_ms, 250, 30_000))
+        else:
+            await _wait(process, math.inf)
+        return self._report(process, process.wall_time, arguments.max_output_tokens)
+
+    async def _tear_down(self, invocation: Invocation) -> Outcome:
+        if (process := invocation.process) is None:
+            return Outcome(aborted_text(time.monotonic() - invocation.began), Status.ABORTED)
+        await process.kill()
+        self._processes.forget(process)
+        budget = min(invocation.arguments.max_output_tokens, MAX_OUTPUT_TOKENS)
+        return report_aborted(process, process.wall_time, budget)
+
+    async def _write(self, invocation: Invocation) -> Outcome:
+        arguments: WriteArguments = invocation.arguments
+        process = self._processes.get(arguments.session_id)
+        if not process.command.for_model:
+            raise Refusal("unknown_process", f"Unknown process id {process.id}")
+        began = time.monotonic()
+        data = arguments.chars.encode()
+        accepted, notes = 0, []
+        if data or arguments.close_stdin:
+            seconds = _clamp(arguments.yield_time_ms, 250, 30_000)
+            accepted = await _send(process, data, arguments.close_stdin, seconds)
+            if accepted < len(data):
+                notes.append(f"Only {accepted} of {len(data)} bytes of input were accepted")
+        else:
+            seconds = _clamp(arguments.yield_time_ms, 5_000, 300_000)
+        invocation.leave_gate()
+        await _wait(process, began + seconds - time.monotonic(), for_tree=process.end_reported)
+        seconds = time.monotonic() - began
+        outcome = self._report(process, seconds, arguments.max_output_tokens, *notes)
+        outcome.details["exec"]["accepted_bytes"] = accepted
+        return outcome
+
+    def _report(self, process: Process, seconds: float, max_tokens: int, *notes: str) -> Outcome:
+        if process.gone.is_set():
+            self._processes.forget(process)
+        process.end_reported = process.exit_code is not None
+        return report(process, seconds, min(max_tokens, MAX_OUTPUT_TOKENS), *notes)
+
+
+def _command(invocation: Invocation) -> Command:
+    arguments: ExecArguments = invocation.arguments
+    environment, one_shot = invocation.step.environment, invocation.step.settings.one_shot
+    shell = shells.find(arguments.shell, environment.place.variables.get("SHELL", ""))
+    return Command(
+        invocation.call.call_id,
+        [shell, "-c", arguments.cmd],
+        os.path.join(environment.cwd, arguments.workdir) if arguments.workdir else environment.cwd,
+        environment.profile,
+        environment.packed(environment.profile, plain=True, login=arguments.login),
+        environment.umask,
+        for_model=True,
+        stdin=arguments.stdin and not one_shot,
+        tty=arguments.tty and not one_shot,
+        timeout=arguments.timeout_ms / 1000 if one_shot else None,
+        stream=invocation.stream,
+    )
+
+
+def _clamp(milliseconds: int, least: int, most: int) -> float:
+    return min(max(milliseconds, least), most) / 1000
+
+
+async def _send(process: Process, data: bytes, close: bool, seconds: float) -> int:
+    if process.gone.is_set():
+        return 0  # The result has the exit, which explains it better than an error would.
+    if data == _INTERRUPT.encode() and not process.command.tty:
+        process.signal(signal.SIGINT)
+        return len(data)
+    if process.stdin is None:
+        raise Refusal(
+            "stdin_closed",
+            "stdin is closed for this session; rerun exec_command with tty=true to keep stdin open",
+        )
+    return await process.stdin.write(data, close=close, deadline=trio.current_time() + seconds)
+
+
+async def _wait(process: Process, seconds: float, *, for_tree: bool = False) -> None:
+    """Wait for the exit or, `for_tree`, for the last background process."""
+    with trio.move_on_after(max(seconds, 0)) as scope:
+        await process.exited.wait()
+        if not process.gone.is_set():
+            if process.timed_out:
+                scope.deadline = math.inf
+            elif not for_tree:
+                scope.deadline = trio.current_time() + _STRAGGLER_SECONDS
+            await process.gone.wait()

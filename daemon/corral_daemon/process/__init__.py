@@ -1,0 +1,1 @@
+"""Commands and their descendants, from launch to teardown."""

@@ -1,0 +1,91 @@
+"""Hands a command to a keeper."""
+
+import os
+from typing import NamedTuple
+
+from corral_daemon.base import limits
+from corral_daemon.base.errors import Refusal
+from corral_daemon.process.command import Command, launch_error
+from corral_daemon.sandbox.sandbox import Sandbox
+from corral_daemon.sandbox.view import Keeper
+from corral_native import cell
+from corral_native.cell import SpawnMode, Type
+
+
+class Launched(NamedTuple):
+    keeper: Keeper
+    outputs: list[int]  # stdout, and stderr unless it is merged.
+    input: int | None
+
+
+async def launch(sandbox: Sandbox, command: Command) -> Launched:
+    """If this fails or is cancelled, nothing of the command is left."""
+    own = [f"PWD={command.cwd}", f"CORRAL_TOOL_CALL_ID={command.call_id}"]
+    strings = cell.pack_strings([command.cwd, *command.argv, *own]) + command.variables
+    if len(strings) > cell.MAX_STRINGS:
+        raise Refusal("limit", f"arguments and variables exceed {cell.MAX_STRINGS >> 20} MiB")
+    # Each idle keeper may have been killed or altered since it was last used.
+    for _ in range(limits.IDLE_KEEPERS + 2):
+        if launched := await _try(await sandbox.keeper(command.profile), command, strings):
+            return launched
+    raise Refusal("launch_failed", "another command keeps killing or altering the keepers")
+
+
+async def _try(keeper: Keeper, command: Command, strings: bytes) -> Launched | None:
+    """None if the keeper certainly did not start the command."""
+    ours: list[int] = []
+    try:
+        sent = _send(keeper, command, strings, ours)
+        answer = await keeper.channel.receive() if sent else None
+    except BaseException as error:
+        _close(ours)
+        await keeper.destroy()
+        if isinstance(error, OSError):
+            raise Refusal("launch_failed", f"cannot start a process: {error.strerror}") from None
+        raise
+
+    if command.tty:
+        if answer and answer.type == Type.DONE and answer.fd is not None:
+            os.set_blocking(answer.fd, False)
+            return Launched(keeper, [answer.fd], answer.fd)
+    elif sent and (answer is None or answer.type == Type.DONE):
+        # With no answer, the command may have killed its keeper. Its process reports that.
+        return (
+            Launched(keeper, ours[:-1], ours[-1]) if command.stdin else Launched(keeper, ours, None)
+        )
+
+    _close(ours)
+    await keeper.destroy()
+    if not sent or (answer and answer.type == Type.ALTERED):
+        return None
+    if answer and answer.type == Type.FAILED:
+        raise launch_error(command, *answer.values[:2])
+    raise Refusal("launch_failed", "the command's terminal was lost as it started")
+
+
+def _send(keeper: Keeper, command: Command, strings: bytes, ours: list[int]) -> bool:
+    theirs: list[int] = []
+    try:
+        if not command.tty:
+            for _ in range(1 if command.for_model else 2):
+                read, write = os.pipe()
+                ours.append(read)
+                theirs.append(write)
+            if command.stdin:
+                read, write = os.pipe()
+                ours.append(write)
+                theirs.append(read)
+        fds = theirs[:1] + theirs if command.for_model else theirs
+        mode = SpawnMode.TERMINAL if command.tty else SpawnMode.PIPES
+        values = (mode, len(command.argv), command.umask, command.rows, command.cols)
+        sent = keeper.channel.send(Type.SPAWN, values, strings, fds)
+    finally:
+        _close(theirs)
+    for fd in ours:
+        os.set_blocking(fd, False)
+    return sent
+
+
+def _close(fds: list[int]) -> None:
+    for fd in fds:
+        os.close(fd)

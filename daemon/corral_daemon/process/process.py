@@ -1,0 +1,189 @@
+"""A command and all its descendants."""
+
+import os
+import signal
+import termios
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import trio
+
+from corral_daemon.base import limits
+from corral_daemon.base.errors import Refusal
+from corral_daemon.base.peer import Peer
+from corral_daemon.base.poller import Poller
+from corral_daemon.process.command import Command
+from corral_daemon.process.launch import Launched
+from corral_daemon.process.streams import Reader, Writer
+from corral_native.cell import Type
+from corral_native.output import Output
+
+STREAMS = ("stdout", "stderr")
+_TIMED_OUT = 124
+_KILLED = 128 + signal.SIGKILL
+
+
+@dataclass(frozen=True, slots=True)
+class Surroundings:
+    """What the processes of one session have in common."""
+
+    peer: Peer
+    poller: Poller
+    nursery: trio.Nursery
+    open_spill: Callable[[], tuple[int, str]]
+
+
+class Process:
+    def __init__(
+        self, id: int, command: Command, launched: Launched, began: float, around: Surroundings
+    ) -> None:
+        self.id = id
+        self.command = command
+        self.exit_code: int | None = None
+        self.timed_out = False
+        self.exited = trio.Event()  # The command itself.
+        self.gone = trio.Event()  # Its whole tree, with all output read.
+        self.activity = trio.lowlevel.ParkingLot()  # Woken by output, and by both of those.
+        self.enforced = launched.keeper.view.enforced
+        self.end_reported = False  # Whether the model has read the exit code.
+        self._absent = launched.keeper.view.found.absent
+        self._around = around
+        self._keeper = launched.keeper
+        self._began = began
+        self._ended: float | None = None
+        self._terminated = False
+        self._destroying = False
+        self._terminal = launched.input if command.tty else None
+        self._readers = [
+            Reader(
+                fd,
+                Output(clean=command.for_model, open_spill=around.open_spill),
+                around.poller,
+                self.activity.unpark_all,
+                around.peer,
+                around.peer.output_prefix(command.call_id, id, name) if command.stream else None,
+            )
+            for name, fd in zip(STREAMS, launched.outputs, strict=False)
+        ]
+        self.outputs = [reader.output for reader in self._readers]
+        self.stdin = (
+            None if launched.input is None else Writer(launched.input, terminal=command.tty)
+        )
+        around.poller.watch(self._keeper.channel.fd, self._hear_keeper)
+        if command.timeout is not None:
+            around.nursery.start_soon(self._enforce_timeout, command.timeout)
+
+    @property
+    def wall_time(self) -> float:
+        return (self._ended or time.monotonic()) - self._began
+
+    @property
+    def state(self) -> str:
+        if self.exit_code is None:
+            return "running"
+        return "exited" if self.gone.is_set() else "background"
+
+    def ending(self) -> dict[str, Any]:
+        return {
+            "exit_code": self.exit_code,
+            "wall_time": self.wall_time,
+            "timed_out": self.timed_out,
+            "background": self.state == "background",
+        }
+
+    def take_created(self) -> list[str]:
+        """The protected names that have appeared since this was last asked."""
+        if created := self._created():
+            self._absent = [path for path in self._absent if path not in created]
+        return created
+
+    def signal(self, number: int) -> None:
+        if not self.gone.is_set():
+            self._keeper.channel.send(Type.SIGNAL, (number,))
+
+    def resize(self, rows: int, cols: int) -> None:
+        if self._terminal is None:
+            raise Refusal("not_a_terminal", f"process {self.id} was started without tty")
+        if not self.gone.is_set():
+            termios.tcsetwinsize(self._terminal, (rows, cols))
+
+    async def kill(self) -> None:
+        """SIGTERM, a grace period, SIGKILL. Returns once the whole tree is gone."""
+        if self.gone.is_set():
+            return
+        with trio.CancelScope(shield=True):
+            if not self._terminated:
+                self._terminated = True
+                self._keeper.terminate_tree()
+                with trio.move_on_after(limits.GRACE_SECONDS):
+                    await self.gone.wait()
+                await self._destroy()
+            if not self.gone.is_set():
+                await self.gone.wait()
+
+    async def _enforce_timeout(self, seconds: float) -> None:
+        with trio.move_on_after(seconds):
+            await self.exited.wait()
+        if self.exit_code is None:
+            self.timed_out = not self._terminated
+            await self.kill()
+
+    def _hear_keeper(self) -> None:
+        try:
+            message = self._keeper.channel.receive_nowait()
+        except BlockingIOError:
+            return
+        if message and message.type == Type.EXITED and self.exit_code is None:
+            code, empty = message.values[:2]
+            if empty:
+                self._finish(code & 0xFF)
+            else:
+                for reader in self._readers:
+                    reader.drain()
+                self._exit(code & 0xFF)
+        elif message and message.type == Type.EMPTY and self.exit_code is not None:
+            self._finish(self.exit_code)
+        else:
+            self._around.poller.forget(self._keeper.channel.fd)
+            self._around.nursery.start_soon(self._destroy)
+
+    async def _destroy(self) -> None:
+        if not self.gone.is_set() and not self._destroying:
+            self._destroying = True
+            self._around.poller.forget(self._keeper.channel.fd)
+            await self._keeper.destroy()
+            self._finish(_KILLED)
+
+    def _finish(self, code: int) -> None:
+        if self.stdin:
+            self.stdin.close()
+        for reader in self._readers:
+            reader.drain()
+            reader.close()
+        if not self._destroying:
+            self._around.poller.forget(self._keeper.channel.fd)
+            # The reaper may not have sent that SIGTERM yet, and it must not hit the next command.
+            self._keeper.release(reusable=not self._terminated)
+        self.gone.set()
+        if self.exit_code is None:
+            self._exit(code)
+        self.activity.unpark_all()
+
+    def _exit(self, code: int) -> None:
+        self._ended = time.monotonic()
+        self.exit_code = _TIMED_OUT if self.timed_out else code
+        self.exited.set()
+        self.activity.unpark_all()
+        if not self.command.silent:
+            fields = {
+                "process_id": self.id,
+                "denials": [],
+                "created": self._created(),
+                "error": None,
+            }
+            self._around.peer.emit(self.command.call_id, "exec.end", fields | self.ending())
+
+    def _created(self) -> list[str]:
+        return [path for path in self._absent if os.access(path, os.F_OK, follow_symlinks=False)]

@@ -1,0 +1,63 @@
+"""The variables that commands start with."""
+
+import functools
+import os
+import re
+from collections.abc import Mapping
+
+from corral_daemon.sandbox import caches
+from corral_daemon.sandbox.profile import Profile
+
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_SECRET_WORDS = {"KEY", "APIKEY", "PASS", "PAT", "AUTH", "CREDENTIAL", "CREDENTIALS", "SECRETS"}
+# These also count at the end of a word, as in PGPASSWORD.
+_SECRET_ENDINGS = ("TOKEN", "SECRET", "PASSWORD", "PASSWD", "PASSPHRASE")
+_NOT_SECRET = re.compile(r"GIT_CONFIG_KEY_\d+")
+
+# Nobody is there to press a key.
+_UNATTENDED = {
+    **dict.fromkeys(("PAGER", "GIT_PAGER", "GH_PAGER", "MANPAGER", "SYSTEMD_PAGER"), "cat"),
+    **dict.fromkeys(("EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR"), "true"),
+    "GIT_TERMINAL_PROMPT": "0",
+    "GIT_ASKPASS": "",
+    "SSH_ASKPASS": "false",
+    "SSH_ASKPASS_REQUIRE": "force",
+    "PIP_NO_INPUT": "1",
+}
+# Models are trained on output like this.
+PLAIN = {
+    "NO_COLOR": "1",
+    "TERM": "dumb",
+    "COLORTERM": "",
+    **dict.fromkeys(("LANG", "LC_CTYPE", "LC_ALL"), "C.UTF-8"),
+}
+
+
+@functools.lru_cache(maxsize=1024)
+def names_a_secret(name: str) -> bool:
+    if _NOT_SECRET.fullmatch(name):
+        return False
+    return name == "MYSQL_PWD" or any(
+        word in _SECRET_WORDS or word.endswith(_SECRET_ENDINGS)
+        for word in map(str.upper, _WORD.findall(name))
+    )
+
+
+def without_secrets(variables: Mapping[str, str], profile: Profile) -> dict[str, str]:
+    return {
+        name: value
+        for name, value in variables.items()
+        if not (profile.confined and names_a_secret(name)) or name in profile.passed_variables
+    }
+
+
+def for_profile(variables: Mapping[str, str], profile: Profile) -> dict[str, str]:
+    result = without_secrets(variables, profile) | _UNATTENDED
+    if profile.confined:
+        result["CORRAL_SANDBOX"] = profile.name
+        result |= caches.redirect(variables, profile.cache or "/tmp/cache")
+        result |= {name: "/tmp" for name in ("TMPDIR", "TMP", "TEMP") if name in variables}
+        if os.geteuid() == 0:
+            # Root's tar restores owners, and fails without the capability to.
+            result["TAR_OPTIONS"] = f"--no-same-owner {variables.get('TAR_OPTIONS', '')}".strip()
+    return result

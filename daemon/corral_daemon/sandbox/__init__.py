@@ -1,0 +1,1 @@
+"""Profiles, and the cells that enforce them."""

@@ -1,0 +1,116 @@
+"""A running cell: its builder and its reaper."""
+
+import os
+import resource
+import signal
+from collections.abc import Sequence
+
+import trio
+
+from corral_daemon.base import limits
+from corral_daemon.base.poller import Poller
+from corral_daemon.sandbox.channel import Channel, done_or_raise, setup_deadline
+from corral_native import cell
+from corral_native.cell import Step, Type
+
+# Read before the daemon raises it.
+_DESCRIPTOR_LIMIT = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**63, 2**31 - 1)
+
+
+class Cell:
+    def __init__(self, poller: Poller) -> None:
+        self._poller = poller
+        self._builder = Channel()
+        self._reaper = Channel()
+        self._pidfd: int | None = None
+        self._asked = self._swept = 0
+        self._changed = trio.lowlevel.ParkingLot()
+        self.pid = 0
+        self.alive = True
+
+    async def open(self, *, namespaces: bool) -> None:
+        """The caller closes the cell, also if this fails."""
+        with self._builder.far:
+            self.pid = cell.start_program(self._builder.far)
+        self._pidfd = os.pidfd_open(self.pid)
+        with setup_deadline() as progress:
+            with self._reaper.far:
+                values, fds = (namespaces, _DESCRIPTOR_LIMIT), [self._reaper.far.fileno(), progress]
+                self._builder.send(Type.OPEN, values, cell.pack_strings(["mode=1777"]), fds)
+            # With no word from the reaper, it is the builder that has the reason.
+            done_or_raise(await self._reaper.receive() or await self._builder.receive())
+        self._poller.watch(self._reaper.fd, self._hear_reaper)
+
+    async def build_view(self, steps: Sequence[Step], fds: Sequence[int]) -> Channel:
+        view = Channel()
+        try:
+            with setup_deadline() as progress:
+                self._builder.introduce(Type.VIEW, view)
+                view.send(Type.BUILD, (), cell.pack_steps(steps), [progress, *fds])
+                await view.expect_done()
+        except BaseException:
+            view.close()
+            raise
+        return view
+
+    def is_whole(self) -> bool:
+        try:
+            return self.alive and self._builder.receive_nowait() is not None
+        except BlockingIOError:
+            return True
+
+    def terminate(self, keeper_pid: int, keeper_pidfd: int) -> None:
+        """Send SIGTERM to all beneath a keeper."""
+        self._reaper.send(Type.TERMINATE, (keeper_pid,), fds=[keeper_pidfd])
+
+    async def sweep(self) -> None:
+        """Return once the orphans of every dead keeper are gone."""
+        self._asked = ticket = self._asked + 1
+        if self._reaper.send(Type.SWEEP, (ticket,)):
+            with trio.move_on_after(limits.SWEEP_SECONDS):
+                while self.alive and self._swept < ticket:
+                    await self._changed.park()
+        if self._swept < ticket:
+            await self.aclose()
+
+    def _hear_reaper(self) -> None:
+        try:
+            message = self._reaper.receive_nowait()
+        except BlockingIOError:
+            return
+        if message and message.type == Type.DONE:
+            self._swept = message.values[0]
+            self._changed.unpark_all()
+        else:
+            self._hang_up()
+
+    def _hang_up(self) -> None:
+        """Builder and reaper each end everything beneath them when their socket closes."""
+        if self.alive:
+            self.alive = False
+            self._poller.forget(self._reaper.fd)
+            self._reaper.close()
+            self._builder.close()
+            self._changed.unpark_all()
+
+    async def aclose(self) -> None:
+        """Return once every process of the cell is gone."""
+        self._hang_up()
+        with trio.CancelScope(shield=True):
+            if self._pidfd is not None:
+                pidfd, self._pidfd = self._pidfd, None
+                await self._reap(pidfd)
+            while self.pid:
+                await self._changed.park()
+
+    async def _reap(self, pidfd: int) -> None:
+        try:
+            signal.pidfd_send_signal(pidfd, signal.SIGCONT)
+            with trio.move_on_after(limits.SWEEP_SECONDS):
+                await trio.lowlevel.wait_readable(pidfd)
+            # Only a process stuck in the kernel outlasts that, and it dies when it wakes.
+            os.waitpid(self.pid, os.WNOHANG)
+        finally:
+            os.close(pidfd)
+            self.pid = 0
+            self._changed.unpark_all()

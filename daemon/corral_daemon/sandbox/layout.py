@@ -1,0 +1,96 @@
+"""The steps that build a view on a `namespaces` host: mounts, with Landlock behind them."""
+
+import os
+from collections.abc import Iterable, Iterator
+
+from corral_daemon.base.ostext import within
+from corral_daemon.sandbox import defaults, rights
+from corral_daemon.sandbox.survey import Survey
+from corral_native import landlock
+from corral_native.cell import STAGE, Do, Mount, Step
+
+_DEV_LINKS = {
+    "fd": "/proc/self/fd",
+    "stdin": "/proc/self/fd/0",
+    "stdout": "/proc/self/fd/1",
+    "stderr": "/proc/self/fd/2",
+    "ptmx": "pts/ptmx",
+}
+# Devices still work on a read-only mount, and root cannot chmod the host's.
+_DEVICE = Mount.READ_ONLY | Mount.DEVICES | Mount.CREATE
+_PRIVATE_MOUNTS = (
+    Step(Do.BIND, 0, "/proc", f"{STAGE}/proc"),
+    Step(Do.BIND, 0, "/tmp", f"{STAGE}/tmp"),
+    Step(Do.TMPFS, 0, "/dev", "mode=755"),
+    Step(Do.BIND, Mount.CREATE, "/dev/shm", f"{STAGE}/shm"),
+    Step(Do.BIND, Mount.CREATE | Mount.DEVICES, "/dev/pts", f"{STAGE}/pts"),
+    *(Step(Do.BIND, _DEVICE, device, device) for device in defaults.DEVICES),
+    *(Step(Do.SYMLINK, 0, f"/dev/{name}", target) for name, target in _DEV_LINKS.items()),
+    Step(Do.RESTRICT_MOUNT, Mount.READ_ONLY, "/dev"),
+)
+_PRIVATE_RIGHTS = {
+    "/proc": landlock.READ | landlock.WRITE_FILE,
+    "/dev": landlock.READ | landlock.USE_DEVICE,
+    **dict.fromkeys(defaults.PRIVATE_FOLDERS, landlock.READ | landlock.WRITE),
+}
+
+
+def view_steps(found: Survey, abi: int, filters: int) -> list[Step]:
+    whole = Mount.RECURSIVE if "/" in found.write else Mount.RECURSIVE | Mount.READ_ONLY
+    return [
+        Step(Do.UNSHARE),
+        Step(Do.RESTRICT_MOUNT, whole, "/"),
+        *([Step(Do.BIND, Mount.READ_ONLY, "/sys", "/sys")] if "/" in found.write else []),
+        *_PRIVATE_MOUNTS,
+        *_binds(found),
+        *_masks(found),
+        Step(Do.ENTER_USER),
+        Step(Do.DROP),
+        *rights.landlock_steps(found, _PRIVATE_RIGHTS, abi),
+        *[Step(Do.FILTER)] * filters,
+    ]
+
+
+def _binds(found: Survey) -> Iterator[Step]:
+    """Parents first, and a mount only where it changes something."""
+    wanted: dict[str, bool | None] = dict.fromkeys(found.read)  # None: to be seen, as it is.
+    wanted |= dict.fromkeys(found.write, True) | dict.fromkeys(found.read_only, False)
+    # A mount point cannot be renamed, nor replaced.
+    pinned = _with_parents([*found.read_only, *found.masks, *found.links]) - found.masks.keys()
+
+    # Whether each mount is writable. None stands for a private folder, which hides the host's.
+    mounts: dict[str, bool | None] = {"/": "/" in found.write, "/proc": False, "/dev": False}
+    mounts |= dict.fromkeys(defaults.PRIVATE_FOLDERS)
+    for path in sorted((wanted.keys() | pinned) - {"/"}):
+        above = mounts[max((mount for mount in mounts if within(path, mount)), key=len)]
+        writable = wanted.get(path)
+        if above is None:
+            if path not in found.write and path not in found.read:
+                continue
+            writable = bool(writable)
+        elif writable in (None, above):
+            if not (above and path in pinned):
+                continue
+            writable = True
+        mounts[path] = writable
+        flags = (0 if writable else Mount.READ_ONLY) | (Mount.CREATE if above is None else 0)
+        yield Step(Do.BIND, flags, path, path)
+
+
+def _with_parents(paths: Iterable[str]) -> set[str]:
+    found: set[str] = set()
+    for path in paths:
+        while path not in found:
+            found.add(path)
+            path = os.path.dirname(path)
+    return found
+
+
+def _masks(found: Survey) -> Iterator[Step]:
+    """Mode 000 on a read-only mount: "permission denied", even to root."""
+    covered = ["/proc", "/dev"]
+    for path, is_folder in sorted(found.masks.items()):
+        if within(path, "/dev/shm") or not any(within(path, other) for other in covered):
+            covered.append(path)
+            source = f"{STAGE}/closed-folder" if is_folder else f"{STAGE}/closed-file"
+            yield Step(Do.BIND, Mount.READ_ONLY, path, source)

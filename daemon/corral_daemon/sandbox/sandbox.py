@@ -1,0 +1,119 @@
+"""A session's sandbox: its cells, and a warm view for each profile in use."""
+
+import errno
+
+import trio
+
+from corral_daemon.base import limits
+from corral_daemon.base.errors import Refusal
+from corral_daemon.base.ostext import within
+from corral_daemon.base.poller import Poller
+from corral_daemon.sandbox import filter, layout
+from corral_daemon.sandbox.cell import Cell
+from corral_daemon.sandbox.channel import SetupError
+from corral_daemon.sandbox.host import Host
+from corral_daemon.sandbox.profile import Profile
+from corral_daemon.sandbox.survey import Survey, survey
+from corral_daemon.sandbox.view import Keeper, View
+from corral_native.watch import Watch
+
+# What building a view meets when the host changes a path under it.
+_RACES = (0, errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EINVAL)
+_ATTEMPTS = 3
+
+
+class Sandbox:
+    def __init__(self, host: Host, poller: Poller, output_folder: str | None) -> None:
+        self._host = host
+        self._poller = poller
+        self._output_folder = output_folder
+        self._cells: dict[bool, Cell] = {}  # By whether it confines.
+        self._views: dict[Profile, View] = {}
+        self._building = trio.Lock()
+        self._closed = False
+
+    async def keeper(self, profile: Profile) -> Keeper:
+        """A keeper confined by `profile` as its paths stand on the host now."""
+        view = self._views.get(profile)
+        if view and view.is_current() and (keeper := view.idle_keeper()):
+            return keeper
+        attempts = 0
+        while True:
+            try:
+                async with self._building:
+                    view = await self._current_view(profile)
+                return view.idle_keeper() or await view.new_keeper()
+            except SetupError as error:
+                self._retire(profile)
+                attempts += 1
+                if attempts == _ATTEMPTS or error.errno not in _RACES:
+                    raise
+            except OSError as error:
+                raise SetupError(str(error), error.errno or 0) from None
+
+    async def _current_view(self, profile: Profile) -> View:
+        view = self._views.get(profile)
+        if view and view.is_current():
+            return view
+        self._retire(profile)
+        if len(self._views) >= limits.VIEWS:
+            self._retire(next(iter(self._views)))
+        watch = Watch()
+        try:
+            self._views[profile] = view = await self._build(profile, watch)
+        except BaseException:
+            watch.close()
+            raise
+        return view
+
+    async def _build(self, profile: Profile, watch: Watch) -> View:
+        if not profile.confined:
+            cell = await self._cell(confined=False)
+            enforced = self._host.describe(profile)
+            return View(cell, await cell.build_view([], []), watch, Survey(), enforced)
+        self._host.require()
+        found = survey(profile, self._output_folder, watch)
+        _check(profile, found)
+        programs = filter.programs(self._host.abi)
+        steps = layout.view_steps(found, self._host.abi, len(programs))
+        cell = await self._cell(confined=True)
+        channel = await cell.build_view(steps, programs)
+        return View(cell, channel, watch, found, self._host.describe(profile))
+
+    async def _cell(self, *, confined: bool) -> Cell:
+        if self._closed:
+            raise Refusal("unknown_session", "the session has closed")
+        if cell := self._cells.get(confined):
+            if cell.is_whole():
+                return cell
+            await cell.aclose()
+        self._cells[confined] = cell = Cell(self._poller)
+        try:
+            await cell.open(namespaces=confined)
+        except BaseException:
+            await cell.aclose()
+            raise
+        return cell
+
+    def _retire(self, profile: Profile) -> None:
+        if view := self._views.pop(profile, None):
+            view.retire()
+
+    async def aclose(self) -> None:
+        self._closed = True
+        with trio.CancelScope(shield=True):
+            async with self._building:
+                for profile in list(self._views):
+                    self._retire(profile)
+                for cell in self._cells.values():
+                    await cell.aclose()
+
+
+def _check(profile: Profile, found: Survey) -> None:
+    if profile.workspace not in found.read:
+        raise Refusal("launch_failed", f"the workspace {profile.workspace} no longer exists")
+    for root in (profile.workspace, *found.write):
+        for path in found.masks:
+            if within(root, path):
+                why = found.deny.get(path, "a denied folder")
+                raise Refusal("invalid_profile", f"{root} lies in {path}, which is denied: {why}")

@@ -1,0 +1,186 @@
+"""Looks at what a profile's paths are on the host right now.
+
+A mount silently drops off when the host replaces the file beneath it. So everything that a survey
+relies on goes into a watch, which is checked before each command starts.
+"""
+
+import contextlib
+import os
+import stat
+from dataclasses import dataclass, field
+
+from corral_daemon.base.ostext import within
+from corral_daemon.sandbox import defaults, gitdirs
+from corral_daemon.sandbox.profile import Profile, Rule
+from corral_native.watch import Watch
+
+_MAX_LINKS = 40
+
+
+@dataclass
+class Survey:
+    """Resolved paths, each with the origin of its rule."""
+
+    write: dict[str, str] = field(default_factory=dict)
+    read: dict[str, str] = field(default_factory=dict)
+    read_only: dict[str, str] = field(default_factory=dict)
+    # A path that is absent stands for its first missing part.
+    deny: dict[str, str] = field(default_factory=dict)
+    # The denied paths that exist, and whether each is a folder.
+    masks: dict[str, bool] = field(default_factory=dict)
+    # Readable although they lie in a denied folder.
+    exceptions: set[str] = field(default_factory=set)
+    # Links that lead to a protected path. Replacing one would redirect the host.
+    links: set[str] = field(default_factory=set)
+    # Protected names that do not exist, and that a command could therefore create.
+    absent: list[str] = field(default_factory=list)
+
+
+def survey(profile: Profile, output_folder: str | None, watch: Watch) -> Survey:
+    return _Surveyor(profile, output_folder, watch).run()
+
+
+class _Surveyor:
+    def __init__(self, profile: Profile, output_folder: str | None, watch: Watch) -> None:
+        self._profile = profile
+        self._output_folder = output_folder
+        self._watch = watch
+        self._modes: dict[str, int] = {"/": stat.S_IFDIR}
+        self._busy: dict[str, bool] = {}
+        self._found = Survey(write=dict(profile.write), read=dict(profile.read))
+
+    def run(self) -> Survey:
+        profile, found = self._profile, self._found
+        found.read.setdefault(profile.workspace, "the workspace")
+        if self._output_folder:
+            found.read[self._output_folder] = "the session's saved output"
+        if profile.cache:
+            found.write[profile.cache] = "the workspace's cache"
+        for roots in (found.write, found.read):
+            for root in list(roots):
+                if root != "/" and not self._watch_root(root):
+                    del roots[root]
+
+        for root, _ in profile.write:
+            if stat.S_ISDIR(self._modes.get(root, 0)):
+                self._protect_names(root)
+        for rule in profile.read_only:
+            self._make_read_only(rule)
+        named = [rule.path for rule in (*profile.read, *profile.write)]
+        for rule in profile.credentials:
+            self._deny(rule, named)
+        for rule in profile.deny:
+            self._deny(rule, [])
+        for rule in profile.own:
+            self._claim(rule.path)
+            self._deny(rule, [self._output_folder] if self._output_folder else [])
+        return found
+
+    def _watch_root(self, root: str) -> bool:
+        """Whether it exists. The view refuses a root that has become a link."""
+        if root not in self._modes:
+            self._watch.add(root)
+            self._modes[root] = _mode(root)
+        return self._modes[root] != 0 and not stat.S_ISLNK(self._modes[root])
+
+    def _protect_names(self, root: str) -> None:
+        for name in defaults.PROTECTED_NAMES:
+            path = os.path.join(root, name)
+            if path in self._found.write:
+                continue
+            if not self._look(root, path):
+                self._found.absent.append(path)
+                continue
+            self._make_read_only(Rule(path, f"{name} is protected"))
+            if name == ".git":
+                for folder in gitdirs.pointed_to(path):
+                    self._make_read_only(Rule(folder, ".git is protected"))
+
+    def _make_read_only(self, rule: Rule) -> None:
+        path, mode = self._follow(rule.path)
+        if mode:
+            self._found.read_only[path] = rule.origin
+
+    def _claim(self, folder: str) -> None:
+        """Only what exists can be masked, and a command must not get to write Corral's config."""
+        if self._is_writable(os.path.realpath(folder)) and not os.path.lexists(folder):
+            with contextlib.suppress(OSError):  # Then no command can make it either.
+                os.makedirs(folder, 0o700)
+            self._modes = {path: mode for path, mode in self._modes.items() if mode}
+
+    def _deny(self, rule: Rule, lifted: list[str]) -> None:
+        path, mode = self._follow(rule.path)
+        if not mode:
+            self._found.deny.setdefault(path, rule.origin)
+        elif path not in lifted:
+            self._found.deny[path] = rule.origin
+            inside = [other for other in lifted if within(other, path)]
+            self._found.exceptions.update(inside)
+            self._mask(path, mode, inside)
+
+    def _mask(self, path: str, mode: int, exceptions: list[str]) -> None:
+        if path in exceptions or stat.S_ISLNK(mode) or not mode or self._is_hidden(path):
+            return
+        if not exceptions:
+            self._found.masks[path] = stat.S_ISDIR(mode)
+            return
+        self._watch.add(path, entries=True)
+        for name in os.listdir(path):
+            child = f"{path}/{name}"
+            inside = [other for other in exceptions if within(other, child)]
+            self._mask(child, self._look(path, child), inside)
+
+    def _is_writable(self, path: str) -> bool:
+        return any(within(path, root) for root in self._found.write)
+
+    def _is_hidden(self, path: str) -> bool:
+        """Whether the session's private folders cover the host's `path`."""
+        for private in defaults.PRIVATE_FOLDERS:
+            if within(path, private):
+                shown = (*self._found.write, *self._found.read)
+                return not any(within(root, private) and within(path, root) for root in shown)
+        return False
+
+    def _look(self, folder: str, path: str) -> int:
+        """The mode of `path`, an entry of `folder`, or 0 if it is absent."""
+        if path in self._modes:
+            return self._modes[path]
+        if folder not in self._busy:
+            # One look at a quiet folder covers all the names that are absent from it.
+            self._busy[folder] = self._is_writable(folder) or self._is_hidden(folder)
+            if not self._busy[folder]:
+                self._watch.add(folder, entries=True)
+        if self._busy[folder] or _mode(path):
+            self._watch.add(path)
+            self._modes[path] = _mode(path)
+        return self._modes.setdefault(path, 0)
+
+    def _follow(self, path: str) -> tuple[str, int]:
+        """Resolve `path`: the file and its mode, or its first missing part and 0."""
+        at = max((root for root in self._found.write if within(path, root)), key=len, default="/")
+        todo = path[len(at) :].split("/")[::-1]
+        links = 0
+        while todo:
+            name = todo.pop()
+            if name in ("", ".", ".."):
+                at = os.path.dirname(at) if name == ".." else at
+                continue
+            folder, at = at, f"{at}/{name}" if at != "/" else f"/{name}"
+            mode = self._look(folder, at)
+            if not mode or links > _MAX_LINKS:
+                return at, 0
+            if stat.S_ISLNK(mode):
+                links += 1
+                self._found.links.add(at)
+                target = os.readlink(at)
+                todo += target.split("/")[::-1]
+                at = "/" if target.startswith("/") else folder
+        return at, self._modes.get(at, stat.S_IFDIR)
+
+
+def _mode(path: str) -> int:
+    # What the user cannot reach, a command cannot reach either.
+    try:
+        return os.lstat(path).st_mode
+    except OSError:
+        return 0

@@ -1,0 +1,105 @@
+"""A view of a cell, and its keepers."""
+
+import contextlib
+import os
+import signal
+
+import trio
+
+from corral_daemon.base import limits
+from corral_daemon.sandbox.cell import Cell
+from corral_daemon.sandbox.channel import Channel, SetupError, setup_deadline
+from corral_daemon.sandbox.survey import Survey
+from corral_native.cell import Type
+from corral_native.watch import Watch
+
+
+class Keeper:
+    """Lent to one command at a time. It comes back through `release` or `destroy`."""
+
+    def __init__(self, view: "View", channel: Channel, pid: int, pidfd: int) -> None:
+        self.view = view
+        self.channel = channel
+        self.pid = pid  # As the cell numbers it.
+        self.pidfd = pidfd
+
+    def terminate_tree(self) -> None:
+        self.view.cell.terminate(self.pid, self.pidfd)
+
+    def release(self, *, reusable: bool = True) -> None:
+        """Its tree is empty."""
+        self.view.take_back(self, reusable=reusable)
+
+    async def destroy(self) -> None:
+        """Kill it and its whole tree, whatever a command has done to it."""
+        with trio.CancelScope(shield=True):
+            with contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self.pidfd, signal.SIGKILL)
+            # Its socket closes before its children are handed to the reaper. This is after.
+            with trio.move_on_after(limits.SWEEP_SECONDS):
+                await trio.lowlevel.wait_readable(self.pidfd)
+            await self.view.cell.sweep()
+        self.release(reusable=False)
+
+    def close(self) -> None:
+        self.channel.close()
+        os.close(self.pidfd)
+
+
+class View:
+    def __init__(
+        self, cell: Cell, channel: Channel, watch: Watch, found: Survey, enforced: dict[str, object]
+    ) -> None:
+        self.cell = cell
+        self.found = found
+        self.enforced = enforced
+        self._channel = channel
+        self._watch = watch
+        self._idle: list[Keeper] = []
+        self._lent = 0
+        self._retired = False
+
+    def is_current(self) -> bool:
+        return self.cell.alive and not self._watch.changed()
+
+    def idle_keeper(self) -> Keeper | None:
+        if not self._idle:
+            return None
+        self._lent += 1
+        return self._idle.pop()
+
+    async def new_keeper(self) -> Keeper:
+        channel = Channel()
+        self._lent += 1
+        try:
+            with setup_deadline():
+                self._channel.introduce(Type.KEEPER, channel)
+                hello = await channel.expect_done()
+            if hello.fd is None:
+                raise SetupError("the daemon has no descriptors left")
+        except BaseException:
+            channel.close()
+            self._lent -= 1
+            self._close_if_unused()
+            raise
+        return Keeper(self, channel, hello.values[0], hello.fd)
+
+    def take_back(self, keeper: Keeper, *, reusable: bool) -> None:
+        self._lent -= 1
+        if reusable and not self._retired and len(self._idle) < limits.IDLE_KEEPERS:
+            self._idle.append(keeper)
+        else:
+            keeper.close()
+            self._close_if_unused()
+
+    def retire(self) -> None:
+        """Start nothing more here. The commands that are running keep the view alive."""
+        self._retired = True
+        self._watch.close()
+        while self._idle:
+            self._idle.pop().close()
+        self._close_if_unused()
+
+    def _close_if_unused(self) -> None:
+        if self._retired and not self._lent:
+            self._channel.close()

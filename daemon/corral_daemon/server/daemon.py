@@ -1,0 +1,154 @@
+"""Accepts clients, and stops when told to or when long idle."""
+
+import logging
+import math
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable
+
+import trio
+
+from corral.version import PROTOCOL, VERSION
+from corral_daemon.base import limits
+from corral_daemon.base.errors import Refusal
+from corral_daemon.server import wire
+from corral_daemon.server.connection import Connection, Method
+from corral_daemon.server.listener import Listener, is_own_user
+from corral_daemon.server.outbox import Flusher, Outbox
+from corral_daemon.server.params import Params
+from corral_daemon.server.process_methods import ProcessMethods
+from corral_daemon.server.session import Shared
+from corral_daemon.server.session_methods import SessionMethods
+from corral_daemon.server.sessions import Sessions
+from corral_daemon.server.tool_methods import ToolMethods
+from corral_daemon.tools.spec import Json
+
+log = logging.getLogger(__name__)
+
+_LAST_WORDS_SECONDS = 1
+
+
+class Stop(Params):
+    if_idle: bool = False
+
+
+class Daemon:
+    def __init__(self, shared: Shared, source: Listener | socket.socket, idle_seconds: float):
+        """`source` is the shared socket, or the one client of a private daemon."""
+        self._shared = shared
+        self._source = source
+        self._idle_seconds = idle_seconds
+        self._began = time.monotonic()
+        self._flusher = Flusher()
+        self._connections: set[Connection] = set()
+        self._sessions = Sessions(shared, self._note_activity)
+        self._running = trio.CancelScope()
+        self._methods = {
+            "hello": Method(Params, self._hello),
+            "daemon.status": Method(Params, self._status),
+            "daemon.stop": Method(Stop, self._stop, urgent=True),
+            **SessionMethods(self._sessions).table(),
+            **ToolMethods(self._sessions).table(),
+            **ProcessMethods(self._sessions).table(),
+        }
+
+    async def run(self, on_ready: Callable[[], None]) -> None:
+        """Returns once every session is closed. The caller then cancels what is left."""
+        trio.lowlevel.add_instrument(self._flusher)
+        self._note_activity()
+        with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
+            with self._running:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self._accept)
+                    on_ready()
+                    await anext(signals)
+                    nursery.cancel_scope.cancel()
+            if isinstance(self._source, Listener):
+                self._source.close()
+            await self._sessions.aclose()
+            with trio.move_on_after(_LAST_WORDS_SECONDS):
+                await trio.lowlevel.checkpoint()
+                while any(connection.outbox.backlog for connection in self._connections):
+                    await trio.sleep(0.01)
+
+    def _note_activity(self) -> None:
+        busy = self._connections or len(self._sessions)
+        self._running.deadline = math.inf if busy else trio.current_time() + self._idle_seconds
+
+    async def _accept(self) -> None:
+        if not isinstance(self._source, Listener):
+            await self._take(self._source).wait()
+            self._running.cancel()
+            return
+        while True:
+            await trio.lowlevel.wait_readable(self._source.socket)
+            try:
+                self._take(self._source.socket.accept()[0])
+            except (BlockingIOError, ConnectionAbortedError):
+                continue
+            except OSError as error:  # Out of descriptors or memory, until a client leaves.
+                log.warning("cannot accept a client: %s", error)
+                await trio.sleep(0.1)
+
+    def _take(self, client: socket.socket) -> trio.Event:
+        client.setblocking(False)
+        outbox = Outbox(client, self._shared.poller, self._flusher)
+        connection = Connection(client, outbox, self._methods, self._shared.nursery)
+        self._connections.add(connection)
+        self._note_activity()
+        ended = trio.Event()
+        self._shared.nursery.start_soon(self._serve, client, connection, ended)
+        return ended
+
+    async def _serve(
+        self, client: socket.socket, connection: Connection, ended: trio.Event
+    ) -> None:
+        try:
+            if len(self._connections) > limits.CONNECTIONS:
+                refusal = Refusal("limit", f"the daemon has {limits.CONNECTIONS} connections")
+                connection.outbox.put(wire.error(None, refusal))
+            elif is_own_user(client):
+                await connection.serve()
+        except Exception:
+            log.exception("a connection failed")
+        finally:
+            connection.outbox.close()
+            client.close()
+            self._connections.discard(connection)
+            self._sessions.disconnect(connection)
+            self._note_activity()
+            ended.set()
+
+    async def _hello(self, connection: Connection, params: Params) -> Json:
+        return {"protocol": PROTOCOL, "version": VERSION, "pid": os.getpid()}
+
+    async def _status(self, connection: Connection, params: Params) -> Json:
+        host = self._shared.host
+        return {
+            "version": VERSION,
+            "pid": os.getpid(),
+            "uptime": time.monotonic() - self._began,
+            "socket": self._source.path if isinstance(self._source, Listener) else None,
+            "on_demand": self._idle_seconds < math.inf,
+            "host": {"tier": host.tier, "landlock_abi": host.abi, "problem": host.problem},
+            "sessions": [
+                {
+                    "session": session.id,
+                    "cwd": session.current.environment.cwd,
+                    "profile": session.current.environment.profile.name,
+                    "connected": session.link.connection is not None,
+                    "processes": sum(not p.gone.is_set() for p in session.processes),
+                }
+                for session in self._sessions
+            ],
+            "tools": self._shared.stats.report(),
+        }
+
+    async def _stop(self, connection: Connection, params: Stop) -> Json:
+        if params.if_idle and (len(self._sessions) or self._idle_seconds == math.inf):
+            return {"stopping": False}
+        self._sessions.stopping = True
+        self._running.cancel()
+        return {"stopping": True}

@@ -1,0 +1,105 @@
+"""What a connection has yet to send. Nobody ever waits on a slow client but its own streams."""
+
+import itertools
+import socket
+from collections import deque
+from collections.abc import Callable
+
+import trio
+
+from corral_daemon.base import limits
+from corral_daemon.base.poller import Poller
+
+_FLAGS = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+_BATCH = 512
+
+
+class Flusher(trio.abc.Instrument):
+    """Sends just before the daemon sleeps, so that a call's events and result are one write."""
+
+    def __init__(self) -> None:
+        self.waiting: set[Outbox] = set()
+
+    def before_io_wait(self, timeout: float) -> None:
+        while self.waiting:
+            self.waiting.pop().flush()
+
+
+class Outbox:
+    def __init__(self, client: socket.socket, poller: Poller, flusher: Flusher) -> None:
+        self._socket = client
+        self._poller = poller
+        self._flusher = flusher
+        self._frames: deque[bytes | memoryview] = deque()
+        self._blocked = False
+        self._closed = False
+        self._paused: dict[Callable[[], None], None] = {}
+        self.backlog = 0
+
+    def put(self, frame: bytes | memoryview) -> None:
+        if not self._closed:
+            self._frames.append(frame)
+            self.backlog += len(frame)
+            self._flusher.waiting.add(self)
+
+    def has_room(self, limit: int, resume: Callable[[], None]) -> bool:
+        """If not, `resume` is called once the client has caught up, or has gone."""
+        if self.backlog > limit:
+            self.flush()
+        if self.backlog <= limit:
+            return True
+        self._paused[resume] = None
+        return False
+
+    async def wait_for_room(self, limit: int) -> None:
+        while not self.has_room(limit, (room := trio.Event()).set):
+            await room.wait()
+
+    def flush(self) -> None:
+        """Wakes no task, as trio has already decided how long to sleep."""
+        if self._blocked:
+            return
+        self._send()
+        if self._frames:
+            self._blocked = True
+            self._poller.watch(self._socket.fileno(), self._on_writable, write=True)
+
+    def _on_writable(self) -> None:
+        self._send()
+        if not self._frames:
+            self._blocked = False
+            self._poller.forget(self._socket.fileno())
+        if self.backlog <= limits.STREAM_BACKLOG // 2:
+            self._resume()
+
+    def _send(self) -> None:
+        frames = self._frames
+        while frames:
+            try:
+                sent = self._socket.sendmsg(itertools.islice(frames, _BATCH), (), _FLAGS)
+            except BlockingIOError:
+                return
+            except OSError:  # The client has gone, as the connection is about to read.
+                sent = self.backlog
+            self.backlog -= sent
+            if not self.backlog:
+                frames.clear()
+                return
+            while sent >= len(frames[0]):
+                sent -= len(frames.popleft())
+            if sent:
+                frames[0] = memoryview(frames[0])[sent:]
+                return
+
+    def _resume(self) -> None:
+        paused, self._paused = self._paused, {}
+        for resume in paused:
+            resume()
+
+    def close(self) -> None:
+        self._send()
+        self._closed = True
+        self._poller.forget(self._socket.fileno())
+        self._frames.clear()
+        self.backlog = 0
+        self._resume()

@@ -1,0 +1,1 @@
+"""What is registered, what the model sees, what may run, and what came back."""

@@ -1,0 +1,49 @@
+"""Reads a call's arguments. Each ValueError is worded for the model."""
+
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgspec
+
+from corral_daemon.base.ostext import convert
+
+T = TypeVar("T")
+
+_POSITION = re.compile(r"(?:JSON is malformed: )?(.*?)(?: \(byte (\d+)\))?", re.DOTALL)
+
+
+def decode(payload: Any) -> dict[str, Any]:
+    """Models send an empty string for no arguments."""
+    if isinstance(payload, str):
+        try:
+            payload = msgspec.json.decode((payload.strip() and payload) or "{}")
+        except msgspec.DecodeError as error:
+            raise ValueError(_with_position(str(error), payload)) from None
+        except RecursionError:
+            raise ValueError("the JSON is nested too deeply") from None
+    if not isinstance(payload, dict):
+        raise ValueError("the arguments must be a JSON object")
+    return payload
+
+
+def _with_position(message: str, text: str) -> str:
+    match = _POSITION.fullmatch(message)
+    assert match
+    before = text.encode()[: int(match[2]) if match[2] else None].decode(errors="ignore")
+    line, column = before.count("\n") + 1, len(before) - before.rfind("\n")
+    return f"{match[1]} at line {line} column {column}"
+
+
+def parser(kind: type[T]) -> Callable[[Any], T]:
+    """For Corral's own tools. Unknown keys are ignored, and a null is as good as no key."""
+
+    def parse(arguments: dict[str, Any]) -> T:
+        if None in arguments.values():
+            arguments = {name: value for name, value in arguments.items() if value is not None}
+        try:
+            return convert(arguments, kind)
+        except msgspec.ValidationError as error:
+            raise ValueError(str(error)) from None
+
+    return parse

@@ -1,0 +1,153 @@
+"""Starting the cell program, and the messages that it speaks (native/src/common/protocol.h)."""
+
+import os
+import socket
+import struct
+from collections.abc import Iterable, Sequence
+from enum import IntEnum, IntFlag
+from typing import NamedTuple
+
+from corral_native._core import lib
+
+PROGRAM = os.path.join(os.path.dirname(__file__), "corral-cell")
+STAGE = "/proc/fs"
+MAX_STRINGS: int = lib.MAX_STRINGS
+
+_CHANNEL = 3
+_HEADER = struct.Struct("=HH5i")
+_NO_VALUES = (0,) * 5
+_MAX_TEXT = 8192
+_ONE_DESCRIPTOR = socket.CMSG_LEN(4)
+_SEND_FLAGS = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+_RECEIVE_FLAGS = int(socket.MSG_CMSG_CLOEXEC | socket.MSG_DONTWAIT)
+
+
+class Type(IntEnum):
+    DONE = lib.MSG_DONE
+    FAILED = lib.MSG_FAILED
+    OPEN = lib.MSG_OPEN
+    VIEW = lib.MSG_VIEW
+    SOCKET = lib.MSG_SOCKET
+    BUILD = lib.MSG_BUILD
+    KEEPER = lib.MSG_KEEPER
+    TERMINATE = lib.MSG_TERMINATE
+    SWEEP = lib.MSG_SWEEP
+    SPAWN = lib.MSG_SPAWN
+    SIGNAL = lib.MSG_SIGNAL
+    ALTERED = lib.MSG_ALTERED
+    EXITED = lib.MSG_EXITED
+    EMPTY = lib.MSG_EMPTY
+    FILE_OPEN = lib.MSG_FILE_OPEN
+    FILE_MKDIR = lib.MSG_FILE_MKDIR
+    FILE_REMOVE = lib.MSG_FILE_REMOVE
+    FILE_RENAME = lib.MSG_FILE_RENAME
+
+
+class SpawnMode(IntEnum):
+    PIPES = lib.SPAWN_PIPES
+    TERMINAL = lib.SPAWN_TERMINAL
+    FILE_SERVER = lib.SPAWN_FILE_SERVER
+
+
+class Stage(IntEnum):
+    SETUP = lib.STAGE_SETUP
+    CWD = lib.STAGE_CWD
+    EXEC = lib.STAGE_EXEC
+
+
+class Do(IntEnum):
+    UNSHARE = lib.STEP_UNSHARE
+    RESTRICT_MOUNT = lib.STEP_RESTRICT_MOUNT
+    BIND = lib.STEP_BIND
+    TMPFS = lib.STEP_TMPFS
+    SYMLINK = lib.STEP_SYMLINK
+    ENTER_USER = lib.STEP_ENTER_USER
+    DROP = lib.STEP_DROP
+    RULESET = lib.STEP_RULESET
+    ALLOW = lib.STEP_ALLOW
+    ALLOW_CHILDREN = lib.STEP_ALLOW_CHILDREN
+    ENFORCE = lib.STEP_ENFORCE
+    FILTER = lib.STEP_FILTER
+
+
+class Mount(IntFlag):
+    READ_ONLY = lib.MOUNT_READ_ONLY
+    DEVICES = lib.MOUNT_DEVICES
+    CREATE = lib.MOUNT_CREATE
+    RECURSIVE = lib.MOUNT_RECURSIVE
+
+
+class Step(NamedTuple):
+    """One thing that a view does to confine itself."""
+
+    do: Do
+    number: int = 0
+    path: str = ""
+    argument: str = ""
+
+
+class Message(NamedTuple):
+    type: int
+    values: Sequence[int]
+    text: bytes
+    fd: int | None
+
+
+def pack_strings(strings: Iterable[str]) -> bytes:
+    """The caller has checked that none holds a NUL."""
+    return os.fsencode("\0".join([*strings, ""]))
+
+
+def pack_steps(steps: Iterable[Step]) -> bytes:
+    return pack_strings(f"{s.do:d}\0{s.number:d}\0{s.path}\0{s.argument}" for s in steps)
+
+
+def start_program(channel: socket.socket) -> int:
+    """Start a cell that holds nothing of the daemon's but `channel`, and return its pid."""
+    return os.posix_spawn(
+        PROGRAM,
+        ["corral-cell"],
+        {},
+        setsid=True,
+        file_actions=[
+            (os.POSIX_SPAWN_DUP2, channel.fileno(), _CHANNEL),
+            *((os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in range(_CHANNEL)),
+        ],
+    )
+
+
+def send(
+    channel: socket.socket,
+    type: Type,
+    values: tuple[int, ...] = (),
+    strings: bytes = b"",
+    fds: Sequence[int] = (),
+) -> None:
+    values += _NO_VALUES[len(values) :]
+    if len(strings) <= lib.MAX_INLINE_STRINGS:
+        _send(channel, _HEADER.pack(type, False, *values) + strings, fds)
+        return
+    with open(os.memfd_create("corral-strings"), "wb") as file:
+        file.write(strings)
+        file.flush()
+        _send(channel, _HEADER.pack(type, True, *values), [*fds, file.fileno()])
+
+
+def _send(channel: socket.socket, packet: bytes, fds: Sequence[int]) -> None:
+    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))]
+    channel.sendmsg([packet], rights if fds else [], _SEND_FLAGS)
+
+
+def receive(channel: socket.socket) -> Message | None:
+    """The next message, or None if the peer has gone or talks nonsense. Never blocks."""
+    try:
+        packet, control, _, _ = channel.recvmsg(_MAX_TEXT, _ONE_DESCRIPTOR, _RECEIVE_FLAGS)
+    except ConnectionResetError:
+        return None
+    fd = struct.unpack("i", control[0][2])[0] if control else None
+    if len(packet) < _HEADER.size:
+        if fd is not None:
+            os.close(fd)
+        return None
+    fields = _HEADER.unpack_from(packet)
+    return Message(fields[0], fields[2:], packet[_HEADER.size :], fd)

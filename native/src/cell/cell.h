@@ -1,0 +1,91 @@
+/* The cell program. docs/architecture.md draws its processes and says what each may do. */
+#pragma once
+#include <errno.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdnoreturn.h>
+#include <sys/types.h>
+
+#include "common/protocol.h"
+
+/* In every process of a cell, this descriptor is its socket to the daemon. */
+enum { CHANNEL = 3 };
+
+/* Where the builder keeps the mounts that views share. Every view covers it with its own /proc. */
+#define STAGE "/proc/fs"
+
+#define COUNT(array) (sizeof(array) / sizeof((array)[0]))
+
+/* fail.c */
+void report_progress_to(int fd);
+void step(const char *format, ...) __attribute__((format(printf, 1, 2)));
+noreturn void die(void);
+/* The result of a call that must work. Otherwise the daemon hears the step and errno. */
+#define MUST(call) ({ __auto_type result_ = (call); if (result_ < 0) die(); result_; })
+#define REQUIRE(condition) do { if (!(condition)) { errno = EPROTO; die(); } } while (0)
+
+/* message.c */
+struct message {
+    struct header header;
+    char *strings;
+    size_t size, cursor;
+    int fds[MAX_DESCRIPTORS];
+    size_t fd_count;
+};
+bool receive(struct message *message);
+char *next_string(struct message *message);
+size_t count_strings(const struct message *message);
+int take_descriptor(struct message *message, size_t index);
+void discard(struct message *message);
+bool try_send(struct header header, const char *text, int fd);
+void answer(struct header header, const char *text, int fd);
+void become_channel(int fd);
+int open_child_signals(void);
+bool wait_for_message(int child_signals, int timeout_ms);
+
+/* namespaces.c */
+void enter_user_namespace(int self, int other_namespaces);
+void enter_cell_namespaces(const char *tmp_options);
+void stage_pid_namespace(void);
+void fork_into_pid_namespace(void);
+
+/* privileges.c */
+void drop_privileges(uint32_t kept_capabilities);
+void load_filter(int program_fd);
+
+/* mounts.c */
+int take_source(const char *path, unsigned flags);
+void bind_source(int source, const char *target, unsigned flags);
+void restrict_mount(const char *path, unsigned flags);
+void make_mount_writable(const char *path);
+int open_exactly(int folder, const char *path, int flags);
+
+/* landlock.c */
+int create_ruleset(uint64_t rights, uint64_t scopes);
+void allow_path(int ruleset, uint64_t rights, const char *path);
+void allow_children(int ruleset, uint64_t rights, const char *folder, const char *except);
+void enforce_ruleset(int ruleset);
+
+/* tree.c */
+enum { SWEEP_MS = 20 }; /* An orphan is adopted in silence, so a sweep looks again this often. */
+size_t signal_descendants(const char *proc, pid_t root, pid_t spared, int signal);
+void end_all_children(void);
+
+/* inherited.c */
+void remember_inherited(void);
+bool inherited_changed(void);
+
+/* spawn.c */
+struct command {
+    pid_t pid;
+    int master;  /* The terminal's master, or -1 */
+    int held[2]; /* Its output's write ends, kept open until the tree is empty */
+};
+bool spawn(struct message *request, struct command *command);
+
+/* The main loops, one a file. */
+noreturn void run_reaper(const char *proc, pid_t spared);
+noreturn void run_view(void);
+noreturn void run_keeper(void);
+noreturn void run_file_server(void);

@@ -1,0 +1,51 @@
+/* A file server: does the file tools' work from inside the view, so that the kernel judges it
+ * as it does a command's. The daemon trusts it no more than a command. */
+#include <fcntl.h>
+#include <linux/openat2.h>
+#include <stdio.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "cell.h"
+
+static int serve(struct message *request) {
+    const int32_t *value = request->header.value;
+    const char *path = next_string(request);
+    switch (request->header.type) {
+    case MSG_FILE_OPEN: {
+        /* A FIFO must not hang the server, and /proc/self/fd must not hand out its socket. */
+        struct open_how how = {
+            .flags = (uint32_t)value[0] | O_CLOEXEC | (value[0] & O_PATH ? 0 : O_NONBLOCK | O_NOCTTY),
+            .mode = (uint32_t)value[1],
+            .resolve = RESOLVE_NO_MAGICLINKS,
+        };
+        return (int)syscall(SYS_openat2, AT_FDCWD, path, &how, sizeof how);
+    }
+    case MSG_FILE_MKDIR:
+        return mkdir(path, 0777);
+    case MSG_FILE_REMOVE:
+        return unlinkat(AT_FDCWD, path, value[0]);
+    case MSG_FILE_RENAME:
+        return renameat2(AT_FDCWD, path, AT_FDCWD, next_string(request), (unsigned)value[0]);
+    }
+    errno = EPROTO;
+    return -1;
+}
+
+noreturn void run_file_server(void) {
+    step("serve files");
+    MUST(setsid());
+    for (struct message request; receive(&request); discard(&request)) {
+        int result = serve(&request);
+        if (result < 0) {
+            answer((struct header){.type = MSG_FAILED, .value = {errno}}, NULL, -1);
+            continue;
+        }
+        int file = request.header.type == MSG_FILE_OPEN ? result : -1;
+        answer((struct header){.type = MSG_DONE}, NULL, file);
+        if (file >= 0)
+            MUST(close(file));
+    }
+    _exit(0);
+}

@@ -1,0 +1,36 @@
+/* What a command can change about its keeper, and the next command would inherit. */
+#include <sched.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "cell.h"
+
+enum { IOPRIO_WHO_PROCESS = 1 };
+
+struct inherited {
+    struct rlimit limits[RLIM_NLIMITS];
+    unsigned long processors[128];
+    long nice, policy, io_priority;
+};
+
+static struct inherited remembered;
+
+static void look(struct inherited *now) {
+    memset(now, 0, sizeof *now);
+    for (int resource = 0; resource < RLIM_NLIMITS; resource++)
+        MUST(getrlimit(resource, &now->limits[resource]));
+    MUST(syscall(SYS_sched_getaffinity, 0, sizeof now->processors, now->processors));
+    now->nice = MUST(syscall(SYS_getpriority, PRIO_PROCESS, 0));
+    now->policy = MUST(syscall(SYS_sched_getscheduler, 0));
+    now->io_priority = MUST(syscall(SYS_ioprio_get, IOPRIO_WHO_PROCESS, 0));
+}
+
+void remember_inherited(void) { look(&remembered); }
+
+bool inherited_changed(void) {
+    struct inherited now;
+    look(&now);
+    return memcmp(&now, &remembered, sizeof now) != 0;
+}

@@ -1,0 +1,108 @@
+/* A keeper: runs one command at a time, and adopts all that the command leaves behind, so that
+ * "no children" means "the whole tree has gone". */
+#include <signal.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "cell.h"
+
+struct usage {
+    int64_t cpu_us;
+    long peak_kib;
+};
+
+static void add_usage(struct usage *total, const struct rusage *used) {
+    total->cpu_us += (int64_t)(used->ru_utime.tv_sec + used->ru_stime.tv_sec) * 1000000 +
+                     used->ru_utime.tv_usec + used->ru_stime.tv_usec;
+    if (used->ru_maxrss > total->peak_kib)
+        total->peak_kib = used->ru_maxrss;
+}
+
+/* Reaps what has ended, and sets `code` if the command has. True if no child is left. */
+static bool reap(const struct command *command, int *code, struct usage *usage) {
+    for (;;) {
+        int status;
+        struct rusage used;
+        pid_t pid = wait4(-1, &status, WNOHANG | WUNTRACED | __WALL, &used);
+        if (pid == 0)
+            return false;
+        if (pid < 0 && errno == ECHILD)
+            return true;
+        MUST(pid);
+        if (WIFSTOPPED(status)) {
+            /* Ctrl-Z, with no shell above the command to bring it back. */
+            if (pid == command->pid && WSTOPSIG(status) == SIGTSTP && kill(-pid, SIGCONT) < 0 &&
+                errno != ESRCH)
+                die();
+            continue;
+        }
+        add_usage(usage, &used);
+        if (pid == command->pid && *code < 0)
+            *code = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+    }
+}
+
+static void pass_signal(const struct command *command) {
+    struct message message;
+    if (!receive(&message))
+        _exit(0); /* The reaper ends the tree. */
+    REQUIRE(message.header.type == MSG_SIGNAL);
+    if (kill(-command->pid, message.header.value[0]) < 0 && errno != ESRCH && errno != EPERM)
+        die();
+    discard(&message);
+}
+
+static void keep(const struct command *command, int child_signals) {
+    struct usage usage = {0};
+    int code = -1;
+    for (bool empty = false, reported = false; !empty;) {
+        if (wait_for_message(child_signals, -1))
+            pass_signal(command);
+        empty = reap(command, &code, &usage);
+        if (code >= 0 && !reported) {
+            struct header exited = {
+                .type = MSG_EXITED,
+                .value = {code, empty, (int32_t)(usage.cpu_us / 1000), (int32_t)usage.peak_kib},
+            };
+            answer(exited, NULL, -1);
+            reported = true;
+        } else if (empty) {
+            answer((struct header){.type = MSG_EMPTY}, NULL, -1);
+        }
+    }
+    for (size_t i = 0; i < COUNT(command->held); i++)
+        if (command->held[i] >= 0)
+            MUST(close(command->held[i]));
+}
+
+noreturn void run_keeper(void) {
+    step("start a keeper");
+    MUST(setsid());
+    MUST(prctl(PR_SET_CHILD_SUBREAPER, 1));
+    int child_signals = open_child_signals();
+    int self = (int)MUST(syscall(SYS_pidfd_open, getpid(), 0));
+    answer((struct header){.type = MSG_DONE, .value = {getpid()}}, NULL, self);
+    MUST(close(self));
+
+    step("keep a command");
+    for (struct message message; receive(&message);) {
+        if (message.header.type == MSG_SIGNAL) { /* It crossed with its command's exit. */
+            discard(&message);
+            continue;
+        }
+        REQUIRE(message.header.type == MSG_SPAWN);
+        if (inherited_changed()) {
+            answer((struct header){.type = MSG_ALTERED}, NULL, -1);
+            break;
+        }
+        struct command command;
+        bool started = spawn(&message, &command);
+        discard(&message);
+        if (started)
+            keep(&command, child_signals);
+    }
+    _exit(0);
+}

@@ -1,0 +1,107 @@
+/* The namespaces that a session's commands share, and the mounts that its views share. */
+#include <dirent.h>
+#include <fcntl.h>
+#include <net/if.h>
+#include <sched.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/mount.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "cell.h"
+
+static void write_file(int folder, const char *name, const char *text) {
+    int fd = MUST(openat(folder, name, O_WRONLY | O_CLOEXEC));
+    MUST(write(fd, text, strlen(text)));
+    MUST(close(fd));
+}
+
+/* `self` is this process's folder in a writable /proc. The user keeps their own ids. */
+void enter_user_namespace(int self, int other_namespaces) {
+    char users[32], groups[32];
+    snprintf(users, sizeof users, "%u %u 1", geteuid(), geteuid());
+    snprintf(groups, sizeof groups, "%u %u 1", getegid(), getegid());
+    step("create a user namespace");
+    MUST(unshare(CLONE_NEWUSER | other_namespaces));
+    step("map the user into a user namespace");
+    write_file(self, "setgroups", "deny");
+    write_file(self, "uid_map", users);
+    write_file(self, "gid_map", groups);
+}
+
+static void start_loopback(void) {
+    step("bring up the loopback interface");
+    int fd = MUST(socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+    struct ifreq request = {.ifr_name = "lo", .ifr_flags = IFF_UP | IFF_LOOPBACK | IFF_RUNNING};
+    MUST(ioctl(fd, SIOCSIFFLAGS, &request));
+    MUST(close(fd));
+    /* Root has no capabilities in here, yet expects to listen on port 80. */
+    if (geteuid() == 0)
+        write_file(AT_FDCWD, "/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
+}
+
+static void stage(const char *path, const char *type, unsigned long flags, const char *options) {
+    step("mount a private %s", type);
+    MUST(mkdir(path, 0755));
+    MUST(mount(type, path, type, MS_NOSUID | flags, options));
+}
+
+void enter_cell_namespaces(const char *tmp_options) {
+    step("open /proc/self");
+    int self = MUST(open("/proc/self", O_PATH | O_CLOEXEC));
+    enter_user_namespace(self, CLONE_NEWNS | CLONE_NEWNET | CLONE_NEWIPC);
+    MUST(close(self));
+    start_loopback();
+
+    /* A mount that the host makes later would arrive writable, so none may arrive. */
+    step("make the mounts private");
+    MUST(mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL));
+    MUST(mount("tmpfs", STAGE, "tmpfs", MS_NOSUID | MS_NODEV, "mode=755"));
+    MUST(mkdir(STAGE "/closed-folder", 0));
+    MUST(mknod(STAGE "/closed-file", S_IFREG, 0));
+    stage(STAGE "/tmp", "tmpfs", MS_NODEV, tmp_options);
+    stage(STAGE "/shm", "tmpfs", MS_NODEV, tmp_options);
+    stage(STAGE "/pts", "devpts", MS_NOEXEC, "newinstance,ptmxmode=0666,mode=620");
+}
+
+/* The host's root owns the kernel's files in /proc, and can write or chmod them with no
+ * capability at all. Only the folders of processes stay writable for that user. */
+static void seal_kernel_files(void) {
+    step("make the kernel's files in /proc read-only");
+    MUST(chdir(STAGE "/proc"));
+    DIR *folder = opendir(".");
+    if (!folder)
+        die();
+    for (struct dirent *entry; errno = 0, entry = readdir(folder);)
+        if (entry->d_type != DT_LNK && !strchr(".0123456789", entry->d_name[0]))
+            MUST(mount(entry->d_name, entry->d_name, NULL, MS_BIND, NULL));
+    if (errno)
+        die();
+    MUST(closedir(folder));
+    MUST(chdir("/"));
+    restrict_mount(STAGE "/proc", MOUNT_READ_ONLY | MOUNT_RECURSIVE);
+    make_mount_writable(STAGE "/proc");
+}
+
+/* Called by PID 1, as a new /proc shows the PID namespace of whoever mounts it. */
+void stage_pid_namespace(void) {
+    stage(STAGE "/proc", "proc", MS_NODEV | MS_NOEXEC, NULL);
+    struct stat kernel_file;
+    MUST(stat(STAGE "/proc/meminfo", &kernel_file));
+    if (kernel_file.st_uid == geteuid())
+        seal_kernel_files();
+    step("hold the PID namespace open");
+    MUST(mknod(STAGE "/pid-namespace", S_IFREG, 0));
+    MUST(mount(STAGE "/proc/self/ns/pid", STAGE "/pid-namespace", NULL, MS_BIND, NULL));
+}
+
+/* The caller stays where it is. Only its children are born in the cell's PID namespace. */
+void fork_into_pid_namespace(void) {
+    step("join the PID namespace");
+    int fd = MUST(open(STAGE "/pid-namespace", O_RDONLY | O_CLOEXEC));
+    MUST(setns(fd, CLONE_NEWPID));
+    MUST(close(fd));
+}

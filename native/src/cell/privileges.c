@@ -1,0 +1,35 @@
+/* Capabilities and the seccomp filter. */
+#include <linux/capability.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "cell.h"
+
+void drop_privileges(uint32_t kept_capabilities) {
+    step("drop capabilities");
+    /* EINVAL ends the list. EPERM: an ordinary user may not shrink the bounding set, and
+     * no_new_privs keeps it out of reach all the same. */
+    for (unsigned long capability = 0; prctl(PR_CAPBSET_DROP, capability) == 0; capability++)
+        continue;
+    if (errno != EINVAL && errno != EPERM)
+        die();
+    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+    struct __user_cap_data_struct sets[2] = {
+        {.effective = kept_capabilities, .permitted = kept_capabilities},
+    };
+    MUST(syscall(SYS_capset, &header, sets));
+    MUST(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
+    MUST(prctl(PR_SET_DUMPABLE, 0));
+}
+
+void load_filter(int program_fd) {
+    step("load the seccomp filter");
+    struct sock_filter code[BPF_MAXINSNS];
+    size_t size = (size_t)MUST(pread(program_fd, code, sizeof code, 0));
+    REQUIRE(size % sizeof code[0] == 0);
+    struct sock_fprog program = {.len = (unsigned short)(size / sizeof code[0]), .filter = code};
+    MUST(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, &program));
+}

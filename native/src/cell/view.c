@@ -1,0 +1,151 @@
+/* A view: confines itself as the daemon's steps say, then forks keepers, which inherit it all.
+ * It stays outside the PID namespace, where no command can signal or alter it. */
+#include <fcntl.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/mount.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "cell.h"
+
+struct step {
+    enum step_type type;
+    uint64_t number;
+    const char *path, *argument;
+    int source;
+};
+
+struct build {
+    struct message *request;
+    struct step *steps;
+    size_t step_count, next_descriptor;
+    int self, ruleset;
+};
+
+/* Sources come first because the steps cover them: a workspace may lie under /tmp. */
+static void unshare_and_take_sources(struct build *build) {
+    fork_into_pid_namespace();
+    step("create a mount namespace");
+    build->self = MUST(open("/proc/self", O_PATH | O_CLOEXEC));
+    MUST(unshare(CLONE_NEWNS));
+    for (struct step *s = build->steps; s < build->steps + build->step_count; s++) {
+        if (s->type != STEP_BIND)
+            continue;
+        step("open %s", s->argument);
+        s->source = take_source(s->argument, (unsigned)s->number);
+    }
+}
+
+static void run_step(struct build *build, const struct step *s) {
+    switch (s->type) {
+    case STEP_UNSHARE:
+        unshare_and_take_sources(build);
+        return;
+    case STEP_RESTRICT_MOUNT:
+        step("make %s read-only", s->path);
+        restrict_mount(s->path, (unsigned)s->number);
+        return;
+    case STEP_BIND:
+        step("mount %s", s->path);
+        bind_source(s->source, s->path, (unsigned)s->number);
+        return;
+    case STEP_TMPFS:
+        step("mount %s", s->path);
+        MUST(mount("tmpfs", s->path, "tmpfs", MS_NOSUID | MS_NODEV, s->argument));
+        return;
+    case STEP_SYMLINK:
+        step("link %s", s->path);
+        MUST(symlink(s->argument, s->path));
+        return;
+    case STEP_ENTER_USER:
+        enter_user_namespace(build->self, 0);
+        return;
+    case STEP_DROP:
+        drop_privileges(0);
+        return;
+    case STEP_RULESET:
+        step("create a Landlock ruleset");
+        build->ruleset = create_ruleset(s->number, strtoull(s->argument, NULL, 10));
+        return;
+    case STEP_ALLOW:
+        step("allow %s", s->path);
+        allow_path(build->ruleset, s->number, s->path);
+        return;
+    case STEP_ALLOW_CHILDREN:
+        step("allow what is in %s", s->path);
+        allow_children(build->ruleset, s->number, s->path, s->argument);
+        return;
+    case STEP_ENFORCE:
+        step("enforce the Landlock ruleset");
+        enforce_ruleset(build->ruleset);
+        return;
+    case STEP_FILTER:
+        load_filter(take_descriptor(build->request, build->next_descriptor++));
+        return;
+    }
+    REQUIRE(false);
+}
+
+static void build_view(struct message *request) {
+    REQUIRE(request->header.type == MSG_BUILD);
+    report_progress_to(take_descriptor(request, 0));
+    struct build build = {.request = request, .next_descriptor = 1, .self = -1, .ruleset = -1};
+    build.step_count = count_strings(request) / 4;
+    if (!(build.steps = calloc(build.step_count + 1, sizeof *build.steps)))
+        die();
+    for (struct step *s = build.steps; s < build.steps + build.step_count; s++) {
+        s->type = (enum step_type)strtoul(next_string(request), NULL, 10);
+        s->number = strtoull(next_string(request), NULL, 10);
+        s->path = next_string(request);
+        s->argument = next_string(request);
+        s->source = -1;
+    }
+    for (size_t i = 0; i < build.step_count; i++)
+        run_step(&build, &build.steps[i]);
+    free(build.steps);
+    discard(request);
+
+    /* A descriptor from before the mounts would reach around them. */
+    step("close the host's descriptors");
+    MUST(chdir("/"));
+    int null = MUST(open("/dev/null", O_RDWR));
+    for (int fd = 0; fd < CHANNEL; fd++)
+        MUST(dup2(null, fd));
+    become_channel(CHANNEL);
+}
+
+/* A command can stop its keeper, which would then never report the exit. */
+static void tend_keepers(void) {
+    int status;
+    for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG | WUNTRACED)) > 0;)
+        if (WIFSTOPPED(status))
+            MUST(kill(pid, SIGCONT));
+}
+
+noreturn void run_view(void) {
+    struct message message;
+    if (!receive(&message))
+        _exit(0);
+    build_view(&message);
+    answer((struct header){.type = MSG_DONE}, NULL, -1);
+
+    step("fork keepers");
+    int child_signals = open_child_signals();
+    for (;;) {
+        tend_keepers();
+        if (!wait_for_message(child_signals, -1))
+            continue;
+        if (!receive(&message))
+            _exit(0);
+        REQUIRE(message.header.type == MSG_KEEPER && message.fd_count == 1);
+        remember_inherited();
+        /* If fork fails, the daemon learns it from the socket closing. */
+        if (fork() == 0) {
+            become_channel(message.fds[0]);
+            run_keeper();
+        }
+        discard(&message);
+    }
+}

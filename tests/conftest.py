@@ -1,0 +1,82 @@
+import subprocess
+import tempfile
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pytest
+
+from harness import Daemon
+
+
+@contextmanager
+def scratch_folder():
+    # Not under /tmp, which a sandbox replaces: "outside" must be a place that it can see.
+    folder = Path(tempfile.mkdtemp(prefix="corral-test-", dir="/var/tmp"))
+    try:
+        yield folder
+    finally:
+        subprocess.run(["chmod", "-R", "u+rwX", folder], check=False)
+        subprocess.run(["rm", "-rf", folder], check=True)
+
+
+@pytest.fixture
+def root():
+    with scratch_folder() as folder:
+        yield folder
+
+
+@pytest.fixture
+def start_daemon(root):
+    """Starts a daemon of the test's own, in `root`. Takes a wrapper and variables."""
+    with ExitStack() as stack:
+
+        def start(wrapper=(), **variables):
+            daemon = Daemon(root, wrapper, **variables)
+            stack.callback(daemon.stop)
+            return daemon
+
+        yield start
+
+
+@pytest.fixture(scope="session")
+def shared_daemons():
+    """Daemons by how they were started, for tests that leave them as they found them."""
+    with ExitStack() as stack:
+        started = {}
+
+        def get(wrapper=(), **variables):
+            key = (tuple(wrapper), tuple(variables.items()))
+            if key not in started:
+                started[key] = Daemon(stack.enter_context(scratch_folder()), wrapper, **variables)
+                stack.callback(started[key].stop)
+            return started[key]
+
+        yield get
+
+
+@pytest.fixture
+def daemon(shared_daemons):
+    return shared_daemons()
+
+
+@pytest.fixture
+def workspace(root):
+    (root / "ws").mkdir(exist_ok=True)
+    return root / "ws"
+
+
+@pytest.fixture
+def client(daemon):
+    client = daemon.connect()
+    yield client
+    client.close()
+
+
+@pytest.fixture
+def open_session(daemon, client, workspace):
+    return lambda **settings: daemon.session(client, **{"cwd": str(workspace), **settings})
+
+
+@pytest.fixture
+def session(open_session):
+    return open_session()

@@ -42,7 +42,7 @@ class Environment:
         return self._packed[key]
 
 
-def pack_variables(variables: Mapping[str, str]) -> bytes:
+def pack_variables(variables: Mapping[Any, str]) -> bytes:
     return pack_strings(f"{name}={value}" for name, value in variables.items())
 
 

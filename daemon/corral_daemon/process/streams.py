@@ -27,7 +27,7 @@ class Reader:
         fd: int,
         output: Output,
         poller: Poller,
-        on_data: Callable[[], None],
+        on_data: Callable[[], object],
         peer: Peer,
         prefix: bytes | None,
     ) -> None:

@@ -5,7 +5,7 @@ import stat
 
 
 def read_pointer(path: str, prefix: str = "") -> str | None:
-    """The path in one of git's one-line files. A command may have made it, so it may be anything."""
+    """The path in one of git's one-line files. A command may have put anything there."""
     try:
         fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     except OSError:

@@ -125,9 +125,7 @@ class ProcessMethods:
         profile = environment.profile
         if params.env:
             check_names(params.env)
-            variables = pack_variables(
-                {**environment.variables(profile, plain=False), **params.env}
-            )
+            variables = pack_variables(environment.variables(profile, plain=False) | params.env)
         else:
             variables = environment.packed(profile, plain=False)
         command = Command(

@@ -74,11 +74,10 @@ class Session:
             except msgspec.ValidationError as error:
                 raise Refusal("invalid_params", f"session settings: {error}") from None
             check_names(settings.env or {})
-            variables = {
-                **(os.environ if settings.env is None else settings.env),
-                "CORRAL_SESSION_ID": self.id,
-                "CORRAL_VERSION": VERSION,
-            }
+            variables: dict[str, str] = dict(
+                (os.environ if settings.env is None else settings.env).items()
+            )
+            variables |= {"CORRAL_SESSION_ID": self.id, "CORRAL_VERSION": VERSION}
             umask = self._shared.umask if settings.umask is None else settings.umask
             environment = await open_environment(
                 "default", settings.cwd, settings.profile, variables, umask, self._shared.own_paths

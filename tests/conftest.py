@@ -1,3 +1,4 @@
+import os
 import subprocess
 import tempfile
 from contextlib import ExitStack, contextmanager
@@ -80,3 +81,13 @@ def open_session(daemon, client, workspace):
 @pytest.fixture
 def session(open_session):
     return open_session()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """In CI a skip is a failure: a guarantee that was not tested must not look kept."""
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome = "failed"
+        report.longrepr = f"skipped in CI: {report.longrepr}"
+    return report

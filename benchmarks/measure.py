@@ -1,0 +1,149 @@
+"""What the benchmarks share: a daemon in a scratch home, interleaved timing, and figures."""
+
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+import corral
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+
+@dataclass
+class Timing:
+    samples: list[float] = field(default_factory=list)
+
+    def percentile(self, rank: float) -> float:
+        ordered = sorted(self.samples)
+        return ordered[min(int(len(ordered) * rank / 100), len(ordered) - 1)]
+
+    @property
+    def p50(self) -> float:
+        return self.percentile(50)
+
+    @property
+    def p99(self) -> float:
+        return self.percentile(99)
+
+
+@dataclass
+class Figure:
+    name: str
+    value: float
+    unit: str = "×"
+    at_most: float | None = None
+    at_least: float | None = None
+
+    @property
+    def holds(self) -> bool:
+        too_high = self.at_most is not None and self.value > self.at_most
+        return not too_high and (self.at_least is None or self.value >= self.at_least)
+
+
+class Bench:
+    """One run. Everything that it compares runs with the same home, variables and workspace."""
+
+    def __init__(self, root: Path, scale: float) -> None:
+        self.root = root
+        self.workspace = root / "workspace"
+        self.timings: dict[str, Timing] = {}
+        self._scale = scale
+        self._daemons = 0
+
+    def rounds(self, count: int) -> int:
+        return max(round(count * self._scale), 3)
+
+    def interleave(
+        self,
+        actions: Mapping[str, Callable[[], object]],
+        rounds: int,
+        every: Mapping[str, int] | None = None,
+    ) -> dict[str, Timing]:
+        """Time each action once a round, in shuffled order. Slow ones run `every` nth round."""
+        timings = {name: Timing() for name in actions}
+        order, shuffler = list(actions), random.Random(0)
+        for action in actions.values():
+            action()
+        for turn in range(self.rounds(rounds)):
+            shuffler.shuffle(order)
+            for name in order:
+                if turn % (every or {}).get(name, 1) == 0:
+                    began = time.perf_counter()
+                    actions[name]()
+                    timings[name].samples.append(time.perf_counter() - began)
+        self.timings |= timings
+        return timings
+
+    @contextmanager
+    def daemon(self, *wrapper: str, **variables: str) -> Iterator["Daemon"]:
+        self._daemons += 1
+        socket = self.root / f"run/daemon-{self._daemons}.sock"
+        ready, write = os.pipe()
+        argv = [sys.executable, "-m", "corral_daemon", "--socket", str(socket), "--ready-fd"]
+        child = subprocess.Popen(
+            [*wrapper, *argv, str(write)], pass_fds=[write], env=os.environ | variables
+        )
+        os.close(write)
+        with child, open(ready) as reader:
+            if (answer := reader.readline()) != "ready\n":
+                raise RuntimeError(answer)
+            with corral.connect(socket, start=False) as client:
+                try:
+                    yield Daemon(
+                        socket, client, psutil.Process(client.status().pid), self.workspace
+                    )
+                finally:
+                    client.request("daemon.stop")
+
+
+@dataclass
+class Daemon:
+    socket: Path
+    client: corral.Client
+    process: psutil.Process
+    workspace: Path
+
+    def session(self, **settings: Any) -> corral.Session:
+        return self.client.session(cwd=self.workspace, **settings)
+
+
+def run(*argv: str, **options: Any) -> None:
+    subprocess.run(argv, capture_output=True, check=True, **options)
+
+
+def unsandboxed_true() -> None:
+    run("bash", "-c", "true")
+
+
+def exec_true(session: corral.Session) -> None:
+    result = session.call("exec_command", {"cmd": "true"})
+    if not (result.exec and result.exec.exit_code == 0):
+        raise RuntimeError(result.output)
+
+
+@contextmanager
+def prepared(scale: float) -> Iterator[Bench]:
+    # Not under /tmp, which the sandbox hides: a real home has credentials to protect.
+    with tempfile.TemporaryDirectory(prefix="corral-bench-", dir="/var/tmp") as folder:
+        bench, home = Bench(Path(folder), scale), Path(folder, "home")
+        for name in (".ssh", ".aws", ".gnupg", ".config/gh", ".cache", ".local/share"):
+            (home / name).mkdir(parents=True)
+        bench.workspace.mkdir()
+        # The system's folders come first, so that the baseline does not pay for a long search.
+        path = f"/usr/bin:/bin:{os.environ['PATH']}"
+        os.environ.clear()
+        os.environ.update(PATH=path, HOME=str(home), LANG="C.UTF-8", SHELL="/bin/bash")
+        os.chdir(bench.workspace)
+        run("git", "init")
+        yield bench

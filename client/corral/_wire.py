@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 REQUEST, RESPONSE, NOTIFICATION = 0, 1, 2
 READ_SIZE = 256 << 10
 # The daemon hangs up on a larger frame, which would cost the client all its sessions.
-MAX_FRAME = 64 << 20
+MAX_FRAME = 32 << 20
 
 
 def os_text(value: str | bytes | os.PathLike[str] | os.PathLike[bytes]) -> str | bytes:

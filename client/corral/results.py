@@ -53,11 +53,17 @@ class ExecResult(_Record):
     output: str
     wall_time: float
     omitted_bytes: int
+    timed_out: bool
     denials: list[Denial]
+    created: list[str]
     sandbox: Sandbox
     accepted_bytes: int | None
 
-    _converters: ClassVar = {"denials": _each(Denial.from_wire), "sandbox": Sandbox.from_wire}
+    _converters: ClassVar = {
+        "denials": _each(Denial.from_wire),
+        "created": _each(os.fsdecode),
+        "sandbox": Sandbox.from_wire,
+    }
 
 
 @dataclass
@@ -69,6 +75,7 @@ class CallResult(_Record):
     output: str
     item: dict[str, Any]
     exec: ExecResult | None
+    error: dict[str, str] | None  # For a fatal call among those of a `dispatch`.
 
     _converters: ClassVar = {"exec": ExecResult.from_wire}
 
@@ -145,6 +152,7 @@ class Event(_Record):
     timed_out: bool | None
     background: bool | None
     denials: list[Denial] | None
+    created: list[str] | None
     error: str | None
 
     _converters: ClassVar = {
@@ -152,6 +160,7 @@ class Event(_Record):
         "command": _each(os.fsdecode),
         "cwd": os.fsdecode,
         "denials": _each(Denial.from_wire),
+        "created": _each(os.fsdecode),
     }
 
 

@@ -51,6 +51,8 @@ class Command:
         return replace(
             rest,
             exit_code=TIMED_OUT if timed_out else rest.exit_code,
+            timed_out=timed_out,
+            created=list(dict.fromkeys(first.created + rest.created)),
             output=first.output + rest.output,
             wall_time=first.wall_time + time.monotonic() - yielded,
             omitted_bytes=first.omitted_bytes + rest.omitted_bytes,
@@ -61,7 +63,8 @@ class Command:
     async def cancel(self) -> None:
         self._cancelled = True
         if self._process_id is None:
-            await self._connection.call(*params.cancellation(self._session, self._call_id))
+            cancellation = params.cancellation(self._session, self._call_id)
+            await self._connection.clean_up(*cancellation, unless="unknown_call")
         # It may have yielded meanwhile, and then no call is left to cancel.
         if self._process_id is not None:
             kill = params.killing(self._session, self._process_id)

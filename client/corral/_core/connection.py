@@ -86,18 +86,18 @@ class Connection(ABC):
         If the caller is interrupted, `stop` is sent to end the work early, and then what `undo`
         makes of the result, which nobody will now receive. The interruption goes on after both.
         """
-        await self._checkpoint()
         request = Request()
         try:
+            await self._checkpoint()
             self._submit(request, method, params)
             await self._wait(request)
         except (CorralError, GeneratorExit):
             raise
         except BaseException:
-            if request.sent and (stop or undo):
+            if stop or undo:
                 with self._shield(), suppress(CorralError):
                     await self._settle(stop)
-                    if undo:
+                    if undo and request.sent:
                         await self._wait(request)
                         await self._settle(undo(request.outcome()))
             raise

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 
     from ._terminal import Terminal
 
-READ_SIZE = 256 << 10
+USUAL_PIPE = 64 << 10
+FLOOD_PIPE = 1 << 20
 FOREGROUND_POLL = 0.1
 
 
@@ -47,6 +48,8 @@ class Input:
 
     def forward(self) -> None:
         while data := self._read():
+            if len(data) == USUAL_PIPE:
+                _grow_input_pipe()
             with self._sending:
                 self._request = self._tell("process.write", data=data)
             self._answered.acquire()
@@ -67,7 +70,7 @@ class Input:
             if self._terminal:
                 self._terminal.make_raw()
             try:
-                return os.read(0, READ_SIZE)
+                return os.read(0, FLOOD_PIPE)
             except BlockingIOError:
                 _wait([0], [])
             except OSError as error:
@@ -81,3 +84,14 @@ def _has_job_control() -> bool:
         return os.tcgetpgrp(0) > 0
     except OSError:
         return False
+
+
+def _grow_input_pipe() -> None:
+    """Each read costs a round trip to the daemon, so a flood should come in large reads."""
+    import fcntl
+
+    try:
+        if fcntl.fcntl(0, fcntl.F_GETPIPE_SZ) == USUAL_PIPE:
+            fcntl.fcntl(0, fcntl.F_SETPIPE_SZ, FLOOD_PIPE)
+    except OSError:
+        return  # Not a pipe, or past the user's allowance.

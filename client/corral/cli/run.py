@@ -87,8 +87,7 @@ def run(
     }
     if profile:
         settings["profile"] = profile
-    # With `env`, even empty, the daemon leaves the user's TERM, locale and colours alone.
-    command: dict[str, object] = {"argv": [os_text(argument) for argument in argv], "env": {}}
+    command: dict[str, object] = {"argv": [os_text(argument) for argument in argv]}
     if timeout:
         command["timeout"] = timeout
 

@@ -1,6 +1,6 @@
 """What one command costs, beside no sandbox and beside the peers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import peers
@@ -13,7 +13,11 @@ CORRAL = "Corral exec_command"
 def measure(bench: Bench) -> Iterator[Figure]:
     others = peers.installed(bench)
     with bench.daemon() as daemon, daemon.session() as session:
-        actions = {BASELINE: unsandboxed_true, CORRAL: partial(exec_true, session), **others}
+        actions: dict[str, Callable[[], object]] = {
+            BASELINE: unsandboxed_true,
+            CORRAL: partial(exec_true, session),
+            **others,
+        }
         slow = {"bubblewrap": 5, "sandlock": 5, "codex sandbox": 50, "sandbox-runtime": 100}
         timings = bench.interleave(actions, 2000, slow)
     ours, baseline = timings[CORRAL], timings[BASELINE]

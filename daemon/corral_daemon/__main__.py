@@ -22,7 +22,7 @@ from corral_daemon.process.spill import Scratch
 from corral_daemon.sandbox.probe import probe
 from corral_daemon.server.daemon import Daemon
 from corral_daemon.server.listener import AlreadyRunning, Listener
-from corral_daemon.server.session import Shared
+from corral_daemon.server.shared import Shared
 
 log = logging.getLogger("corral_daemon")
 

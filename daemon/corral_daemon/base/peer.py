@@ -13,3 +13,9 @@ class Peer(Protocol):
 
     def stream(self, frame: bytes | memoryview, resume: Callable[[], None]) -> bool:
         """Send a finished frame. False asks for a pause, until `resume` is called."""
+
+    async def request(self, call_id: str, method: str, params: dict[str, Any]) -> Any:
+        """Ask the client, and ask again if it resumes the session on another connection.
+
+        Its error becomes a Refusal. If this is cancelled, a late answer is dropped.
+        """

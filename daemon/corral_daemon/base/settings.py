@@ -1,18 +1,61 @@
 """A session's settings, as the client gives them."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
+from msgspec import Meta
 
 from corral_daemon.base import limits
 from corral_daemon.base.ostext import OsText
 
 
-class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A map that people write, in which an unknown key is a mistake."""
+
+
+class EnvironmentSettings(Table, frozen=True):
+    """What is left out is the session's."""
+
+    id: Annotated[str, Meta(min_length=1, max_length=limits.ID_LENGTH)]
+    cwd: OsText | None = None
+    profile: str | dict[str, Any] | None = None
+    env: dict[OsText, OsText] | None = None
+
+
+class Features(Table, frozen=True):
+    shell: bool = True
+    view_image: bool = True
+    update_plan: bool = True
+    mcp_resources: bool = True
+    # These two need a client that answers requests.
+    request_user_input: bool = False
+    collaboration: bool = False
+
+
+class Provider(Table, frozen=True):
+    """What the model and its API can do."""
+
+    model: str = ""
+    tool_search: bool = True
+    web_search: bool = False
+    images: bool = True
+    image_details: tuple[str, ...] = ("auto", "low", "high")
+
+
+class Settings(Table, frozen=True):
     cwd: OsText
     env: dict[OsText, OsText] | None = None
-    umask: Annotated[int, msgspec.Meta(ge=0, le=0o777)] | None = None
+    umask: Annotated[int, Meta(ge=0, le=0o777)] | None = None
     profile: str | dict[str, Any] = "workspace"
-    approval: Annotated[str, msgspec.Meta(pattern="^never$")] = "never"
-    linger: Annotated[float, msgspec.Meta(ge=0, le=limits.LINGER_SECONDS)] = 0
+    approval: Annotated[str, Meta(pattern="^never$")] = "never"
+    linger: Annotated[float, Meta(ge=0, le=limits.LINGER_SECONDS)] = 0
+    environments: Annotated[list[EnvironmentSettings], Meta(max_length=limits.VIEWS)] | None = None
     one_shot: bool = False
+    restricted: bool = False
+    features: Features = Features()
+    provider: Provider = Provider()
+    web_search: Literal["live", "cached", "disabled"] = "cached"
+    # Each is checked by itself, so that a bad one does not cost the others.
+    dynamic_tools: Annotated[list[Any], Meta(max_length=limits.TOOLS)] = []
+    allowed_tools: list[str] | None = None
+    strict_collisions: bool = False

@@ -7,6 +7,7 @@ from typing import Any
 
 from corral_daemon.base.errors import Refusal
 from corral_daemon.process import variables as defaults
+from corral_daemon.process.shell import find_shell
 from corral_daemon.sandbox import caches
 from corral_daemon.sandbox.profile import Profile
 from corral_daemon.sandbox.resolve import Place, resolve
@@ -26,6 +27,9 @@ class Environment:
     @property
     def cwd(self) -> str:
         return self.place.workspace
+
+    def shell(self, wanted: str = "") -> str:
+        return find_shell(wanted, self.place.variables.get("SHELL", ""))
 
     def variables(self, profile: Profile, *, plain: bool, login: bool = False) -> dict[str, str]:
         given = {**self.place.variables, **(self.login or {})} if login else self.place.variables

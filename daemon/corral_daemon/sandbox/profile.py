@@ -6,10 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from corral_daemon.base.ostext import OsText
-
-
-class Table(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
-    pass
+from corral_daemon.base.settings import Table
 
 
 class FilesTable(Table, frozen=True):

@@ -63,6 +63,13 @@ def resolve(wanted: str | Mapping[str, Any], place: Place) -> Profile:
     return profile
 
 
+def without_writes(profile: Profile, place: Place) -> Profile:
+    if not profile.confined:
+        return _built_in("read-only", place)
+    read = profile.read + profile.write
+    return replace(profile, name="read-only", write=(), read=read, cache=None)
+
+
 def _built_in(name: str, place: Place) -> Profile:
     if name == "danger-full-access":
         return Profile(name, False, place.workspace)

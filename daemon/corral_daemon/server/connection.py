@@ -43,6 +43,19 @@ class Connection:
         self._methods = methods
         self._lasting = lasting
         self._in_flight = 0
+        self._last_id = 0
+        self._asked: dict[int, Callable[[object, object], None]] = {}
+
+    def ask(self, method: str, params: object, on_answer: Callable[[Any, Any], None]) -> int:
+        """Send the client a request. `on_answer` gets its error and its result."""
+        frame = wire.pack((wire.REQUEST, self._last_id + 1, method, (params,)))
+        self._last_id += 1
+        self._asked[self._last_id] = on_answer
+        self.outbox.put(frame)
+        return self._last_id
+
+    def withdraw(self, id: int) -> None:
+        self._asked.pop(id, None)
 
     async def serve(self) -> None:
         """Returns when the client has gone, or has broken the framing."""
@@ -80,6 +93,8 @@ class Connection:
 
     def _take(self, message: list[Any], nursery: trio.Nursery) -> None:
         if message[0] == wire.RESPONSE:
+            if type(message[1]) is int and (on_answer := self._asked.pop(message[1], None)):
+                on_answer(*message[2:])
             return
         id = message[1] if message[0] == wire.REQUEST else _NO_ANSWER
         try:

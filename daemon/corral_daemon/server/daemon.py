@@ -19,9 +19,9 @@ from corral_daemon.server.listener import Listener, is_own_user
 from corral_daemon.server.outbox import Flusher, Outbox
 from corral_daemon.server.params import Params
 from corral_daemon.server.process_methods import ProcessMethods
-from corral_daemon.server.session import Shared
 from corral_daemon.server.session_methods import SessionMethods
 from corral_daemon.server.sessions import Sessions
+from corral_daemon.server.shared import Shared
 from corral_daemon.server.tool_methods import ToolMethods
 from corral_daemon.tools.spec import Json
 
@@ -136,8 +136,10 @@ class Daemon:
             "sessions": [
                 {
                     "session": session.id,
-                    "cwd": session.current.environment.cwd,
-                    "profile": session.current.environment.profile.name,
+                    "cwd": session.steps.context.outside.cwd,
+                    "profile": ", ".join(
+                        e.profile.name for e in session.steps.context.environments.values()
+                    ),
                     "connected": session.link.connection is not None,
                     "processes": sum(not p.gone.is_set() for p in session.processes),
                 }

@@ -4,7 +4,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import trio
+
 from corral_daemon.base import limits
+from corral_daemon.base.errors import Refusal
 from corral_daemon.server import wire
 from corral_daemon.server.connection import Connection
 
@@ -14,6 +17,37 @@ class Link:
         self._session_id = session_id
         self.connection: Connection | None = connection
         self.missed: deque[dict[str, Any]] = deque(maxlen=limits.MISSED_RESULTS)
+        self._changed = trio.lowlevel.ParkingLot()
+
+    def attach(self, connection: Connection) -> None:
+        self.connection = connection
+        self._changed.unpark_all()
+
+    async def request(self, call_id: str, method: str, params: dict[str, Any]) -> Any:
+        params = {"session": self._session_id, "call_id": call_id, **params}
+        answers: list[tuple[Any, Any]] = []
+        asked: tuple[Connection, int] | None = None
+
+        def on_answer(error: Any, result: Any) -> None:
+            answers.append((error, result))
+            self._changed.unpark_all()
+
+        try:
+            while not answers:
+                if self.connection and not (asked and asked[0] is self.connection):
+                    asked = self.connection, self.connection.ask(method, params, on_answer)
+                await self._changed.park()
+        except OverflowError:
+            raise Refusal("invalid_params", "a number is too large to send to the client") from None
+        finally:
+            if asked and not answers:
+                asked[0].withdraw(asked[1])
+                self.emit(call_id, "request.cancel", {"request": asked[1]})
+        error, result = answers[0]
+        if error is not None:
+            reason = error.get("message", error) if isinstance(error, dict) else error
+            raise Refusal("client_error", f"the client answered {method} with an error: {reason}")
+        return result
 
     def emit(self, call_id: str, type: str, fields: dict[str, Any]) -> None:
         if self.connection:

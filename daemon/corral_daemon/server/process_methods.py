@@ -36,6 +36,7 @@ class Start(InSession):
     timeout: Seconds | None = None
     stream: bool = False
     call_id: str | None = None
+    environment_id: str | None = None
 
 
 class InProcess(InSession):
@@ -121,7 +122,7 @@ class ProcessMethods:
         session = self._sessions.held_by(connection, params.session)
         call_id = params.call_id or f"process-{secrets.token_hex(6)}"
         check_call_id(call_id)
-        environment = session.current.environment
+        environment = session.steps.context.environment(params.environment_id)
         profile = environment.profile
         if params.env:
             check_names(params.env)

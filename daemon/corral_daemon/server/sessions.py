@@ -8,7 +8,8 @@ import trio
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.server.connection import Connection
-from corral_daemon.server.session import Session, Shared
+from corral_daemon.server.session import Session
+from corral_daemon.server.shared import Shared
 
 
 class Sessions:
@@ -63,7 +64,7 @@ class Sessions:
             raise Refusal("session_busy", f"session {id} has another connection")
         if timer := self._lingering.pop(session, None):
             timer.cancel()
-        session.link.connection = connection
+        session.link.attach(connection)
         return session
 
     def disconnect(self, connection: Connection) -> None:
@@ -75,7 +76,7 @@ class Sessions:
 
     async def _linger(self, session: Session, timer: trio.CancelScope) -> None:
         with timer:
-            await trio.sleep(session.current.settings.linger)
+            await trio.sleep(session.steps.context.settings.linger)
         if not timer.cancel_called:
             await self.close(session)
 

@@ -1,13 +1,18 @@
 """The step.* and tool.* methods."""
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from corral_daemon.base.errors import Refusal
+from corral_daemon.server import wire
 from corral_daemon.server.connection import Connection, Method
 from corral_daemon.server.params import InSession
 from corral_daemon.server.sessions import Sessions
-from corral_daemon.tools import router
-from corral_daemon.tools.spec import Call, Json, Kind, key_of
+from corral_daemon.tools import router, search
+from corral_daemon.tools.explain import explain
+from corral_daemon.tools.invocation import Invocation
+from corral_daemon.tools.plan import Step
+from corral_daemon.tools.spec import Call, Json, Kind, Source, key_of
 
 
 class InStep(InSession):
@@ -30,11 +35,17 @@ class ToolCall(InCall):
     input: str | None = None
     step: int | None = None
     stream: bool = False
+    extra: dict[str, Any] | None = None
+
+
+class Explain(InSession):
+    name: str | None = None
 
 
 class ToolMethods:
     def __init__(self, sessions: Sessions) -> None:
         self._sessions = sessions
+        self._packed_menus: WeakKeyDictionary[Step, bytes] = WeakKeyDictionary()
 
     def table(self) -> dict[str, Method]:
         return {
@@ -43,38 +54,43 @@ class ToolMethods:
             "step.dispatch": Method(Dispatch, self._dispatch, outlives=True),
             "tool.call": Method(ToolCall, self._call, outlives=True),
             "tool.cancel": Method(InCall, self._cancel, urgent=True),
+            "tool.explain": Method(Explain, self._explain),
         }
 
-    async def _open_step(self, connection: Connection, params: InSession) -> Json:
+    async def _open_step(self, connection: Connection, params: InSession) -> wire.Packed:
         session = self._sessions.held_by(connection, params.session)
-        return {"step": session.open_step(), "tools": session.current.menu}
+        await session.prepare_step()
+        id, step = session.steps.open()
+        if step not in self._packed_menus:
+            self._packed_menus[step] = wire.pack(step.menu)
+        return wire.Packed(wire.pack({"step": id, "tools": None})[:-1] + self._packed_menus[step])
 
     async def _close_step(self, connection: Connection, params: InStep) -> Json:
-        self._sessions.held_by(connection, params.session).close_step(params.step)
+        self._sessions.held_by(connection, params.session).steps.close(params.step)
         return {}
 
     async def _dispatch(self, connection: Connection, params: Dispatch) -> Json:
         session = self._sessions.held_by(connection, params.session)
-        calls, step = router.calls_in(params.items), session.step(params.step)
-        invocations = session.dispatcher.admit(calls, step, stream=params.stream)
+        step = session.steps.get(params.step)
+        invocations = [
+            Invocation(call, step, Source.MODEL, turn=params.step, stream=params.stream)
+            for call in router.calls_in(params.items)
+        ]
+        session.dispatcher.admit(*invocations)
         results = await session.dispatcher.run_all(invocations)
         if not connection.open:
             for result in results:
                 session.link.redirect(result)
-        return {"items": [result["item"] for result in results], "results": results}
+        return {"items": router.items_of(results), "results": results}
 
     async def _call(self, connection: Connection, params: ToolCall) -> Json:
         session = self._sessions.held_by(connection, params.session)
-        router.check_call_id(params.call_id)
-        key = key_of(params.namespace, params.name)
-        if params.input is None:
-            call = Call(params.call_id, key, Kind.FUNCTION, params.arguments or {})
-        elif params.arguments is None:
-            call = Call(params.call_id, key, Kind.FREEFORM, params.input)
-        else:
-            raise Refusal("invalid_params", "tool.call takes `arguments` or `input`, not both")
-        step = session.step(params.step)
-        [invocation] = session.dispatcher.admit([call], step, stream=params.stream)
+        step = session.steps.get(params.step)
+        call = _call_of(params, step)
+        invocation = Invocation(
+            call, step, Source.MODEL, turn=params.step or 0, stream=params.stream
+        )
+        session.dispatcher.admit(invocation)
         result = await session.dispatcher.run(invocation)
         if not connection.open:
             session.link.redirect(result)
@@ -82,6 +98,23 @@ class ToolMethods:
             raise Refusal(**result["error"])
         return result
 
+    async def _explain(self, connection: Connection, params: Explain) -> Json:
+        session = self._sessions.find(params.session)
+        await session.prepare_step()
+        return {"tools": explain(session.steps.current, params.name)}
+
     async def _cancel(self, connection: Connection, params: InCall) -> Json:
         await self._sessions.held_by(connection, params.session).dispatcher.cancel(params.call_id)
         return {}
+
+
+def _call_of(params: ToolCall, step: Step) -> Call:
+    router.check_call_id(params.call_id)
+    key = key_of(params.namespace, params.name)
+    if params.input is not None:
+        if params.arguments is not None:
+            raise Refusal("invalid_params", "tool.call takes `arguments` or `input`, not both")
+        return Call(params.call_id, key, Kind.FREEFORM, params.input, params.extra)
+    searches = key == search.KEY and (tool := step.registry.get(key)) and tool.kind is Kind.SEARCH
+    kind = Kind.SEARCH if searches else Kind.FUNCTION
+    return Call(params.call_id, key, kind, params.arguments or {}, params.extra)

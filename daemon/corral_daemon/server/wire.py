@@ -1,7 +1,7 @@
 """MessagePack-RPC frames: bytes in, messages out, with no I/O."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 
@@ -15,12 +15,20 @@ _LENGTHS = {REQUEST: 4, RESPONSE: 4, NOTIFICATION: 3}
 _packer = msgpack.Packer(unicode_errors="backslashreplace")
 
 
+class Packed(NamedTuple):
+    """A result that is encoded already."""
+
+    data: bytes
+
+
 def pack(message: object) -> bytes:
     packed: bytes = _packer.pack(message)
     return packed
 
 
 def response(id: object, result: object) -> bytes:
+    if type(result) is Packed:
+        return pack((RESPONSE, id, None, None))[:-1] + result.data
     return pack((RESPONSE, id, None, result))
 
 

@@ -1,71 +1,79 @@
-"""Takes each call through the router, the gate and its handler, to exactly one outcome."""
+"""Takes each call through the router, the gate, the hooks and its handler, to one outcome."""
 
 import logging
 import time
 from collections import OrderedDict
+from collections.abc import Awaitable, Callable
 
 import trio
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
-from corral_daemon.base.peer import Peer
 from corral_daemon.tools import arguments, router
 from corral_daemon.tools.gate import Gate
+from corral_daemon.tools.hooks.runner import Hooks
 from corral_daemon.tools.invocation import Invocation
-from corral_daemon.tools.plan import Step
+from corral_daemon.tools.lifecycle import Lifecycle
 from corral_daemon.tools.spec import Call, Json, Kind, Outcome, Status, Tool
-from corral_daemon.tools.stats import Stats
 
 log = logging.getLogger(__name__)
 
+_STATUS_OF_REFUSAL = {"rejected": Status.REJECTED, "aborted": Status.ABORTED}
+
 
 class Dispatcher:
-    def __init__(self, peer: Peer, stats: Stats) -> None:
-        self._peer = peer
-        self._stats = stats
+    def __init__(
+        self, lifecycle: Lifecycle, hooks: Hooks, replan: Callable[[Invocation], Awaitable[None]]
+    ) -> None:
+        """`replan` gets a call that names no step and no known tool: its server may be starting."""
+        self._lifecycle = lifecycle
+        self._hooks = hooks
+        self._replan = replan
         self._gate = Gate()
         self.running: dict[str, Invocation] = {}
         # So that a cancel which loses the race with its call is no error.
         self._finished: OrderedDict[str, None] = OrderedDict()
 
-    def admit(self, calls: list[Call], step: Step, *, stream: bool) -> list[Invocation]:
+    def admit(self, *invocations: Invocation) -> None:
         """All or none. Each can be cancelled from here on, and must be passed to `run`."""
-        if len(self.running) + len(calls) > limits.CALLS_IN_FLIGHT:
+        if len(self.running) + len(invocations) > limits.CALLS_IN_FLIGHT:
             raise Refusal("limit", f"a session may have {limits.CALLS_IN_FLIGHT} calls in flight")
         admitted: dict[str, Invocation] = {}
-        for call in calls:
-            if call.call_id in self.running or call.call_id in admitted:
-                raise Refusal("duplicate_call", f"call {call.call_id!r} is already running")
-            admitted[call.call_id] = Invocation(call, step, stream=stream)
+        for invocation in invocations:
+            call_id = invocation.call.call_id
+            if call_id in self.running or call_id in admitted:
+                raise Refusal("duplicate_call", f"call {call_id!r} is already running")
+            admitted[call_id] = invocation
         self.running.update(admitted)
-        return list(admitted.values())
 
-    async def run(self, invocation: Invocation) -> Json:
+    async def run(self, invocation: Invocation, order: Gate | None = None) -> Json:
         """The call's result. One that is fatal also has `error`."""
-        call = invocation.call
-        name = {"name": call.key.name, "namespace": call.key.namespace}
-        self._peer.emit(call.call_id, "call.start", name)
-        tool = invocation.step.registry.get(call.key)
+        outcome = await self.outcome(invocation, order)
+        provider = invocation.step.context.settings.provider
+        return router.result_of(invocation.call, outcome, invocation.notes, provider)
+
+    async def outcome(self, invocation: Invocation, order: Gate | None = None) -> Outcome:
+        self._lifecycle.started(invocation)
         outcome = None
         try:
-            if tool is None:
-                outcome = Outcome(router.unsupported(call), Status.FAILED)
-            else:
-                outcome = await self._attempt(invocation, tool)
+            with invocation.scope:
+                outcome = await self._attempt(invocation, order)
+            outcome = outcome or await self._abort(invocation)
         except Exception:
-            log.exception("the tool %s failed", call.key)
-            outcome = _fatal("internal", f"{call.key} failed inside Corral; see the daemon's log")
+            key = invocation.call.key
+            log.exception("the tool %s failed", key)
+            outcome = _fatal("internal", f"{key} failed inside Corral; see the daemon's log")
         finally:
             invocation.leave_gate()
-            status = outcome.status if outcome else Status.ABORTED
-            self._finish(invocation, tool, status)
-        return router.result_of(call, outcome)
+            self._finish(invocation, outcome or Outcome("aborted", Status.ABORTED))
+        return outcome
 
     async def run_all(self, invocations: list[Invocation]) -> list[Json]:
         results: dict[Invocation, Json] = {}
+        order = Gate()
 
         async def run_one(invocation: Invocation) -> None:
-            results[invocation] = await self.run(invocation)
+            results[invocation] = await self.run(invocation, order)
 
         async with trio.open_nursery() as nursery:
             for invocation in invocations:
@@ -88,41 +96,63 @@ class Dispatcher:
         for invocation in running:
             await invocation.done.wait()
 
-    async def _attempt(self, invocation: Invocation, tool: Tool) -> Outcome:
+    async def _attempt(self, invocation: Invocation, order: Gate | None) -> Outcome:
         call = invocation.call
-        if call.kind is not tool.kind:
-            return _fatal("fatal", f"{call.key} is a {tool.kind} tool, called as a {call.kind} one")
         try:
-            payload = arguments.decode(call.payload) if call.kind is Kind.FUNCTION else call.payload
-            invocation.arguments = tool.parse(payload)
-        except ValueError as error:
-            return Outcome(f"failed to parse function arguments: {error}", Status.FAILED)
+            tool = invocation.step.route(call, invocation.source)
+            if tool is None and not invocation.turn:
+                await self._replan(invocation)
+                tool = invocation.step.route(call, invocation.source)
+            if tool is None:
+                return Outcome(router.unsupported(call), Status.FAILED)
+            invocation.tool = tool
+            return _read_input(invocation, tool) or await self._run_tool(invocation, tool, order)
+        except Refusal as refusal:
+            status = _STATUS_OF_REFUSAL.get(refusal.code, Status.FAILED)
+            return Outcome(f"{call.key.name} failed: {refusal.message}", status)
 
-        with invocation.scope:
-            await invocation.enter_gate(self._gate, exclusive=not tool.parallel)
-            if not invocation.scope.cancel_called:
-                try:
-                    return await tool.run(invocation)
-                except Refusal as refusal:
-                    status = Status.REJECTED if refusal.code == "rejected" else Status.FAILED
-                    return Outcome(f"{call.key.name} failed: {refusal.message}", status)
+    async def _run_tool(self, invocation: Invocation, tool: Tool, order: Gate | None) -> Outcome:
+        if tool.ready:
+            await tool.ready()
+        if order:
+            await invocation.enter_gate(order, exclusive=not tool.parallel)
+        await invocation.enter_gate(self._gate, exclusive=not tool.parallel)
+        if not invocation.step.context.hooks:
+            return await tool.run(invocation)
+        if tool.pre_hooks and (blocked := await self._hooks.before(invocation, tool)):
+            return blocked
+        return await self._hooks.after(invocation, tool, await tool.run(invocation))
 
-        if tool.teardown:
+    async def _abort(self, invocation: Invocation) -> Outcome:
+        if invocation.tool and invocation.tool.teardown:
             with trio.CancelScope(shield=True):
-                if outcome := await tool.teardown(invocation):
+                if outcome := await invocation.tool.teardown(invocation):
                     return outcome
         seconds = time.monotonic() - invocation.began
         return Outcome(f"aborted by user after {seconds:.1f}s", Status.ABORTED)
 
-    def _finish(self, invocation: Invocation, tool: Tool | None, status: Status) -> None:
+    def _finish(self, invocation: Invocation, outcome: Outcome) -> None:
         call_id = invocation.call.call_id
         del self.running[call_id]
         self._finished[call_id] = None
         if len(self._finished) > limits.REMEMBERED_CALL_IDS:
             self._finished.popitem(last=False)
-        self._stats.record(tool.key if tool else None, status, time.monotonic() - invocation.began)
-        self._peer.emit(call_id, "call.finish", {"status": status})
+        self._lifecycle.finished(invocation, outcome)
         invocation.done.set()
+
+
+def _read_input(invocation: Invocation, tool: Tool) -> Outcome | None:
+    """An outcome means that the call cannot go on."""
+    call: Call = invocation.call
+    if call.kind is not tool.kind or (call.kind is Kind.FREEFORM and type(call.payload) is not str):
+        return _fatal("fatal", f"{call.key} is a {tool.kind} tool, and got a {call.kind} payload")
+    try:
+        freeform = call.kind is Kind.FREEFORM
+        invocation.input = call.payload if freeform else arguments.decode(call.payload)
+        invocation.arguments = tool.parse(invocation.input)
+    except ValueError as error:
+        return Outcome(f"failed to parse function arguments: {error}", Status.FAILED)
+    return None
 
 
 def _fatal(code: str, message: str) -> Outcome:

@@ -1,6 +1,8 @@
-"""A call on its way: with its step, its cancel scope and its place at the gate."""
+"""A call on its way: with its step, its source, its cancel scope and its place at the gate."""
 
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 import trio
@@ -8,39 +10,51 @@ import trio
 from corral_daemon.process.process import Process
 from corral_daemon.tools.gate import Gate
 from corral_daemon.tools.plan import Step
-from corral_daemon.tools.spec import Call
+from corral_daemon.tools.spec import Call, Source, Tool
 
 
 class Invocation:
-    __slots__ = (
-        "_gate",
-        "arguments",
-        "began",
-        "call",
-        "done",
-        "process",
-        "scope",
-        "step",
-        "stream",
-    )
-
-    def __init__(self, call: Call, step: Step, *, stream: bool) -> None:
+    def __init__(
+        self, call: Call, step: Step, source: Source, *, turn: int = 0, stream: bool = False
+    ) -> None:
         self.call = call
         self.step = step
+        self.source = source
         self.stream = stream
-        self.arguments: Any = None
+        self.turn = turn  # The id of its step, or 0 for the session's current settings.
+        self.tool: Tool | None = None
+        self.input: Any = None  # The decoded payload, after any rewrite.
+        self.arguments: Any = None  # The same, as the tool parsed it.
         self.process: Process | None = None  # What a teardown must end.
+        self.notes: list[str] = []  # Context that hooks add for the model.
         self.began = time.monotonic()
         self.scope = trio.CancelScope()
         self.done = trio.Event()
-        self._gate: Gate | None = None
+        self._held: list[Gate] = []
+        self._exclusive = False
 
     async def enter_gate(self, gate: Gate, *, exclusive: bool) -> None:
         await gate.enter(exclusive)
-        self._gate = gate
+        self._held.append(gate)
+        self._exclusive = exclusive
+        if self.scope.cancel_called:  # As it was let in, or before it ever had to wait.
+            await trio.lowlevel.checkpoint_if_cancelled()
 
     def leave_gate(self) -> None:
         """A tool calls this early when all that it has left to do is wait."""
-        if self._gate:
-            self._gate.leave()
-            self._gate = None
+        while self._held:
+            self._held.pop().leave()
+
+    @asynccontextmanager
+    async def standing_aside(self) -> AsyncIterator[None]:
+        """Let the session's other calls by, while this one waits for a person.
+
+        The later calls of its own response keep their place behind it.
+        """
+        if not self._held:
+            yield
+            return
+        gate = self._held.pop()
+        gate.leave()
+        yield
+        await self.enter_gate(gate, exclusive=self._exclusive)

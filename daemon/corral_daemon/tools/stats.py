@@ -1,9 +1,12 @@
 """Counts and timings for each tool, for `corral status`."""
 
+import time
 from collections import Counter
 from dataclasses import dataclass, field
 
-from corral_daemon.tools.spec import Json, Key
+from corral_daemon.base import limits
+from corral_daemon.tools.invocation import Invocation
+from corral_daemon.tools.spec import Json, Key, Outcome
 
 
 @dataclass(slots=True)
@@ -13,19 +16,21 @@ class _Tally:
 
 
 class Stats:
-    _MAX_TOOLS = 4096
     _OTHER = Key(None, "(other)")
 
     def __init__(self) -> None:
         self._tools: dict[Key, _Tally] = {}
 
-    def record(self, key: Key | None, status: str, seconds: float) -> None:
-        """`key` is None for a name that no tool has."""
-        if key is None or (key not in self._tools and len(self._tools) >= self._MAX_TOOLS):
+    def started(self, invocation: Invocation) -> None:
+        pass
+
+    def finished(self, invocation: Invocation, outcome: Outcome) -> None:
+        key = invocation.call.key
+        if invocation.tool is None or (key not in self._tools and len(self._tools) >= limits.TOOLS):
             key = self._OTHER
         tally = self._tools.get(key) or self._tools.setdefault(key, _Tally())
-        tally.seconds += seconds
-        tally.outcomes[status] += 1
+        tally.seconds += time.monotonic() - invocation.began
+        tally.outcomes[outcome.status] += 1
 
     def report(self) -> Json:
         return {

@@ -1,8 +1,6 @@
-"""Which shell runs a script, and what its login files would set."""
+"""What the login files of the user's shell would set."""
 
-import functools
 import os
-import shutil
 
 from corral_daemon.base.errors import Refusal
 from corral_daemon.process import variables
@@ -10,28 +8,15 @@ from corral_daemon.process.command import Command
 from corral_daemon.process.environment import Environment
 from corral_daemon.process.table import ProcessTable
 
-_KNOWN = ("bash", "zsh", "sh", "dash")
 _LOGIN_SECONDS = 10
 _MARK = "corral-login-snapshot"
 _SET_BY_EVERY_SHELL = ("_", "SHLVL", "PWD", "OLDPWD")
 
 
-@functools.lru_cache(maxsize=64)
-def find(wanted: str, users_shell: str) -> str:
-    """Only the name of `wanted` counts: a model cannot pass off its own program as a shell."""
-    name, users_name = os.path.basename(wanted), os.path.basename(users_shell)
-    usable = users_name in _KNOWN and os.path.isabs(users_shell) and os.access(users_shell, os.X_OK)
-    if usable and name in ("", users_name):
-        return users_shell
-    name = name or "bash"
-    found = name in _KNOWN and shutil.which(name, path="/bin:/usr/bin:/usr/local/bin")
-    return found or "/bin/sh"
-
-
 async def snapshot_login(processes: ProcessTable, environment: Environment, call_id: str) -> None:
     """Run the login files once, in the sandbox, and keep the variables that they change."""
     profile = environment.profile
-    shell = find("", environment.place.variables.get("SHELL", ""))
+    shell = environment.shell()
     before = environment.variables(profile, plain=False)
     command = Command(
         call_id,

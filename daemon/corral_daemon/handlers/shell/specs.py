@@ -23,6 +23,7 @@ class ExecArguments(msgspec.Struct):
     timeout_ms: Count = 10_000
     max_output_tokens: Count = MAX_OUTPUT_TOKENS
     sandbox_permissions: Literal["use_default", "require_escalated"] = "use_default"
+    environment_id: str | None = None
 
 
 class WriteArguments(msgspec.Struct):

@@ -9,17 +9,18 @@ from collections.abc import Iterator
 import trio
 
 from corral_daemon.base.errors import Refusal
-from corral_daemon.base.settings import Settings
 from corral_daemon.handlers.shell import shells, specs
 from corral_daemon.handlers.shell.report import aborted_text, report, report_aborted
 from corral_daemon.handlers.shell.specs import MAX_OUTPUT_TOKENS, ExecArguments, WriteArguments
 from corral_daemon.orchestrator.orchestrator import Orchestrator
 from corral_daemon.process.command import Command
+from corral_daemon.process.environment import Environment
 from corral_daemon.process.process import Process
 from corral_daemon.process.table import ProcessTable
 from corral_daemon.tools.arguments import parser
+from corral_daemon.tools.context import Context
 from corral_daemon.tools.invocation import Invocation
-from corral_daemon.tools.spec import Key, Outcome, Status, Tool
+from corral_daemon.tools.spec import HookSubject, HookView, Key, Outcome, Skipped, Status, Tool
 
 # How long what a command leaves behind may delay its result: time for `tee` to finish.
 _STRAGGLER_SECONDS = 0.05
@@ -31,32 +32,43 @@ class ShellTools:
         self._orchestrator = orchestrator
         self._processes = processes
 
-    def tools(self, settings: Settings) -> Iterator[Tool]:
+    def tools(self, context: Context) -> Iterator[Tool | Skipped]:
+        one_shot = context.settings.one_shot
+        run, write = Key(None, "exec_command"), Key(None, "write_stdin")
+        if off := context.why_off("shell", needs_environment=True):
+            yield from (Skipped(key, "core", "off", off) for key in (run, write))
+            return
         yield Tool(
-            key=Key(None, "exec_command"),
-            description=specs.ONE_SHOT_DESCRIPTION if settings.one_shot else specs.EXEC_DESCRIPTION,
-            parameters=specs.exec_schema(one_shot=settings.one_shot),
+            key=run,
+            description=specs.ONE_SHOT_DESCRIPTION if one_shot else specs.EXEC_DESCRIPTION,
+            parameters=context.with_environment_id(specs.exec_schema(one_shot=one_shot)),
             parse=parser(ExecArguments),
             run=self._exec,
             teardown=self._tear_down,
             parallel=True,
+            for_reviewers=True,
+            hook_view=HookView(("Bash",), "cmd"),
         )
-        if not settings.one_shot:
-            yield Tool(
-                key=Key(None, "write_stdin"),
-                description=specs.WRITE_DESCRIPTION,
-                parameters=specs.write_schema(),
-                parse=parser(WriteArguments),
-                run=self._write,
-                parallel=True,
-            )
+        if one_shot:
+            yield Skipped(write, "core", "off", "the session is one_shot")
+            return
+        yield Tool(
+            key=write,
+            description=specs.WRITE_DESCRIPTION,
+            parameters=specs.write_schema(),
+            parse=parser(WriteArguments),
+            run=self._write,
+            parallel=True,
+            for_reviewers=True,
+            pre_hooks=False,
+        )
 
     async def _exec(self, invocation: Invocation) -> Outcome:
         arguments: ExecArguments = invocation.arguments
-        environment = invocation.step.environment
+        environment = invocation.step.context.environment(arguments.environment_id)
         if arguments.login and environment.login is None:
             await shells.snapshot_login(self._processes, environment, invocation.call.call_id)
-        command = _command(invocation)
+        command = _command(invocation, environment)
         escalated = arguments.sandbox_permissions == "require_escalated"
         invocation.process = process = await self._orchestrator.start(command, escalated=escalated)
         if command.timeout is None:
@@ -99,16 +111,22 @@ class ShellTools:
         if process.gone.is_set():
             self._processes.forget(process)
         process.end_reported = process.exit_code is not None
-        return report(process, seconds, min(max_tokens, MAX_OUTPUT_TOKENS), *notes)
+        outcome = report(process, seconds, min(max_tokens, MAX_OUTPUT_TOKENS), *notes)
+        script = {"command": process.command.argv[-1]}
+        outcome.hook_subject = HookSubject(
+            ("Bash", "exec_command"), process.command.call_id, script
+        )
+        outcome.hook_response = outcome.details["exec"]["output"]
+        outcome.finished = process.end_reported
+        return outcome
 
 
-def _command(invocation: Invocation) -> Command:
+def _command(invocation: Invocation, environment: Environment) -> Command:
     arguments: ExecArguments = invocation.arguments
-    environment, one_shot = invocation.step.environment, invocation.step.settings.one_shot
-    shell = shells.find(arguments.shell, environment.place.variables.get("SHELL", ""))
+    one_shot = invocation.step.context.settings.one_shot
     return Command(
         invocation.call.call_id,
-        [shell, "-c", arguments.cmd],
+        [environment.shell(arguments.shell), "-c", arguments.cmd],
         os.path.join(environment.cwd, arguments.workdir) if arguments.workdir else environment.cwd,
         environment.profile,
         environment.packed(environment.profile, plain=True, login=arguments.login),

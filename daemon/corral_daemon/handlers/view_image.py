@@ -1,0 +1,75 @@
+"""view_image: shows the model a picture from its environment."""
+
+import base64
+import os
+import re
+from collections.abc import Iterator
+
+import msgspec
+import trio
+
+from corral_daemon.base import limits
+from corral_daemon.base.errors import Refusal
+from corral_daemon.base.ostext import OsText
+from corral_daemon.orchestrator.orchestrator import Orchestrator
+from corral_daemon.tools.arguments import parser
+from corral_daemon.tools.context import Context
+from corral_daemon.tools.invocation import Invocation
+from corral_daemon.tools.spec import Key, Outcome, Skipped, Tool, object_schema, typed
+
+_KEY = Key(None, "view_image")
+# The formats that providers accept.
+_SIGNATURE = re.compile(
+    rb"(?P<png>\x89PNG\r\n\x1a\n)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)",
+    re.DOTALL,
+)
+
+
+class _Arguments(msgspec.Struct):
+    path: OsText
+    detail: str = "high"
+    environment_id: str | None = None
+
+
+class ViewImage:
+    def __init__(self, orchestrator: Orchestrator) -> None:
+        self._orchestrator = orchestrator
+
+    def tools(self, context: Context) -> Iterator[Tool | Skipped]:
+        provider = context.settings.provider
+        if off := context.why_off("view_image", needs_environment=True):
+            yield Skipped(_KEY, "core", "off", off)
+        elif not provider.images:
+            yield Skipped(_KEY, "core", "off", "provider.images is false")
+        else:
+            schema = object_schema(["path"], path=typed("string", "A PNG, JPEG, GIF or WebP file."))
+            if "original" in provider.image_details:
+                detail = typed("string", "`original` keeps the full resolution. Default: high.")
+                schema["properties"]["detail"] = detail | {"enum": ["high", "original"]}
+            yield Tool(
+                key=_KEY,
+                description="Shows you an image file.",
+                parameters=context.with_environment_id(schema),
+                parse=parser(_Arguments),
+                run=self._run,
+                parallel=True,
+                read_only=True,
+                for_reviewers=True,
+            )
+
+    async def _run(self, invocation: Invocation) -> Outcome:
+        arguments: _Arguments = invocation.arguments
+        environment = invocation.step.context.environment(arguments.environment_id)
+        path = os.path.join(environment.cwd, arguments.path)
+        try:
+            async with self._orchestrator.files(environment) as files:
+                with await files.open(path) as file:
+                    data = await trio.to_thread.run_sync(file.read, limits.IMAGE_BYTES + 1)
+        except OSError as error:
+            raise Refusal("invalid_params", f"cannot read {path}: {error.strerror}") from None
+        if len(data) > limits.IMAGE_BYTES:
+            raise Refusal("limit", f"{path} is larger than {limits.IMAGE_BYTES >> 20} MiB")
+        if not (format := _SIGNATURE.match(data)):
+            raise Refusal("invalid_params", f"{path} is not a PNG, JPEG, GIF or WebP image")
+        url = f"data:image/{format.lastgroup};base64,{base64.b64encode(data).decode()}"
+        return Outcome([{"type": "input_image", "image_url": url, "detail": arguments.detail}])

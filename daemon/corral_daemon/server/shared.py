@@ -1,0 +1,22 @@
+"""What all sessions have in common."""
+
+from dataclasses import dataclass, field
+
+import trio
+
+from corral_daemon.base.poller import Poller
+from corral_daemon.process.spill import Scratch
+from corral_daemon.sandbox.host import Host
+from corral_daemon.tools.stats import Stats
+
+
+@dataclass(frozen=True)
+class Shared:
+    nursery: trio.Nursery
+    poller: Poller
+    host: Host
+    scratch: Scratch
+    own_paths: tuple[str, ...]
+    umask: int
+    stats: Stats = field(default_factory=Stats)
+    process_owners: dict[int, str] = field(default_factory=dict)

@@ -1,0 +1,1 @@
+"""The user's commands that run before and after tool calls."""

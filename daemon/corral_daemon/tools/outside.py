@@ -1,0 +1,61 @@
+"""What every tool from outside Corral goes through: MCP's, extensions' and the client's."""
+
+import logging
+import re
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from corral_daemon.base.errors import Refusal
+from corral_daemon.tools.arguments import schema_parser
+from corral_daemon.tools.invocation import Invocation
+from corral_daemon.tools.spec import Json, Key, Outcome, Skipped, Tool
+
+log = logging.getLogger(__name__)
+
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,128}")
+
+
+def outside_tool(
+    key: Key,
+    origin: str,
+    description: str,
+    schema: Any,
+    run: Callable[[Invocation], Awaitable[Outcome]],
+    **options: Any,
+) -> Tool | Skipped:
+    """`options` are the other fields of a Tool."""
+    try:
+        if not all(_NAME.fullmatch(part) for part in key if part is not None):
+            raise ValueError("a name is 1 to 128 letters, digits, `_` or `-`")
+        parse = schema_parser(schema)
+    except ValueError as error:
+        return unusable(key, origin, error)
+    # Providers refuse a schema that lacks these, which mean nothing more.
+    parameters = {"type": "object", "properties": {}, **schema}
+    return Tool(
+        key=key,
+        origin=origin,
+        description=description,
+        parameters=parameters,
+        parse=parse,
+        run=run,
+        **options,
+    )
+
+
+def unusable(key: Key, origin: str, problem: object) -> Skipped:
+    log.warning("skipped the tool %r of %s: %s", str(key), origin, problem)
+    return Skipped(key, origin, "invalid", str(problem))
+
+
+def checked_output(output: Any) -> str | list[Json]:
+    if isinstance(output, str) or (isinstance(output, list) and all(map(_is_content, output))):
+        return output
+    message = "its output is neither text nor a list of input_text and input_image items"
+    raise Refusal("invalid_params", message)
+
+
+def _is_content(item: Any) -> bool:
+    if not isinstance(item, dict) or item.get("type") not in ("input_text", "input_image"):
+        return False
+    return isinstance(item.get("text" if item["type"] == "input_text" else "image_url"), str)

@@ -1,0 +1,57 @@
+"""A session's steps: the current plan, and those that the client has opened."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+
+from corral_daemon.base import limits
+from corral_daemon.base.errors import Refusal
+from corral_daemon.tools.context import Context
+from corral_daemon.tools.plan import Step, ToolSource, plan
+
+
+class Steps:
+    context: Context  # Set by the first `configure`.
+
+    def __init__(self, sources: list[ToolSource], in_use: Callable[[], Iterable[int]]) -> None:
+        """`in_use` gives the steps that have a call in flight."""
+        self._sources = sources
+        self._in_use = in_use
+        self._current: Step | None = None
+        self._open: OrderedDict[int, Step] = OrderedDict()
+        self._last_id = 0
+
+    def configure(self, context: Context) -> None:
+        """If this fails, nothing has changed."""
+        self._current, self.context = plan(context, self._sources), context
+
+    def invalidate(self) -> None:
+        """A source's tools have changed. Steps that are open keep theirs."""
+        self._current = None
+
+    @property
+    def current(self) -> Step:
+        if self._current is None:
+            self._current = plan(self.context, self._sources)
+        return self._current
+
+    def open(self) -> tuple[int, Step]:
+        step = self.current
+        self._last_id += 1
+        self._open[self._last_id] = step
+        if len(self._open) > limits.OPEN_STEPS:
+            in_use = set(self._in_use())
+            for id in list(self._open)[: -limits.OPEN_STEPS]:
+                if id not in in_use:
+                    del self._open[id]
+        return self._last_id, step
+
+    def get(self, id: int | None) -> Step:
+        if id is None:
+            return self.current
+        if id not in self._open:
+            raise Refusal("unknown_step", f"step {id} is closed, or was never opened")
+        return self._open[id]
+
+    def close(self, id: int) -> None:
+        self.get(id)
+        del self._open[id]

@@ -1,5 +1,6 @@
 """A command and all its descendants."""
 
+import math
 import os
 import signal
 import termios
@@ -45,6 +46,7 @@ class Process:
         self.timed_out = False
         self.exited = trio.Event()  # The command itself.
         self.gone = trio.Event()  # Its whole tree, with all output read.
+        self.gone_at = math.inf
         self.activity = trio.lowlevel.ParkingLot()  # Woken by output, and by both of those.
         self.enforced = launched.keeper.view.enforced
         self.end_reported = False  # Whether the model has read the exit code.
@@ -68,9 +70,9 @@ class Process:
             for name, fd in zip(STREAMS, launched.outputs, strict=False)
         ]
         self.outputs = [reader.output for reader in self._readers]
-        self.stdin = (
-            None if launched.input is None else Writer(launched.input, terminal=command.tty)
-        )
+        self.stdin: Writer | None = None
+        if launched.input is not None:
+            self.stdin = Writer(launched.input, around.nursery, terminal=command.tty)
         around.poller.watch(self._keeper.channel.fd, self._hear_keeper)
         if command.timeout is not None:
             around.nursery.start_soon(self._enforce_timeout, command.timeout)
@@ -139,10 +141,12 @@ class Process:
             code, empty = message.values[:2]
             if empty:
                 self._finish(code & 0xFF)
-            else:
+            elif not self.timed_out:  # A timeout is reported once the whole tree is gone.
                 for reader in self._readers:
                     reader.drain()
                 self._exit(code & 0xFF)
+        elif message and message.type == Type.EMPTY and self.timed_out:
+            self._finish(_TIMED_OUT)
         elif message and message.type == Type.EMPTY and self.exit_code is not None:
             self._finish(self.exit_code)
         else:
@@ -167,6 +171,7 @@ class Process:
             # The reaper may not have sent that SIGTERM yet, and it must not hit the next command.
             self._keeper.release(reusable=not self._terminated)
         self.gone.set()
+        self.gone_at = time.monotonic()
         if self.exit_code is None:
             self._exit(code)
         self.activity.unpark_all()

@@ -1,7 +1,9 @@
 """The daemon's ends of a command's pipes, or of its terminal."""
 
+import contextlib
 import math
 import os
+import re
 import termios
 from collections.abc import Callable
 
@@ -15,6 +17,9 @@ from corral_native.output import Output
 
 # The most that a pipe can hold. Whatever comes after that much is a background process's.
 _PIPE_BYTES = limits.MIB
+# A terminal that edits lines silently drops all past the 4095th byte of one.
+_LINE_BYTES = 4000
+_MAY_END_A_LINE = re.compile(rb"[\0-\x08\n-\x1f\x7f]")
 
 
 class Reader:
@@ -75,17 +80,19 @@ class Reader:
 class Writer:
     """A command's stdin. Writes never interleave."""
 
-    def __init__(self, fd: int, *, terminal: bool) -> None:
+    def __init__(self, fd: int, nursery: trio.Nursery, *, terminal: bool) -> None:
         self._fd = fd
+        self._nursery = nursery
         self._terminal = terminal  # Then the reader owns the descriptor.
         self._turn = trio.StrictFIFOLock()
         self._line_open = False
+        self._column = 0  # How much of the open line the terminal holds, at least.
 
     async def write(self, data: bytes, *, close: bool, deadline: float = math.inf) -> int:
         """How many bytes were accepted by the deadline. Closes only if that is all of them."""
         self._require_open()
         rest = memoryview(data)
-        with trio.move_on_at(deadline):
+        with trio.move_on_at(deadline) as scope:
             # Even a deadline of now gets one try.
             try:
                 self._turn.acquire_nowait()
@@ -93,7 +100,10 @@ class Writer:
                 await self._turn.acquire()
             try:
                 while rest:
-                    rest = rest[await self._write_some(rest) :]
+                    write = self._type if self._edits_lines() else self._write_some
+                    rest = rest[await write(rest) :]
+                    if self._column >= _LINE_BYTES:
+                        await self._press_end_of_file()
                 if close:
                     await self._end_input()
             except Refusal:
@@ -101,7 +111,26 @@ class Writer:
                     raise
             finally:
                 self._turn.release()
+        if close and scope.cancelled_caught and not rest:
+            # The count cannot say that only the end of input is missing, so it must follow.
+            self._nursery.start_soon(self._close_in_turn)
         return len(data) - len(rest)
+
+    async def _close_in_turn(self) -> None:
+        with contextlib.suppress(Refusal):
+            await self.write(b"", close=True)
+
+    def _edits_lines(self) -> bool:
+        self._require_open()
+        return self._terminal and bool(termios.tcgetattr(self._fd)[3] & termios.ICANON)
+
+    async def _type(self, data: memoryview) -> int:
+        """Writes no more than the open line has room for."""
+        column = self._column
+        count = await self._write_some(data[: max(_LINE_BYTES - column, 1)])
+        *ended, last = _MAY_END_A_LINE.split(bytes(data[:count]))
+        self._column = len(last) + (0 if ended else column)
+        return count
 
     async def _write_some(self, data: memoryview) -> int:
         while True:
@@ -117,17 +146,20 @@ class Writer:
                 raise Refusal("stdin_closed", "the process has closed its stdin") from None
             else:
                 self._line_open = data[count - 1] not in b"\r\n"
+                self._column = 0
                 return count
 
     async def _end_input(self) -> None:
         if not self._terminal:
             self.close()
             return
-        # A terminal cannot be half closed. The first end-of-file key only sends an open line.
+        for _ in range(1 + self._line_open):  # A terminal cannot be half closed.
+            await self._press_end_of_file()
+
+    async def _press_end_of_file(self) -> None:
+        """On an open line, the key only hands that line to the reader."""
         self._require_open()
-        key = termios.tcgetattr(self._fd)[6][termios.VEOF]
-        for _ in range(1 + self._line_open):
-            await self._write_some(memoryview(key))
+        await self._write_some(memoryview(termios.tcgetattr(self._fd)[6][termios.VEOF]))
         self._line_open = False
 
     def _require_open(self) -> None:

@@ -63,19 +63,26 @@ class ProcessTable:
         finally:
             self._starting -= 1
         self._processes[id] = process = Process(id, command, launched, began, self._around)
+        if self._closed:  # During the launch, so `aclose` has missed it.
+            await process.kill()
+            self.forget(process)
+            self._require_open()
         return process
 
-    def _make_room(self) -> None:
+    def _require_open(self) -> None:
         if self._closed:
             raise Refusal("unknown_session", "the session has closed")
+
+    def _make_room(self) -> None:
+        self._require_open()
         if len(self._ids) > limits.PROCESSES_IN_DAEMON:
             raise Refusal("limit", f"the daemon has {limits.PROCESSES_IN_DAEMON} processes")
         if len(self._processes) + self._starting <= limits.PROCESSES:
             return
-        for process in self._processes.values():
-            if process.gone.is_set():
-                self.forget(process)
-                return
+        if finished := [process for process in self if process.gone.is_set()]:
+            # Not the first to start: that may be a long build whose result is yet to be read.
+            self.forget(min(finished, key=lambda process: process.gone_at))
+            return
         raise Refusal(
             "limit",
             f"this session has {limits.PROCESSES} live processes. End one before starting another",

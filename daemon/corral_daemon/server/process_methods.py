@@ -4,7 +4,7 @@ import math
 import os
 import secrets
 import signal
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import trio
 from msgspec import Meta
@@ -44,9 +44,15 @@ class InProcess(InSession):
 
 
 class Write(InProcess):
-    data: bytes = b""
+    data: Any = b""  # Declared as bytes, a string would be read as base64.
     close_stdin: bool = False
     timeout: Seconds | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.data, str):
+            self.data = self.data.encode()
+        elif not isinstance(self.data, bytes):
+            raise TypeError("`data` must be bytes or a string")
 
 
 class Read(InProcess):
@@ -203,5 +209,6 @@ class ProcessMethods:
         return {"exit_code": process.exit_code}
 
     async def _list(self, connection: Connection, params: List) -> Json:
-        sessions = [self._sessions.find(params.session)] if params.session else self._sessions
+        named = params.session
+        sessions = self._sessions if named is None else [self._sessions.find(named)]
         return {"processes": [entry for session in sessions for entry in listing(session)]}

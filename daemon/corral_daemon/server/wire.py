@@ -67,6 +67,8 @@ class Decoder:
                 self._check_size(end)
                 self._frame_start = end
                 yield _checked(message)
+        except msgpack.StackError:
+            raise Refusal("bad_frame", "the frame is nested too deeply") from None
         except (ValueError, TypeError, OverflowError) as error:
             reason = str(error) or type(error).__name__
             raise Refusal("bad_frame", f"the frame is not valid MessagePack: {reason}") from None
@@ -85,6 +87,9 @@ def _checked(message: Any) -> list[Any]:
         and type(message[0]) is int
         and len(message) == _LENGTHS.get(message[0])
     ):
+        # The id is sent back, and not all that can be unpacked can be packed.
+        if message[0] == REQUEST and type(message[1]) not in (int, str):
+            raise Refusal("bad_frame", "a request's id must be an integer or a string")
         return message
     shapes = "[0, id, method, params], [1, id, error, result] or [2, method, params]"
     raise Refusal("bad_frame", f"a frame must be {shapes}")

@@ -84,6 +84,16 @@ def test_a_stream_that_was_held_up_runs_on(session, crash, workspace):
     assert new.client.event("exec.output", data=b"end")["offset"] == 20_000_000
 
 
+def test_resuming_at_once_after_a_crash(session, daemon):
+    for _ in range(30):
+        new = Session(daemon.connect(), session.id)
+        session.send("process.start", argv=["true"])
+        session.client.close()
+        assert new.call("session.resume")["session"] == session.id
+        session = new
+    session.call("session.close")
+
+
 def test_resuming_stops_the_clock(session, crash):
     id = session.start("sleep", "600")
     session.call("session.update", linger=1.5)

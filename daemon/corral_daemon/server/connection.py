@@ -1,6 +1,7 @@
 """One client: reads its frames, and runs each request as a task of its own."""
 
 import logging
+import select
 import socket
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
@@ -65,10 +66,19 @@ class Connection:
                     await self._read(nursery)
                 except Refusal as refusal:
                     self.outbox.put(wire.error(None, refusal))
+                self.open = False  # Cancelling takes time, and results must not go to nobody.
                 nursery.cancel_scope.cancel()
         finally:
             self.open = False
             self.outbox.close()
+
+    def check_open(self) -> bool:
+        """Asks the kernel, as the client may have gone with frames still to be read."""
+        if self.open:
+            poll = select.poll()
+            poll.register(self._socket, select.POLLRDHUP)
+            self.open = not poll.poll(0)
+        return self.open
 
     async def _read(self, nursery: trio.Nursery) -> None:
         decoder = wire.Decoder()

@@ -60,7 +60,8 @@ class Sessions:
 
     def resume(self, connection: Connection, id: str) -> Session:
         session = self.find(id)
-        if session.link.connection not in (None, connection):
+        holder = session.link.connection
+        if holder and holder is not connection and holder.check_open():
             raise Refusal("session_busy", f"session {id} has another connection")
         if timer := self._lingering.pop(session, None):
             timer.cancel()

@@ -9,9 +9,12 @@ from corral_daemon.sandbox import caches
 from corral_daemon.sandbox.profile import Profile
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_SECRET_WORDS = {"KEY", "APIKEY", "PASS", "PAT", "AUTH", "CREDENTIAL", "CREDENTIALS", "SECRETS"}
+_SECRET_WORDS = {"KEY", "KEYS", "PASS", "PAT", "AUTH", "CREDENTIAL", "CREDENTIALS", "CREDS"}
 # These also count at the end of a word, as in PGPASSWORD.
-_SECRET_ENDINGS = ("TOKEN", "SECRET", "PASSWORD", "PASSWD", "PASSPHRASE")
+_SECRET_ENDINGS = (
+    *("TOKEN", "SECRET", "SECRETS", "PASSWORD", "PASSWORDS", "PASSWD", "PASSPHRASE"),
+    *("APIKEY", "ACCESSKEY", "SECRETKEY", "PRIVATEKEY", "SSHPASS"),
+)
 _NOT_SECRET = re.compile(r"GIT_CONFIG_KEY_\d+")
 
 # Nobody is there to press a key.
@@ -37,7 +40,7 @@ PLAIN = {
 def names_a_secret(name: str) -> bool:
     if _NOT_SECRET.fullmatch(name):
         return False
-    return name == "MYSQL_PWD" or any(
+    return name.endswith("_PWD") or any(
         word in _SECRET_WORDS or word.endswith(_SECRET_ENDINGS)
         for word in map(str.upper, _WORD.findall(name))
     )

@@ -41,7 +41,8 @@ STORES = {
     ),
     "npm": Store("npm_config_cache", ".npm"),
     "yarn": Store("YARN_GLOBAL_FOLDER", ".yarn/berry", ("cache/*",), large=True),
-    "pnpm": Store("npm_config_store_dir", ".local/share/pnpm/store"),
+    # Not npm_config_store_dir, which npm warns about on every run.
+    "pnpm": Store("PNPM_HOME", ".local/share/pnpm"),
     "bun": Store("BUN_INSTALL_CACHE_DIR", ".bun/install/cache"),
     "cargo": Store(
         "CARGO_HOME",
@@ -61,12 +62,13 @@ _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC
 def folder_for(workspace: str) -> str | None:
     """None if there is no place for one, as under a read-only home."""
     digest = hashlib.sha256(os.fsencode(workspace)).hexdigest()[:16]
-    folder = os.path.join(paths.cache_folder(), digest)
+    folder = os.path.join(os.path.realpath(paths.cache_folder()), digest)
     try:
         os.makedirs(folder, 0o700, exist_ok=True)
     except OSError:
         return None
-    return os.path.realpath(folder)
+    # A command that could write here may have left a link, to make its target writable.
+    return None if os.path.islink(folder) else folder
 
 
 def redirect(variables: Mapping[str, str], cache: str) -> dict[str, str]:

@@ -32,14 +32,25 @@ class Cell:
         """The caller closes the cell, also if this fails."""
         with self._builder.far:
             self.pid = cell.start_program(self._builder.far)
-        self._pidfd = os.pidfd_open(self.pid)
+        try:
+            self._pidfd = os.pidfd_open(self.pid)
+            await self._set_up(namespaces)
+        except BaseException:
+            # No command has run, and a process that is stuck would not see its socket close.
+            os.killpg(self.pid, signal.SIGKILL)
+            if self._pidfd is None:
+                os.waitpid(self.pid, 0)
+                self.pid = 0
+            raise
+        self._poller.watch(self._reaper.fd, self._hear_reaper)
+
+    async def _set_up(self, namespaces: bool) -> None:
         with setup_deadline() as progress:
             with self._reaper.far:
                 values, fds = (namespaces, _DESCRIPTOR_LIMIT), [self._reaper.far.fileno(), progress]
                 self._builder.send(Type.OPEN, values, cell.pack_strings(["mode=1777"]), fds)
             # With no word from the reaper, it is the builder that has the reason.
             done_or_raise(await self._reaper.receive() or await self._builder.receive())
-        self._poller.watch(self._reaper.fd, self._hear_reaper)
 
     async def build_view(self, steps: Sequence[Step], fds: Sequence[int]) -> Channel:
         view = Channel()

@@ -1,5 +1,7 @@
 """The paths that every confined profile protects."""
 
+from corral_daemon.base.ostext import within
+
 # Read-only at the top of each writable root: programs outside the sandbox run what these hold.
 PROTECTED_NAMES = (".git", ".codex", ".claude", ".agents", ".mcp.json")
 
@@ -66,6 +68,30 @@ CREDENTIALS = (
     ".var/app/com.google.Chrome",
 )
 
+# Variables that move some of those, each with the place that it stands for.
+MOVED_BY = {
+    "XDG_CONFIG_HOME": ".config",
+    "XDG_DATA_HOME": ".local/share",
+    "XDG_CACHE_HOME": ".cache",
+    "GNUPGHOME": ".gnupg",
+    "PASSWORD_STORE_DIR": ".password-store",
+    "XAUTHORITY": ".Xauthority",
+    "AWS_SHARED_CREDENTIALS_FILE": ".aws",
+    "AZURE_CONFIG_DIR": ".azure",
+    "CLOUDSDK_CONFIG": ".config/gcloud",
+    "GOOGLE_APPLICATION_CREDENTIALS": ".config/gcloud",
+    "KUBECONFIG": ".kube",
+    "NETRC": ".netrc",
+    "PGPASSFILE": ".pgpass",
+    "GH_CONFIG_DIR": ".config/gh",
+    "NPM_CONFIG_USERCONFIG": ".npmrc",
+    "CARGO_HOME": ".cargo",
+    "DOCKER_CONFIG": ".docker",
+    "HF_HOME": ".cache/huggingface",
+    "CODEX_HOME": ".codex",
+    "CLAUDE_CONFIG_DIR": ".claude",
+}
+
 # Root can read these by ownership alone, with no capability.
 ROOT_CREDENTIALS = (
     "/etc/shadow",
@@ -82,3 +108,8 @@ DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom",
 
 # Each session has its own.
 PRIVATE_FOLDERS = ("/tmp", "/dev/shm")
+
+
+def is_replaced(path: str) -> bool:
+    """Whether commands see a /proc or /dev of their own there."""
+    return within(path, "/proc") or (within(path, "/dev") and not within(path, "/dev/shm"))

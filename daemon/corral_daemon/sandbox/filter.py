@@ -14,6 +14,9 @@ from typing import Any, NamedTuple
 
 from corral_daemon.sandbox import syscalls
 
+# Elsewhere the arguments of clone differ, or socketcall hides those of socket.
+MACHINES = ("x86_64", "aarch64")
+
 _NEW_NAMESPACE = (0x20000, 0x2000000, 0x4000000, 0x8000000, 0x10000000, 0x20000000, 0x40000000)
 _CLONE_NEWTIME = 0x80  # To clone, this bit is part of the exit signal.
 _INT = 0xFFFF_FFFF  # The kernel ignores the upper half of an int, so the filter must too.

@@ -1,5 +1,6 @@
 """Finds the git folders that a `.git` entry points to."""
 
+import errno
 import os
 import stat
 
@@ -7,13 +8,18 @@ import stat
 def read_pointer(path: str, prefix: str = "") -> str | None:
     """The path in one of git's one-line files. A command may have put anything there."""
     try:
-        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
-    except OSError:
+        fd = os.open(path, os.O_PATH)  # Merely opening a device or a FIFO acts on it.
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+            raise
         return None
     try:
         if not stat.S_ISREG(os.fstat(fd).st_mode):
             return None
-        text = os.fsdecode(os.read(fd, 4096)).rstrip("\r\n")
+        with open(f"/proc/self/fd/{fd}", "rb") as file:
+            text = os.fsdecode(file.read(4096)).rstrip("\r\n")
+    except PermissionError:
+        return None
     finally:
         os.close(fd)
     if not text.startswith(prefix) or text == prefix or "\0" in text:

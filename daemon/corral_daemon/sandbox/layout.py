@@ -88,9 +88,9 @@ def _with_parents(paths: Iterable[str]) -> set[str]:
 
 def _masks(found: Survey) -> Iterator[Step]:
     """Mode 000 on a read-only mount: "permission denied", even to root."""
-    covered = ["/proc", "/dev"]
+    covered: list[str] = []
     for path, is_folder in sorted(found.masks.items()):
-        if within(path, "/dev/shm") or not any(within(path, other) for other in covered):
+        if not defaults.is_replaced(path) and not any(within(path, other) for other in covered):
             covered.append(path)
             source = f"{STAGE}/closed-folder" if is_folder else f"{STAGE}/closed-file"
             yield Step(Do.BIND, Mount.READ_ONLY, path, source)

@@ -27,6 +27,10 @@ async def probe(poller: Poller) -> Host:
         has = f"has Landlock ABI {abi}" if abi else "has no Landlock, or it is switched off"
         remedy = "Use Linux 5.19 or later, with landlock in the lsm= boot option"
         return Host(None, abi, f"the kernel {has}, and ABI 2 is needed. {remedy}")
+    if (machine := os.uname().machine) not in filter.MACHINES:
+        return Host(
+            None, abi, f"the seccomp filter is for {' and '.join(filter.MACHINES)}, not {machine}"
+        )
     try:
         filter.programs(abi)
     except (RuntimeError, OSError) as error:

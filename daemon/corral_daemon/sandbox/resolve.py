@@ -3,7 +3,7 @@
 import functools
 import os
 import pwd
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -80,7 +80,7 @@ def _built_in(name: str, place: Place) -> Profile:
         place.workspace,
         write=(Rule(place.workspace, "the workspace"),) if writable else (),
         read=(Rule("/", "everything is readable by default"),),
-        credentials=_credentials(tuple(place.homes)),
+        credentials=_credentials(tuple(place.homes)) + tuple(_moved_credentials(place.variables)),
         own=tuple(Rule(path, "Corral's own files") for path in _own_paths(place)),
         cache=caches.folder_for(place.workspace) if writable else None,
     )
@@ -92,6 +92,16 @@ def _credentials(homes: tuple[str, ...]) -> tuple[Rule, ...]:
     if os.geteuid() == 0:
         found += defaults.ROOT_CREDENTIALS
     return tuple(Rule(path, "well-known credentials") for path in found)
+
+
+def _moved_credentials(variables: Mapping[str, str]) -> Iterator[Rule]:
+    for variable, usual in defaults.MOVED_BY.items():
+        # KUBECONFIG is a list.
+        for moved in filter(os.path.isabs, variables.get(variable, "").split(":")):
+            for name in defaults.CREDENTIALS:
+                if within(name, usual):
+                    path = os.path.normpath(moved + name.removeprefix(usual))
+                    yield Rule(path, f"credentials under ${variable}")
 
 
 def _own_paths(place: Place) -> Iterable[str]:
@@ -148,10 +158,13 @@ def _check(profile: Profile, place: Place) -> None:
         limits.PROFILE_PATHS
     ):
         raise invalid(f"a profile may name at most {limits.PROFILE_PATHS} paths")
+    for path, origin in (*profile.deny, *profile.read_only):
+        if defaults.is_replaced(path):
+            raise invalid(f"{origin}: {path} is the sandbox's own, and cannot be restricted")
     for path, origin in profile.write:
         if not os.path.exists(path):
             raise invalid(f"{origin}: {path} does not exist")
-        if any(within(path, f) for f in ("/proc", "/sys", "/dev")) and not within(path, "/dev/shm"):
+        if defaults.is_replaced(path) or within(path, "/sys"):
             raise invalid(f"{origin}: {path} belongs to the kernel, and cannot be made writable")
         if origin == "the workspace" and any(
             within(os.path.realpath(home), path) for home in place.homes

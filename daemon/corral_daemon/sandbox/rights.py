@@ -13,7 +13,10 @@ from corral_native.cell import Do, Step
 def landlock_steps(found: Survey, private: Mapping[str, int], abi: int) -> list[Step]:
     known = landlock.rights(abi)
     rules = [
-        *(Step(Do.ALLOW, allowed, path) for path, allowed in private.items()),
+        *(
+            Step(Do.ALLOW, _narrowed(path, allowed, found), path)
+            for path, allowed in private.items()
+        ),
         *(Step(Do.ALLOW, landlock.READ | landlock.WRITE, root) for root in found.write),
         *_reading(found),
     ]
@@ -22,6 +25,26 @@ def landlock_steps(found: Survey, private: Mapping[str, int], abi: int) -> list[
         *(Step(do, allowed & known, path, argument) for do, allowed, path, argument in rules),
         Step(Do.ENFORCE),
     ]
+
+
+def _narrowed(private: str, allowed: int, found: Survey) -> int:
+    """The rights on a private folder also reach what is mounted there from the host.
+
+    A read-only mount stops neither `connect` nor a write to a FIFO.
+    """
+    if private not in defaults.PRIVATE_FOLDERS:
+        return allowed
+    shown = [
+        root
+        for root in found.read
+        if within(root, private)
+        and root != found.output_folder
+        and not any(within(root, writable) for writable in found.write)
+    ]
+    if private in shown:
+        return landlock.READ
+    # The view's own sockets need no right.
+    return allowed & ~landlock.CONNECT if shown else allowed
 
 
 def _reading(found: Survey) -> Iterator[Step]:

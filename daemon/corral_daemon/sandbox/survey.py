@@ -32,8 +32,10 @@ class Survey:
     exceptions: set[str] = field(default_factory=set)
     # Links that lead to a protected path. Replacing one would redirect the host.
     links: set[str] = field(default_factory=set)
-    # Protected names that do not exist, and that a command could therefore create.
+    # Protected names, or what they point to, that do not exist: a command could create them.
     absent: list[str] = field(default_factory=list)
+    # The session's saved output, which is among `read`.
+    output_folder: str | None = None
 
 
 def survey(profile: Profile, output_folder: str | None, watch: Watch) -> Survey:
@@ -43,17 +45,16 @@ def survey(profile: Profile, output_folder: str | None, watch: Watch) -> Survey:
 class _Surveyor:
     def __init__(self, profile: Profile, output_folder: str | None, watch: Watch) -> None:
         self._profile = profile
-        self._output_folder = output_folder
         self._watch = watch
         self._modes: dict[str, int] = {"/": stat.S_IFDIR}
         self._busy: dict[str, bool] = {}
-        self._found = Survey(write=dict(profile.write), read=dict(profile.read))
+        self._found = Survey(dict(profile.write), dict(profile.read), output_folder=output_folder)
 
     def run(self) -> Survey:
         profile, found = self._profile, self._found
         found.read.setdefault(profile.workspace, "the workspace")
-        if self._output_folder:
-            found.read[self._output_folder] = "the session's saved output"
+        if found.output_folder:
+            found.read[found.output_folder] = "the session's saved output"
         if profile.cache:
             found.write[profile.cache] = "the workspace's cache"
         for roots in (found.write, found.read):
@@ -73,7 +74,7 @@ class _Surveyor:
             self._deny(rule, [])
         for rule in profile.own:
             self._claim(rule.path)
-            self._deny(rule, [self._output_folder] if self._output_folder else [])
+            self._deny(rule, [found.output_folder] if found.output_folder else [])
         return found
 
     def _watch_root(self, root: str) -> bool:
@@ -88,13 +89,15 @@ class _Surveyor:
             path = os.path.join(root, name)
             if path in self._found.write:
                 continue
-            if not self._look(root, path):
-                self._found.absent.append(path)
-                continue
-            self._make_read_only(Rule(path, f"{name} is protected"))
-            if name == ".git":
-                for folder in gitdirs.pointed_to(path):
-                    self._make_read_only(Rule(folder, ".git is protected"))
+            pointed_to = (
+                gitdirs.pointed_to(path) if name == ".git" and self._look(root, path) else []
+            )
+            for protected in (path, *pointed_to):
+                target, mode = self._follow(protected)
+                if mode:
+                    self._found.read_only[target] = f"{name} is protected"
+                elif self._is_writable(target):
+                    self._found.absent.append(target)
 
     def _make_read_only(self, rule: Rule) -> None:
         path, mode = self._follow(rule.path)
@@ -124,6 +127,8 @@ class _Surveyor:
         if not exceptions:
             self._found.masks[path] = stat.S_ISDIR(mode)
             return
+        # The folder stays open for the exceptions' sake, and must not take new entries.
+        self._found.read_only.setdefault(path, "it holds denied files")
         self._watch.add(path, entries=True)
         for name in os.listdir(path):
             child = f"{path}/{name}"

@@ -45,12 +45,13 @@ static bool reap(const struct command *command, int *code, struct usage *usage) 
     }
 }
 
-static void pass_signal(const struct command *command) {
+/* `group` is 0 once the command's process group has gone. */
+static void pass_signal(pid_t group) {
     struct message message;
     if (!receive(&message))
         _exit(0); /* The reaper ends the tree. */
     REQUIRE(message.header.type == MSG_SIGNAL);
-    if (kill(-command->pid, message.header.value[0]) < 0 && errno != ESRCH && errno != EPERM)
+    if (group && kill(-group, message.header.value[0]) < 0 && errno != ESRCH && errno != EPERM)
         die();
     discard(&message);
 }
@@ -58,10 +59,13 @@ static void pass_signal(const struct command *command) {
 static void keep(const struct command *command, int child_signals) {
     struct usage usage = {0};
     int code = -1;
+    pid_t group = command->pid;
     for (bool empty = false, reported = false; !empty;) {
         if (wait_for_message(child_signals, -1))
-            pass_signal(command);
+            pass_signal(group);
         empty = reap(command, &code, &usage);
+        if (code >= 0 && !empty && group && kill(-group, 0) < 0 && errno == ESRCH)
+            group = 0; /* Its number may pass to a stranger. */
         if (code >= 0 && !reported) {
             struct header exited = {
                 .type = MSG_EXITED,

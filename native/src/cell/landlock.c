@@ -20,11 +20,10 @@ int create_ruleset(uint64_t rights, uint64_t scopes) {
     return (int)MUST(syscall(SYSCALL_CREATE_RULESET, &attributes, sizeof attributes, 0));
 }
 
-/* A path that has gone, or that the user cannot reach, gets no rule: it stays denied. */
+/* A path that has gone, is out of reach or is a dead mount gets no rule: it stays denied. */
 static int open_for_rule(int folder, const char *path, int flags) {
     int fd = open_exactly(folder, path, flags);
-    if (fd < 0 && errno != ENOENT && errno != EACCES && errno != ENOTDIR && errno != ELOOP &&
-        errno != ENOTCONN && errno != ESTALE)
+    if (fd < 0 && (errno == EMFILE || errno == ENFILE || errno == ENOMEM))
         die();
     return fd;
 }

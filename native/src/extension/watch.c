@@ -41,9 +41,12 @@ static bool changed(const struct watched *item) {
     if (lstat(item->path, &now) < 0)
         return item->pin >= 0;
     const struct stat *then = &item->status;
+    /* A file keeps its inode when it is rewritten (a .git pointer), or unlinked and linked again,
+     * which drops its mount. */
+    bool by_time = item->entries || !S_ISDIR(now.st_mode);
     return item->pin < 0 || now.st_dev != then->st_dev || now.st_ino != then->st_ino ||
-           (item->entries && (now.st_ctim.tv_sec != then->st_ctim.tv_sec ||
-                              now.st_ctim.tv_nsec != then->st_ctim.tv_nsec));
+           (by_time && (now.st_ctim.tv_sec != then->st_ctim.tv_sec ||
+                        now.st_ctim.tv_nsec != then->st_ctim.tv_nsec));
 }
 
 bool watch_changed(const struct watch *watch) {

@@ -2,8 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 C_FILES := $(shell find native/src -type f) native/build_extension.py setup.py
+EVERYTHING_VERSION := 2026.8.31
+EVERYTHING := build/server-everything-$(EVERYTHING_VERSION)
 
-.PHONY: setup demo test lint bench clean
+.PHONY: setup demo test test-servers lint bench clean
 
 setup: $(VENV)/.built
 
@@ -19,7 +21,16 @@ $(VENV)/.built: $(VENV)/.installed $(C_FILES)
 demo: setup
 	$(BIN)/python examples/demo.py
 
-test: setup
+# The tests of the MCP client run the protocol's reference server, and skip without it.
+$(EVERYTHING)/.installed:
+	if command -v npm >/dev/null; then \
+	    npm install --prefix $(EVERYTHING) --ignore-scripts --no-audit --no-fund --loglevel=error \
+	        @modelcontextprotocol/server-everything@$(EVERYTHING_VERSION) && touch $@; \
+	fi
+
+test-servers: $(EVERYTHING)/.installed
+
+test: setup test-servers
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 lint: setup

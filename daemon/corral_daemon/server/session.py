@@ -1,12 +1,17 @@
 """One agent's conversation: puts the layers together, and owns all that they start."""
 
+import contextlib
 import secrets
 from typing import Any
 
 import trio
 
+from corral_daemon.base.errors import Refusal
 from corral_daemon.handlers.conversation import ConversationTools
 from corral_daemon.handlers.dynamic import DynamicTools
+from corral_daemon.handlers.mcp.resources import ResourceTools
+from corral_daemon.handlers.mcp.servers import Servers
+from corral_daemon.handlers.mcp.tools import McpTools
 from corral_daemon.handlers.shell.tools import ShellTools
 from corral_daemon.handlers.view_image import ViewImage
 from corral_daemon.orchestrator.orchestrator import Orchestrator
@@ -19,12 +24,14 @@ from corral_daemon.server.configure import make_context
 from corral_daemon.server.connection import Connection
 from corral_daemon.server.link import Link
 from corral_daemon.server.shared import Shared
+from corral_daemon.tools import search
 from corral_daemon.tools.dispatch import Dispatcher
 from corral_daemon.tools.hooks.runner import Hooks
 from corral_daemon.tools.hosted import hosted_tools
 from corral_daemon.tools.invocation import Invocation
 from corral_daemon.tools.lifecycle import Lifecycle
 from corral_daemon.tools.plan import ToolSource
+from corral_daemon.tools.spec import Kind
 from corral_daemon.tools.steps import Steps
 
 
@@ -44,6 +51,10 @@ class Session:
         self.processes = ProcessTable(self._sandbox, around, shared.process_owners, self.id)
         self._errands = Errands(ProcessTable(self._sandbox, around, {}, self.id))
         self.orchestrator = Orchestrator(self.processes, self._sandbox)
+        self._mcp = Servers(
+            lambda: Sandbox(shared.host, shared.poller, None), around, self._tools_changed
+        )
+        self._collides = False
 
         lifecycle = Lifecycle(self.link, [shared.stats])
         self.dispatcher = Dispatcher(lifecycle, Hooks(self.id, self._errands), self._replan)
@@ -54,8 +65,10 @@ class Session:
         """In the order of registration: the first with a name keeps it."""
         return [
             ShellTools(self.orchestrator, self.processes).tools,
+            ResourceTools(self._mcp, self._spills.open).tools,
             ConversationTools(self.link).tools,
             ViewImage(self.orchestrator).tools,
+            McpTools(self._mcp, self._spills.open).tools,
             DynamicTools(self.link).tools,
             hosted_tools,
         ]
@@ -73,9 +86,38 @@ class Session:
 
     async def prepare_step(self) -> None:
         """Give the sources that start on demand their chance, before a menu is made."""
+        await self._mcp.prepare(self.steps.context)
+        self._refuse_collision()
 
     async def _replan(self, invocation: Invocation) -> None:
         """For a call with no step, to a tool that is not known yet."""
+        call = invocation.call
+        if call.key == search.KEY:
+            await self.prepare_step()
+        elif call.key.namespace and await self._mcp.prepare_one(
+            self.steps.context, call.key.namespace
+        ):
+            self._refuse_collision()
+        else:
+            return
+        invocation.step = self.steps.current
+        tool = invocation.step.registry.get(call.key)
+        if tool and tool.kind is Kind.SEARCH and call.kind is Kind.FUNCTION:
+            call.kind = Kind.SEARCH
+
+    def _tools_changed(self) -> None:
+        if not self.steps.context.settings.strict_collisions:
+            self.steps.invalidate()
+            return
+        # If the new tools collide, calls with no step go on under the last good plan.
+        self._collides = True
+        with contextlib.suppress(Refusal):
+            self._refuse_collision()
+
+    def _refuse_collision(self) -> None:
+        if self._collides:
+            self.steps.configure(self.steps.context)
+            self._collides = False
 
     async def aclose(self) -> None:
         """Returns once every call has its outcome and every process is gone."""
@@ -89,6 +131,7 @@ class Session:
                     nursery.start_soon(self.dispatcher.cancel_all)
                     await trio.lowlevel.checkpoint()
                     await self.processes.aclose()
+                await self._mcp.aclose()
                 await self._errands.aclose()
                 await self._sandbox.aclose()
                 self._spills.close()

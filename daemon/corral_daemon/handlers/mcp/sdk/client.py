@@ -1,0 +1,202 @@
+"""One connection to a server, in either version of the protocol."""
+
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import Any
+
+import trio
+from mcp import ClientSession, types
+from mcp.client.subscriptions import SubscriptionLost, listen
+from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
+from mcp_types.methods import validate_server_result
+
+from corral.version import VERSION
+from corral_daemon.base import limits
+from corral_daemon.base.errors import Refusal
+from corral_daemon.handlers.mcp.endpoint import Remote
+from corral_daemon.handlers.mcp.listing import Listed, Listing, make_listing, read_tool
+from corral_daemon.handlers.mcp.program import Launcher
+from corral_daemon.handlers.mcp.sdk import http, stdio
+from corral_daemon.handlers.mcp.sdk.errors import describe
+from corral_daemon.tools.spec import Json
+
+_PAGES = 1000
+_RETRY_SECONDS = 0.2
+_LONGEST_PAUSE = 60
+
+
+@contextlib.asynccontextmanager
+async def connect(way: Launcher | Remote, on_change: Callable[[], None]) -> AsyncIterator["Client"]:
+    """Raises a Refusal if it fails, then or later. `on_change` hears that the tools may differ."""
+    streams = http.open_streams(way) if isinstance(way, Remote) else stdio.open_streams(way)
+    try:
+        async with streams as (incoming, outgoing):
+            client = Client(incoming, outgoing, on_change)
+            async with client.session, trio.open_nursery() as nursery:
+                await client.greet()
+                nursery.start_soon(client.subscribe)
+                yield client
+                nursery.cancel_scope.cancel()
+    except Exception as error:
+        raise Refusal("mcp_failed", describe(error)) from None
+    except BaseExceptionGroup as group:  # Whoever cancelled it has no use for how it also failed.
+        raise group.subgroup(trio.Cancelled) or group from None
+
+
+class Client:
+    """A request that is cancelled tells the server so, and its late reply is dropped."""
+
+    def __init__(self, incoming: Any, outgoing: Any, on_change: Callable[[], None]) -> None:
+        self._on_change = on_change
+        self._page: list[Listed] = []
+        self._shown_to_sdk: set[str] = set()
+        self.session = ClientSession(
+            incoming,
+            outgoing,
+            message_handler=self._hear,
+            client_info=types.Implementation(name="corral", version=VERSION),
+            middleware=[self._screen_tools],
+            validate_tool_results=False,
+        )
+
+    async def greet(self) -> None:
+        """The handshake comes first: some older servers exit or fall silent on anything else."""
+        try:
+            await self.session.initialize()
+        except MCPError as refusal:
+            try:
+                await self.session.discover()
+            except MCPError:
+                raise refusal from None
+
+    async def subscribe(self) -> None:
+        """A server with no handshake announces changes only to those who ask."""
+        tools = self._capabilities.tools
+        pause = 1
+        while self.session.discover_result and tools and tools.list_changed:
+            with contextlib.suppress(MCPError, SubscriptionLost):
+                async with listen(self.session, tools_list_changed=True) as changes:
+                    self._on_change()  # One may have come just before.
+                    async for _ in changes:
+                        pause = 1
+            await trio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    async def _hear(self, message: object) -> None:
+        if isinstance(message, types.ToolListChangedNotification):
+            self._on_change()
+
+    @property
+    def _capabilities(self) -> types.ServerCapabilities:
+        return self.session.server_capabilities or types.ServerCapabilities()
+
+    async def list_tools(self) -> Listing:
+        """One at a time."""
+        tools: list[Listed] = []
+
+        async def read_page(params: types.PaginatedRequestParams | None) -> str | None:
+            page = await self.session.list_tools(params=params)
+            dropped = self._shown_to_sdk - {tool.name for tool in page.tools}
+            tools.extend(
+                tool._replace(problem="it has a bad x-mcp-header") if tool.name in dropped else tool
+                for tool in self._page
+            )
+            if len(tools) > limits.TOOLS:
+                raise Refusal("limit", f"it lists more than {limits.TOOLS} tools")
+            return page.next_cursor
+
+        if self._capabilities.tools is not None:
+            await _walk(read_page)
+        return make_listing(self.session.instructions, tools)
+
+    async def _screen_tools(self, message: Any, send: Callable[[Any], Awaitable[Json]]) -> Json:
+        """The SDK refuses a whole page for one odd tool, so it sees only those that it accepts."""
+        result = await send(message)
+        if message.method != "tools/list" or not isinstance(tools := result.get("tools"), list):
+            return result
+
+        def acceptable(tool: Any) -> bool:
+            version = self.session.protocol_version or ""
+            try:
+                validate_server_result("tools/list", version, result | {"tools": [tool]})
+            except ValueError:
+                return False
+            return True
+
+        accepted = list(filter(acceptable, tools))
+        self._page = list(map(read_tool, tools))
+        self._shown_to_sdk = {tool["name"] for tool in accepted}
+        return result | {"tools": accepted}
+
+    async def call_tool(self, name: str, arguments: Json) -> Json:
+        return await _final(
+            lambda state: self.session.call_tool(
+                name, arguments, request_state=state, allow_input_required=True
+            )
+        )
+
+    async def read_resource(self, uri: str) -> Json:
+        return await _final(
+            lambda state: self.session.read_resource(
+                uri, request_state=state, allow_input_required=True
+            )
+        )
+
+    async def list_resources(self, field: str, cursor: str | None, *, whole: bool) -> Json:
+        """`field` is `resources` or `resourceTemplates`."""
+        found: Json = {field: []}
+        session = self.session
+        ask = session.list_resources if field == "resources" else session.list_resource_templates
+
+        async def read_page(params: types.PaginatedRequestParams | None) -> str | None:
+            page = await ask(params=params)
+            found[field] += _plain(page)[field]
+            if page.next_cursor and not whole:
+                found["nextCursor"] = page.next_cursor
+            return page.next_cursor if whole else None
+
+        if self._capabilities.resources is not None:
+            await _walk(read_page, cursor)
+        return found
+
+
+@contextlib.contextmanager
+def _as_refusal() -> Iterator[None]:
+    try:
+        yield
+    except SessionNotFoundError:
+        raise Refusal("mcp_forgotten", "it has ended the session") from None
+    except ConnectionClosedError as error:
+        raise Refusal("mcp_closed", f"the connection was lost: {error.message}") from None
+    except (MCPError, ValueError) as error:
+        raise Refusal("mcp_failed", describe(error)) from None
+
+
+async def _walk(
+    read_page: Callable[[types.PaginatedRequestParams | None], Awaitable[str | None]],
+    cursor: str | None = None,
+) -> None:
+    seen: set[str] = set()
+    with _as_refusal():
+        while cursor := await read_page(
+            types.PaginatedRequestParams(cursor=cursor) if cursor else None
+        ):
+            if cursor in seen or len(seen) == _PAGES:
+                raise Refusal("limit", "the pages of its list never end")
+            seen.add(cursor)
+
+
+async def _final(send: Callable[[str | None], Awaitable[types.Result]]) -> Json:
+    """A server may answer "not yet", with a state to send back. The caller has the deadline."""
+    state = None
+    with _as_refusal():
+        while isinstance(result := await send(state), types.InputRequiredResult):
+            if result.input_requests:
+                raise Refusal("mcp_failed", "it asks the user for input, which Corral cannot give")
+            state = result.request_state
+            await trio.sleep(_RETRY_SECONDS)
+        return _plain(result)
+
+
+def _plain(result: types.Result) -> Json:
+    return result.model_dump(by_alias=True, mode="json", exclude_unset=True)

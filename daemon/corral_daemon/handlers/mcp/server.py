@@ -1,0 +1,244 @@
+"""One server of one session: started on demand, and again after it has died."""
+
+import importlib
+import logging
+import math
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
+
+import trio
+
+from corral_daemon.base.errors import Refusal
+from corral_daemon.handlers.mcp.endpoint import Remote
+from corral_daemon.handlers.mcp.listing import Listing, recall, remember
+from corral_daemon.handlers.mcp.program import Launcher
+from corral_daemon.tools.invocation import Invocation
+from corral_daemon.tools.spec import Json
+
+if TYPE_CHECKING:
+    from corral_daemon.handlers.mcp.sdk.client import Client
+
+log = logging.getLogger(__name__)
+
+Request = Callable[["Client"], Awaitable[Json]]
+
+_BRIEF_SECONDS = 3
+_RETRY_SECONDS = 30
+_RELIST_PAUSE = 0.05
+
+
+class _Run:
+    """From a start to the end of that connection."""
+
+    def __init__(self) -> None:
+        self.scope = trio.CancelScope()
+        self.client: Client | None = None
+        self.problem = "it was stopped"
+        self.over = False  # From here on a call starts another, though this one still clears up.
+        self.loaded = trio.Event()  # The SDK.
+        self.loaded_at = 0.0
+        self.settled = trio.Event()  # It has listed its tools, or failed.
+        self.ended = trio.Event()
+        self.stale = trio.Event()  # Its list.
+        self.fresh = trio.Event()
+        self.fresh.set()
+
+    def note_change(self) -> None:
+        self.stale.set()
+        if self.fresh.is_set():
+            self.fresh = trio.Event()
+
+
+class Server:
+    def __init__(
+        self,
+        name: str,
+        identity: bytes,
+        way: Launcher | Remote,
+        startup_seconds: float,
+        nursery: trio.Nursery,
+        on_change: Callable[[], None],
+    ) -> None:
+        """`on_change` hears of a change to `listing` or `problem`."""
+        self.name = name
+        self.listing = recall(identity)
+        self.problem: str | None = None  # Why the latest start failed.
+        self.has_started = False
+        self._identity = identity
+        self._way = way
+        self._startup_seconds = startup_seconds
+        self._nursery = nursery
+        self._on_change = on_change
+        self._run: _Run | None = None
+        self._first: _Run | None = None
+        self._unfinished: set[_Run] = set()
+        self._retry_at = -math.inf
+        self._queue = trio.StrictFIFOLock()
+        self._closed = False
+
+    def warm_up(self) -> None:
+        """With no list there is no tool whose call would start it, so it is tried now and then."""
+        if not self._first or (self.listing is None and trio.current_time() >= self._retry_at):
+            self._start()
+
+    async def wait_for_list(self) -> None:
+        """Only briefly, and only while the first start is young."""
+        if self.listing is None and self._first:
+            await _wait_briefly(self._first)
+
+    async def ready(self) -> None:
+        await self._connected()
+
+    async def ready_soon(self) -> None:
+        await _wait_briefly(run := self._start())
+        if run.client is None:
+            raise self._refusal(run.problem if run.over else "it is still starting")
+
+    async def ready_for(self, invocation: Invocation) -> None:
+        """For a call that has passed the gate, and must not hold it through a start."""
+        if not self._is_up():
+            async with invocation.standing_aside():
+                await self._connected()
+
+    async def request(self, ask: Request, seconds: float) -> Json:
+        try:
+            return await self._ask(ask, seconds)
+        except Refusal as refusal:
+            if refusal.code != "mcp_forgotten":
+                raise
+        # Only then is it certain that the server did nothing, so that asking again is safe.
+        return await self._ask(ask, seconds)
+
+    def stop(self) -> None:
+        self._closed = True
+        for run in self._unfinished:
+            run.scope.cancel()
+
+    @property
+    def gone(self) -> bool:
+        return self._closed and not self._unfinished
+
+    async def wait_until_gone(self) -> None:
+        for run in list(self._unfinished):
+            await run.ended.wait()
+
+    def _is_up(self) -> bool:
+        run = self._run
+        return bool(run and run.client and not run.over) and not self._queue.locked()
+
+    def _start(self) -> _Run:
+        if self._closed:
+            raise self._refusal("it was stopped")
+        if self._run is None or self._run.over:
+            previous, self._run = self._run, _Run()
+            self._first = self._first or self._run
+            self._unfinished.add(self._run)
+            self._nursery.start_soon(self._serve, self._run, previous)
+        return self._run
+
+    async def _connected(self) -> tuple[_Run, "Client"]:
+        run = self._start()
+        if not self._is_up():
+            # An event wakes its waiters in any order, and calls must reach the gate in theirs.
+            async with self._queue:
+                await run.settled.wait()
+        if run.client is None:
+            raise self._refusal(run.problem)
+        return run, run.client
+
+    async def _ask(self, ask: Request, seconds: float) -> Json:
+        run, client = await self._connected()
+        try:
+            with trio.fail_after(seconds):
+                result = await ask(client)
+        except trio.TooSlowError:
+            raise self._refusal(f"it did not answer in {seconds:g} s (tool_timeout_sec)") from None
+        except Refusal as refusal:
+            problem = refusal.message
+            if refusal.code == "mcp_forgotten":
+                run.over = True
+                run.scope.cancel()
+            elif refusal.code == "mcp_closed":
+                # Over HTTP, one request can be lost while the connection lives on.
+                with trio.move_on_after(1 if isinstance(self._way, Remote) else math.inf):
+                    await run.ended.wait()
+                    problem = run.problem
+            raise self._refusal(problem, refusal.code) from None
+        # So that the tools which a call adds are in the very next step.
+        with trio.move_on_after(1):
+            await run.fresh.wait()
+        return result
+
+    def _refusal(self, problem: str, code: str = "mcp_failed") -> Refusal:
+        return Refusal(code, f"MCP server {self.name!r}: {problem}")
+
+    async def _serve(self, run: _Run, previous: _Run | None) -> None:
+        try:
+            with run.scope:
+                if previous:  # Two at once might fight over a port or a file.
+                    await previous.ended.wait()
+                await self._connect(run)
+        except Exception as error:
+            if not isinstance(error, Refusal):
+                log.exception("the MCP client failed")
+            problem = error.message if isinstance(error, Refusal) else repr(error)
+            log.warning("MCP server %r: %r", self.name, problem)
+            run.problem = problem + (
+                self._way.last_words() if isinstance(self._way, Launcher) else ""
+            )
+            if not run.settled.is_set():
+                self._publish(self.listing, run.problem)
+        finally:
+            run.over, run.client = True, None
+            self._retry_at = trio.current_time() + _RETRY_SECONDS
+            self._unfinished.discard(run)
+            for event in (run.loaded, run.settled, run.fresh, run.ended):
+                event.set()
+
+    async def _connect(self, run: _Run) -> None:
+        sdk = f"{__package__}.sdk.client"
+        await trio.to_thread.run_sync(importlib.import_module, sdk, abandon_on_cancel=True)
+        from corral_daemon.handlers.mcp.sdk.client import connect
+
+        run.loaded_at = trio.current_time()
+        run.loaded.set()
+        with trio.move_on_after(self._startup_seconds) as starting:
+            async with connect(self._way, run.note_change) as client:
+                self._publish(await client.list_tools(), None)
+                starting.deadline = math.inf
+                run.client, self.has_started = client, True
+                run.settled.set()
+                try:
+                    await self._follow_changes(run, client)
+                finally:
+                    run.over = True
+        if starting.cancel_called:
+            problem = f"it did not start in {self._startup_seconds:g} s (startup_timeout_sec)"
+            raise Refusal("mcp_failed", problem)
+
+    async def _follow_changes(self, run: _Run, client: "Client") -> None:
+        while True:
+            await run.stale.wait()
+            run.stale = trio.Event()
+            try:
+                with trio.fail_after(self._startup_seconds):
+                    self._publish(await client.list_tools(), None)
+            except (Refusal, trio.TooSlowError) as error:
+                log.warning("MCP server %r keeps its old tools: %r", self.name, error)
+            if not run.stale.is_set():
+                run.fresh.set()
+            await trio.sleep(_RELIST_PAUSE)
+
+    def _publish(self, listing: Listing | None, problem: str | None) -> None:
+        if listing is not None and problem is None:
+            remember(self._identity, listing)
+        if (listing, problem) != (self.listing, self.problem):
+            self.listing, self.problem = listing, problem
+            self._on_change()
+
+
+async def _wait_briefly(run: _Run) -> None:
+    if not run.settled.is_set():
+        await run.loaded.wait()
+        with trio.move_on_at(run.loaded_at + _BRIEF_SECONDS):
+            await run.settled.wait()

@@ -1,5 +1,7 @@
+import contextlib
 import os
 import signal
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -81,6 +83,21 @@ def test_an_endless_line_ends_the_server(connect, mock):
     session = connect({"m": mock().table()})
     assert "larger than 32 MiB" in call(session, "echo", {"flood": 33})["output"]
     assert seen(session)
+
+
+def test_an_endless_http_body_is_refused(connect):
+    class Flood(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Type: application/json\r\n\r\n")
+            with contextlib.suppress(OSError):
+                for _ in range(100):
+                    self.wfile.write(b" " * 2**20)
+
+    with HTTPServer(("127.0.0.1", 0), Flood) as server:
+        session = connect({"m": {"url": f"http://127.0.0.1:{server.server_port}/"}})
+        waiting = begin(session)
+        server.handle_request()
+        assert "larger than 32 MiB" in session.client.answer(waiting)["output"]
 
 
 def test_servers_that_cannot_start(connect, mock):

@@ -7,8 +7,11 @@ from .version import VERSION
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from . import aio
-    from .blocking import Client, Process, Session, Step, connect
+    from .blocking import Agent, Client, Process, Session, Step, connect
+    from .functions import Content, Tool, ToolCall, tool
     from .results import (
+        AgentInfo,
+        AgentMessage,
         CallResult,
         Chunk,
         Denial,
@@ -16,36 +19,51 @@ if TYPE_CHECKING:
         ExecResult,
         Exit,
         Host,
+        Option,
+        PlanStep,
         ProcessInfo,
+        Question,
         Resumed,
         Sandbox,
         SessionInfo,
         Status,
+        ToolInfo,
         ToolUsage,
     )
 
 __version__ = VERSION
 __all__ = [
+    "Agent",
+    "AgentInfo",
+    "AgentMessage",
     "CallResult",
     "Chunk",
     "Client",
+    "Content",
     "CorralError",
     "Denial",
     "Event",
     "ExecResult",
     "Exit",
     "Host",
+    "Option",
+    "PlanStep",
     "Process",
     "ProcessInfo",
+    "Question",
     "Resumed",
     "Sandbox",
     "Session",
     "SessionInfo",
     "Status",
     "Step",
+    "Tool",
+    "ToolCall",
+    "ToolInfo",
     "ToolUsage",
     "aio",
     "connect",
+    "tool",
 ]
 
 if not TYPE_CHECKING:
@@ -57,9 +75,10 @@ if not TYPE_CHECKING:
 
         if name == "aio":
             return import_module("corral.aio")
-        from . import blocking, results
+        from . import blocking, functions, results
 
-        value = globals()[name] = getattr(blocking if name in blocking.__all__ else results, name)
+        module = next((m for m in (blocking, functions) if name in m.__all__), results)
+        value = globals()[name] = getattr(module, name)
         return value
 
     def __dir__() -> list[str]:

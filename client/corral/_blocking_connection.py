@@ -40,6 +40,8 @@ def complete(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 class BlockingConnection(Connection):
+    is_async = False
+
     def __init__(self, link: Link) -> None:
         super().__init__()
         self._socket = link.socket
@@ -156,7 +158,13 @@ class BlockingConnection(Connection):
     def _shield(self) -> AbstractContextManager[object]:
         return nullcontext()  # A second Ctrl-C gives up on the cleanup.
 
-    def _spawn(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    def cancellable(self) -> AbstractContextManager[Callable[[], object]]:
+        return nullcontext(lambda: None)  # A thread cannot be stopped.
+
+    async def run(self, function: Callable[[], Any]) -> Any:
+        return function()
+
+    def spawn(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
         threading.Thread(
             target=lambda: complete(work()), name="corral-handler", daemon=True
         ).start()

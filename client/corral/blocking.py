@@ -9,13 +9,13 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from ._blocking_connection import BlockingConnection, complete
-from ._core import client, process, session, step
+from ._core import agent, client, process, session, step
 from ._core.connection import Handler, Listener, Params
 from ._core.resource import Resource
 from ._dial import dial
-from .results import CallResult, Resumed
+from .results import AgentMessage, CallResult, Resumed
 
-__all__ = ["Client", "Process", "Session", "Step", "connect"]
+__all__ = ["Agent", "Client", "Process", "Session", "Step", "connect"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -104,6 +104,9 @@ class Session(_Face[session.Session]):
     start = _opening(session.Session.start, Process)
     step = _opening(session.Session.step, Step)
     processes = _blocking(session.Session.processes)
+    explain = _blocking(session.Session.explain)
+    agents = _blocking(session.Session.agents)
+    receive = _blocking(session.Session.receive)
     update = _blocking(session.Session.update)
     close = _blocking(session.Session.close)
 
@@ -123,6 +126,33 @@ class Session(_Face[session.Session]):
     def handle(self, method: str, handler: Callable[[Params], object]) -> None:
         """Answers the daemon's `method` requests for this session, each in its own thread."""
         self._core.handle(method, _as_coroutine(handler))
+
+
+class Agent:
+    """A child agent, as `on_agent` gets it for each turn."""
+
+    def __init__(self, core: agent.Agent) -> None:
+        self._core = core
+        self.session = Session(core.session)
+        self.parent = core.parent
+        self.path = core.path
+        self.model = core.model
+        self.reasoning_effort = core.reasoning_effort
+        self.fork_turns = core.fork_turns
+        self.history = core.history
+
+    @property
+    def task(self) -> str:
+        """The latest that it was given."""
+        return self._core.task
+
+    @property
+    def interrupted(self) -> bool:
+        return self._core.interrupted
+
+    def receive(self) -> list[AgentMessage]:
+        """The messages that have come. Raises `aborted` if the turn was interrupted."""
+        return complete(self._core.receive())
 
 
 class Client(_Face[client.Client]):
@@ -152,4 +182,4 @@ def connect(
     With `private`, the client gets a daemon of its own, which ends with it.
     """
     link = dial(None if socket is None else os.path.abspath(socket), private=private, start=start)
-    return Client(client.Client(BlockingConnection(link), on_event))
+    return Client(client.Client(BlockingConnection(link), on_event, Agent))

@@ -68,16 +68,91 @@ class ExecResult(_Record):
 
 @dataclass
 class CallResult(_Record):
-    """`output` is what the model reads, and `item` the same as a Responses input item."""
+    """`output` is what the model reads, and `item` the same as a Responses input item.
+
+    `context` is what hooks add for the model.
+    """
 
     call_id: str
     status: Literal["completed", "failed", "blocked", "rejected", "aborted"]
-    output: str
+    output: str | Any  # Text, unless a tool answered with content items.
     item: dict[str, Any]
+    context: list[str] | None
     exec: ExecResult | None
     error: dict[str, str] | None  # For a fatal call among those of a `dispatch`.
 
     _converters: ClassVar = {"exec": ExecResult.from_wire}
+
+    @property
+    def content(self) -> list[dict[str, Any]]:
+        """`output` as `input_text` and `input_image` items."""
+        if isinstance(self.output, str):
+            return [{"type": "input_text", "text": self.output}]
+        return list(self.output)
+
+    @property
+    def text(self) -> str:
+        """`output` without its images."""
+        return "\n".join(item["text"] for item in self.content if item["type"] == "input_text")
+
+
+@dataclass
+class ToolInfo(_Record):
+    """Why a tool is, or is not, in a step."""
+
+    name: str
+    namespace: str | None
+    origin: str | None
+    state: str
+    reason: str
+    exposure: str | None
+    description: str | None
+
+
+@dataclass
+class PlanStep(_Record):
+    step: str
+    status: Literal["pending", "in_progress", "completed"]
+
+
+@dataclass
+class Option(_Record):
+    label: str
+    description: str
+
+
+@dataclass
+class Question(_Record):
+    """What the model asks the user. `id` is the key of its answer."""
+
+    id: str
+    header: str
+    question: str
+    options: list[Option]
+
+    _converters: ClassVar = {"options": _each(Option.from_wire)}
+
+
+@dataclass
+class AgentInfo(_Record):
+    agent: str  # Its session.
+    path: str
+    state: Literal["running", "stopping", "completed", "failed", "interrupted"]
+    task: str | None
+
+
+@dataclass
+class AgentMessage(_Record):
+    """From another agent: a task, a message, or how a child's turn ended."""
+
+    sender: str
+    kind: Literal["task", "message", "completed", "failed", "interrupted", "closed"]
+    text: str
+
+    @property
+    def item(self) -> dict[str, Any]:
+        """The same, as an input item for the model."""
+        return {"role": "user", "content": f"From agent {self.sender} ({self.kind}):\n{self.text}"}
 
 
 @dataclass
@@ -154,8 +229,16 @@ class Event(_Record):
     denials: list[Denial] | None
     created: list[str] | None
     error: str | None
+    plan: list[PlanStep] | None
+    explanation: str | None
+    request: int | None
+    agent: str | None
+    path: str | None
+    state: str | None
+    task: str | None
 
     _converters: ClassVar = {
+        "plan": _each(PlanStep.from_wire),
         "result": CallResult.from_wire,
         "command": _each(os.fsdecode),
         "cwd": os.fsdecode,
@@ -178,6 +261,7 @@ class SessionInfo(_Record):
     session: str
     cwd: str
     profile: str
+    parent: str | None
     connected: bool
     processes: int
 

@@ -7,12 +7,21 @@ from .. import _own_process
 from ..results import ProcessInfo, Resumed, Status
 from . import params
 from .connection import Connection, Handler, Listener
+from .duties import Duties, Face, OnAgent, OnInput
 from .resource import Resource, opening
 from .session import Session
+from .toolbox import Tools, table_of
 
 
 class Client(Resource):
-    def __init__(self, connection: Connection, on_event: Listener | None = None) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        on_event: Listener | None = None,
+        face: Face = lambda agent: agent,
+    ) -> None:
+        """`face` makes of an agent what `on_agent` is to get."""
+        self._face = face
         self._connection = connection
         connection.listen(None, on_event)
 
@@ -24,32 +33,54 @@ class Client(Resource):
         *,
         env: params.Environment | None = None,
         umask: int | None = None,
+        tools: Tools = (),
         on_event: Listener | None = None,
+        on_input: OnInput | None = None,
+        on_agent: OnAgent | None = None,
         **settings: Any,
     ) -> Session:
-        """Opens a session on the workspace `cwd`. `env` and `umask` default to this process's."""
+        """Opens a session on the workspace `cwd`. `env` and `umask` default to this process's.
+
+        `tools` run in this process. `on_input` answers the model's questions to the user, and
+        `on_agent` runs one turn of an agent that the model has spawned.
+        """
+        table = table_of(self._connection, tools)
+        duties = Duties(self._connection, table, on_input, on_agent, self._face)
         settings["cwd"] = cwd
         settings["env"] = os.environb if env is None else env
         settings["umask"] = _own_process.umask() if umask is None else umask
         opened = await self._connection.call(
             "session.open",
-            params.settings(settings),
+            duties.declare(params.settings(settings), table or None, opening=True),
             undo=lambda opened: [("session.close", {"session": opened["session"]})],
         )
         self._connection.listen(opened["session"], on_event)
-        return Session(self._connection, opened["session"], bool(settings.get("one_shot")))
+        self._connection.delegate(opened["session"], duties if duties.any else None)
+        return Session(self._connection, opened["session"], duties, bool(settings.get("one_shot")))
 
     @opening
-    async def resume(self, session: str, *, on_event: Listener | None = None) -> Session:
+    async def resume(
+        self,
+        session: str,
+        *,
+        tools: Tools = (),
+        on_event: Listener | None = None,
+        on_input: OnInput | None = None,
+        on_agent: OnAgent | None = None,
+    ) -> Session:
         """Takes over a lingering session. Its `resumed` says what happened meanwhile."""
-        # Its events may come before the answer.
+        table = table_of(self._connection, tools)
+        duties = Duties(self._connection, table, on_input, on_agent, self._face)
+        # Its events and requests may come before the answer.
+        relieved = self._connection.delegate(session, duties if duties.any else None)
         replaced = self._connection.listen(session, on_event)
         try:
             state = await self._connection.call("session.resume", {"session": session})
         except BaseException:
             self._connection.listen(session, replaced)
+            self._connection.delegate(session, relieved)
             raise
-        return Session(self._connection, session, resumed=Resumed.from_wire(state))
+        return Session(self._connection, session, duties, resumed=Resumed.from_wire(state))
 
     async def status(self) -> Status:
         return Status.from_wire(await self._connection.call("daemon.status", {}))

@@ -80,7 +80,7 @@ class Command:
         )
         result = CallResult.from_wire(answer)
         if result.status != "completed" or result.exec is None:
-            raise CorralError(result.status, result.output)
+            raise CorralError(result.status, result.text)
         return result.exec
 
     def _kill_if_running(self, answer: Params) -> list[Message]:

@@ -1,11 +1,12 @@
 """Matches answers to requests, and routes the daemon's events and requests."""
 
 import itertools
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 from .. import _wire
 from ..errors import CorralError
@@ -15,6 +16,30 @@ Params = dict[str, Any]
 Message = tuple[str, Params]
 Listener = Callable[[Event], object]
 Handler = Callable[[Params], Awaitable[object]]
+
+
+class Delegate(Protocol):
+    """Serves one session, ahead of its handlers. It is called by the reader, and must not wait."""
+
+    def handler(
+        self, method: str, request: Params, cancelled: threading.Event
+    ) -> Handler | None: ...
+
+    def notice(self, event: Params) -> None:
+        """Gets the events about agents."""
+
+
+class Asked:
+    """A request of the daemon's that is not answered yet."""
+
+    def __init__(self) -> None:
+        self.cancelled = threading.Event()
+        self.stop: Callable[[], object] | None = None
+
+    def withdraw(self) -> None:
+        self.cancelled.set()
+        if stop := self.stop:
+            stop()
 
 
 class Request:
@@ -40,12 +65,17 @@ class Request:
 class Connection(ABC):
     """Subclasses supply the I/O, and pass each message that arrives to `_route`."""
 
+    is_async: ClassVar[bool]
+
     def __init__(self) -> None:
         self._numbers = itertools.count(1)
         self._pending: dict[int, Request] = {}
         # The session None stands for all of them.
         self._listeners: dict[str | None, Listener] = {}
         self._handlers: dict[str | None, dict[str, Handler]] = {}
+        self._delegates: dict[str, Delegate] = {}
+        self._parents: dict[str, str] = {}
+        self._asked: dict[int, Asked] = {}
         self._failure: CorralError | None = None
 
     @abstractmethod
@@ -64,7 +94,15 @@ class Connection(ABC):
         """Lets a cancelled caller wait for its cleanup."""
 
     @abstractmethod
-    def _spawn(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None: ...
+    def spawn(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None: ...
+
+    @abstractmethod
+    def cancellable(self) -> AbstractContextManager[Callable[[], object]]:
+        """Gives a function that ends the block early, where tasks can be cancelled at all."""
+
+    @abstractmethod
+    async def run(self, function: Callable[[], Any]) -> Any:
+        """Runs a function of the user's, from a spawned task, without holding up the others."""
 
     @abstractmethod
     def _stay_attentive(self) -> None:
@@ -124,7 +162,23 @@ class Connection(ABC):
         self._handlers.setdefault(session, {})[method] = handler
         self._stay_attentive()
 
+    def delegate(self, session: str, delegate: Delegate | None) -> Delegate | None:
+        """Sets or removes a session's delegate, and returns the one that it had."""
+        replaced = self._delegates.get(session)
+        if delegate:
+            self._delegates[session] = delegate
+            self._stay_attentive()
+        else:
+            self._delegates.pop(session, None)
+        return replaced
+
+    def adopt(self, child: str, parent: str) -> None:
+        """The parent's listener and handlers then serve the child too."""
+        self._parents[child] = parent
+
     def forget(self, session: str) -> None:
+        self._delegates.pop(session, None)
+        self._parents.pop(session, None)
         self._listeners.pop(session, None)
         self._handlers.pop(session, None)
 
@@ -152,6 +206,8 @@ class Connection(ABC):
         for number, request in self._pending.copy().items():
             request.finish(None, self._failure)
             self._pending.pop(number, None)
+        for asked in self._asked.copy().values():
+            asked.withdraw()
 
     def _route(self, message: list[Any]) -> None:
         match message:
@@ -161,17 +217,41 @@ class Connection(ABC):
                 if request := self._pending.get(number):
                     request.finish(result, error and _wire.error_from(error))
                     self._pending.pop(number, None)
-            case [_wire.NOTIFICATION, "event", [fields]] if self._listeners:
-                self._announce(Event.from_wire(fields))
+            case [_wire.NOTIFICATION, "event", [fields]]:
+                self._take_event(fields)
             case [_wire.REQUEST, number, method, [params]]:
-                for session in (params.get("session"), None):
-                    if handler := self._handlers.get(session, {}).get(method):
-                        self._spawn(partial(self._answer, number, handler, params))
-                        return
-                self._transmit(_wire.unhandled(number, method))
+                asked = Asked()
+                if handler := self._handler(method, params, asked):
+                    self._asked[number] = asked
+                    self.spawn(partial(self._answer, number, asked, handler, params))
+                else:
+                    self._transmit(_wire.unhandled(number, method))
+
+    def _lineage(self, session: str | None) -> Iterator[str | None]:
+        while session is not None:
+            yield session
+            session = self._parents.get(session)
+        yield None
+
+    def _handler(self, method: str, params: Params, asked: Asked) -> Handler | None:
+        delegate = self._delegates.get(params.get("session", ""))
+        if delegate and (handler := delegate.handler(method, params, asked.cancelled)):
+            return handler
+        for session in self._lineage(params.get("session")):
+            if handler := self._handlers.get(session, {}).get(method):
+                return handler
+        return None
+
+    def _take_event(self, fields: Params) -> None:
+        if fields["type"] == "request.cancel" and (asked := self._asked.get(fields["request"])):
+            asked.withdraw()
+        elif "agent" in fields and (delegate := self._delegates.get(fields["session"])):
+            delegate.notice(fields)
+        if self._listeners:
+            self._announce(Event.from_wire(fields))
 
     def _announce(self, event: Event) -> None:
-        for session in (event.session, None):
+        for session in self._lineage(event.session):
             if listener := self._listeners.get(session):
                 try:
                     listener(event)
@@ -179,15 +259,22 @@ class Connection(ABC):
                     # Raising would fail whichever call happens to be reading.
                     _log_exception("on_event failed")
 
-    async def _answer(self, number: int, handler: Handler, params: Params) -> None:
+    async def _answer(self, number: int, asked: Asked, handler: Handler, params: Params) -> None:
         try:
-            frame = _wire.response(number, await handler(params))
+            with self.cancellable() as asked.stop:
+                if not asked.cancelled.is_set():
+                    self._transmit(await self._response(number, handler, params))
+        finally:
+            self._asked.pop(number, None)
+
+    async def _response(self, number: int, handler: Handler, params: Params) -> bytes:
+        try:
+            return _wire.response(number, await handler(params))
         except CorralError as error:
-            frame = _wire.refusal(number, error)
+            return _wire.refusal(number, error)
         except Exception as error:
             _log_exception("a request handler failed")
-            frame = _wire.refusal(number, CorralError("handler_failed", repr(error)))
-        self._transmit(frame)
+            return _wire.refusal(number, CorralError("handler_failed", repr(error)))
 
 
 def _log_exception(message: str) -> None:

@@ -5,13 +5,23 @@ from typing import Any
 
 from .._wire import os_text
 from ..errors import CorralError
-from ..results import CallResult, ExecResult, ProcessInfo, Resumed
+from ..results import (
+    AgentInfo,
+    AgentMessage,
+    CallResult,
+    ExecResult,
+    ProcessInfo,
+    Resumed,
+    ToolInfo,
+)
 from . import params
 from .command import Command
-from .connection import Connection, Handler
+from .connection import Connection, Handler, Message, Params
+from .duties import Duties
 from .process import Process
 from .resource import Resource, opening
 from .step import Step
+from .toolbox import Tools, table_of
 
 
 class Session(Resource):
@@ -21,10 +31,13 @@ class Session(Resource):
         self,
         connection: Connection,
         id: str,
+        duties: Duties,
         one_shot: bool | None = None,
         resumed: Resumed | None = None,
     ) -> None:
         self._connection = connection
+        self._duties = duties
+        self._unread: list[Params] = []
         self._one_shot = one_shot
         self._commands: dict[str, Command] = {}
         self.id = id
@@ -83,7 +96,13 @@ class Session(Resource):
             stream=stream,
         )
         stop = [params.cancellation(self.id, call_id)]
-        return CallResult.from_wire(await self._connection.call("tool.call", fields, stop=stop))
+        with self._duties.toolbox.calling(step, [call_id]):
+            return CallResult.from_wire(await self._connection.call("tool.call", fields, stop=stop))
+
+    async def explain(self, name: str | None = None) -> list[ToolInfo]:
+        """Why each tool is in the next step or is not, or only those with this name."""
+        found = await self._connection.call("tool.explain", {"session": self.id, "name": name})
+        return [ToolInfo.from_wire(tool) for tool in found["tools"]]
 
     async def cancel(self, call_id: str) -> None:
         """Cancels a call, and returns after its teardown."""
@@ -106,6 +125,7 @@ class Session(Resource):
         timeout: float | None = None,
         stream: bool = False,
         call_id: str | None = None,
+        environment_id: str | None = None,
     ) -> Process:
         """Starts a program, with no shell. `env` adds to the session's variables."""
         if isinstance(argv, str | bytes):
@@ -124,6 +144,7 @@ class Session(Resource):
                 rows=rows,
                 cols=cols,
                 timeout=timeout,
+                environment_id=environment_id,
                 stream=stream,
             ),
             stop=[params.cancellation(self.id, call_id)],
@@ -143,13 +164,40 @@ class Session(Resource):
     async def step(self, /, **options: Any) -> Step:
         """Freezes the tools and settings for one model request."""
         opened = await self._connection.call("step.open", {**options, "session": self.id})
-        return Step(self._connection, self.id, opened["step"], opened["tools"])
+        return Step(
+            self._connection, self.id, opened["step"], opened["tools"], self._duties.toolbox
+        )
 
-    async def update(self, /, **settings: Any) -> None:
-        """Changes settings, from the next step on."""
-        fields = {**params.settings(settings), "session": self.id}
-        await self._connection.call("session.update", fields)
+    async def update(self, /, *, tools: Tools | None = None, **settings: Any) -> None:
+        """Changes settings, from the next step on. `tools` replaces all the dynamic tools."""
+        table = None if tools is None else table_of(self._connection, tools)
+        fields = {**self._duties.declare(params.settings(settings), table), "session": self.id}
+        if table:
+            self._connection.delegate(self.id, self._duties)
+
+        def keep(answer: object) -> list[Message]:
+            if "dynamic_tools" in fields:
+                self._duties.toolbox.current = table or {}
+            return []
+
+        keep(await self._connection.call("session.update", fields, undo=keep))
         self._one_shot = fields.get("one_shot", self._one_shot)
+
+    async def agents(self) -> list[AgentInfo]:
+        """All the agents that descend from this session's root, and the root itself."""
+        listed = await self._connection.call("agent.list", {"session": self.id})
+        return [AgentInfo.from_wire(agent) for agent in listed["agents"]]
+
+    async def receive(self) -> list[AgentMessage]:
+        """Takes the messages that other agents have sent this one. Does not wait for any."""
+
+        def keep(answer: Params) -> list[Message]:
+            self._unread += answer["messages"]  # For the next caller, if this one is cancelled.
+            return []
+
+        keep(await self._connection.call("agent.receive", {"session": self.id}, undo=keep))
+        unread, self._unread = self._unread, []
+        return [AgentMessage.from_wire(message) for message in unread]
 
     def handle(self, method: str, handler: Handler) -> None:
         """Answers the daemon's `method` requests for this session, each in its own task."""

@@ -7,13 +7,18 @@ from ..results import CallResult
 from . import params
 from .connection import Connection
 from .resource import Resource
+from .toolbox import Toolbox
 
 
 class Step(Resource):
     """`tools` is the menu for the model. `results` has the details of the latest `dispatch`."""
 
     # Items are `Any` so that the model SDKs, which each have their own types, accept them.
-    def __init__(self, connection: Connection, session: str, id: int, tools: list[Any]) -> None:
+    def __init__(
+        self, connection: Connection, session: str, id: int, tools: list[Any], toolbox: Toolbox
+    ) -> None:
+        toolbox.freeze(id)
+        self._toolbox = toolbox
         self._connection = connection
         self._session = session
         self.id = id
@@ -23,16 +28,15 @@ class Step(Resource):
     async def dispatch(self, items: Iterable[Any], *, stream: bool = False) -> list[Any]:
         """Runs the calls among a response's items (dicts or pydantic models).
 
-        Returns their output items, in call order.
+        Returns their output items, in call order, and then any context that hooks added.
         """
         plain = [_plain(item) for item in items]
         call_ids = [item["call_id"] for item in plain if "call_id" in item]
-        answer = await self._connection.call(
-            "step.dispatch",
-            {"session": self._session, "step": self.id, "items": plain, "stream": stream},
-            # Last first, or ending one call would let the next through the gate.
-            stop=[params.cancellation(self._session, call_id) for call_id in reversed(call_ids)],
-        )
+        fields = {"session": self._session, "step": self.id, "items": plain, "stream": stream}
+        # Last first, or ending one call would let the next through the gate.
+        stop = [params.cancellation(self._session, call_id) for call_id in reversed(call_ids)]
+        with self._toolbox.calling(self.id, call_ids):
+            answer = await self._connection.call("step.dispatch", fields, stop=stop)
         self.results = [CallResult.from_wire(result) for result in answer["results"]]
         return list(answer["items"])
 

@@ -3,6 +3,7 @@
 import os
 from functools import partial
 
+from .._core.agent import Agent
 from .._core.client import Client
 from .._core.connection import Listener
 from .._core.process import Process
@@ -13,7 +14,7 @@ from .._dial import dial
 from ._connection import AsyncConnection
 from ._runtime import current_runtime
 
-__all__ = ["Client", "Process", "Session", "Step", "connect"]
+__all__ = ["Agent", "Client", "Process", "Session", "Step", "connect"]
 
 
 @opening

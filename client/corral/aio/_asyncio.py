@@ -1,8 +1,8 @@
 """The runtime under asyncio."""
 
 import asyncio
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from ._runtime import Flag, T, Work
 
@@ -29,6 +29,22 @@ class AsyncioRuntime:
 
     def shield(self) -> AbstractContextManager[object]:
         return nullcontext()  # A cancellation strikes once, and a second gives up on the cleanup.
+
+    @contextmanager
+    def cancellable(self) -> Iterator[Callable[[], object]]:
+        task = asyncio.current_task()
+        assert task
+        cancelled = False
+
+        def cancel() -> None:
+            nonlocal cancelled
+            cancelled = cancelled or task.cancel()
+
+        try:
+            yield cancel
+        except asyncio.CancelledError:
+            if not cancelled or task.uncancel():  # Someone else has cancelled the whole task.
+                raise
 
     def spawn(self, work: Work) -> None:
         task = self._loop.create_task(work())

@@ -3,9 +3,12 @@
 Only the connection's own tasks wait on the socket, so no cancelled caller leaves half a frame.
 """
 
+import inspect
 import socket
 from collections import deque
+from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
+from typing import Any
 
 from .. import _wire
 from .._core.connection import Connection, Request
@@ -15,6 +18,8 @@ from ._runtime import Runtime, Work
 
 
 class AsyncConnection(Connection):
+    is_async = True
+
     def __init__(self, link: Link, runtime: Runtime) -> None:
         super().__init__()
         self._socket = link.socket
@@ -85,7 +90,16 @@ class AsyncConnection(Connection):
     def _shield(self) -> AbstractContextManager[object]:
         return self._runtime.shield()
 
-    def _spawn(self, work: Work) -> None:
+    def cancellable(self) -> AbstractContextManager[Callable[[], object]]:
+        return self._runtime.cancellable()
+
+    async def run(self, function: Callable[[], Any]) -> Any:
+        if inspect.iscoroutinefunction(function):
+            return await function()
+        result = await self._runtime.in_thread(function)
+        return await result if inspect.isawaitable(result) else result
+
+    def spawn(self, work: Work) -> None:
         self._runtime.spawn(work)
 
     def _stay_attentive(self) -> None:

@@ -24,6 +24,9 @@ class Runtime(Protocol):
     def shield(self) -> AbstractContextManager[object]:
         """Lets a cancelled task await again."""
 
+    def cancellable(self) -> AbstractContextManager[Callable[[], object]]:
+        """Gives a function that cancels the block, and only that."""
+
     def spawn(self, work: Work) -> None:
         """Starts a task that belongs to the connection, whichever task opened it."""
 

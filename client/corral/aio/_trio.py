@@ -1,8 +1,8 @@
 """The runtime under trio."""
 
 import contextvars
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import trio
 
@@ -34,6 +34,11 @@ class TrioRuntime:
 
     def shield(self) -> AbstractContextManager[object]:
         return trio.move_on_after(CLEANUP_SECONDS, shield=True)
+
+    @contextmanager
+    def cancellable(self) -> Iterator[Callable[[], object]]:
+        with trio.CancelScope() as scope:
+            yield scope.cancel
 
     def spawn(self, work: Work) -> None:
         # A nursery would wrap the user's own exceptions in groups, and rule out `await connect()`.

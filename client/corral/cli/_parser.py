@@ -5,9 +5,9 @@ import sys
 from typing import NoReturn
 
 from ..version import VERSION
-from . import daemon, processes, run
+from . import daemon, processes, run, tools
 
-FAMILIES = [run, daemon, processes]
+FAMILIES = [run, daemon, processes, tools]
 
 
 class Parser(argparse.ArgumentParser):

@@ -93,6 +93,10 @@ def status(options: Namespace) -> int:
     return 0
 
 
+def _timing(seconds: float) -> str:
+    return f"{seconds * 1000:.1f}ms" if seconds < 1 else duration(seconds)
+
+
 def _print_status(report: dict[str, Any]) -> None:
     host = report["host"]
     other = "" if report["version"] == VERSION else f" (this client is {VERSION})"
@@ -111,11 +115,12 @@ def _print_status(report: dict[str, Any]) -> None:
     if report["sessions"]:
         print()
         print_table(
-            ["SESSION", "STATE", "PROFILE", "PROCESSES", "WORKSPACE"],
+            ["SESSION", "STATE", "PARENT", "PROFILE", "PROCESSES", "WORKSPACE"],
             (
                 [
                     session["session"],
                     "connected" if session["connected"] else "lingering",
+                    session.get("parent"),
                     session["profile"],
                     session["processes"],
                     session["cwd"],
@@ -126,14 +131,15 @@ def _print_status(report: dict[str, Any]) -> None:
     if report["tools"]:
         print()
         print_table(
-            ["TOOL", "CALLS", "TIME", "OUTCOMES"],
+            ["TOOL", "CALLS", "TIME", "MEAN", "OUTCOMES"],
             (
                 [
                     name,
                     use["calls"],
-                    duration(use["seconds"]),
+                    _timing(use["seconds"]),
+                    _timing(use["seconds"] / use["calls"]),
                     ", ".join(f"{count} {outcome}" for outcome, count in use["outcomes"].items()),
                 ]
-                for name, use in report["tools"].items()
+                for name, use in sorted(report["tools"].items())
             ),
         )

@@ -263,7 +263,10 @@ class Connection(ABC):
         try:
             with self.cancellable() as asked.stop:
                 if not asked.cancelled.is_set():
-                    self._transmit(await self._response(number, handler, params))
+                    frame = await self._response(number, handler, params)
+                    # What a thread returns on being told to stop is not the call's result.
+                    if not asked.cancelled.is_set():
+                        self._transmit(frame)
         finally:
             self._asked.pop(number, None)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import trio
 
 from corral_daemon.base.poller import Poller
+from corral_daemon.handlers.extensions.loading import Extensions
 from corral_daemon.process.spill import Scratch
 from corral_daemon.sandbox.host import Host
 from corral_daemon.tools.stats import Stats
@@ -19,4 +20,5 @@ class Shared:
     own_paths: tuple[str, ...]
     umask: int
     stats: Stats = field(default_factory=Stats)
+    extensions: Extensions = field(default_factory=Extensions)
     process_owners: dict[int, str] = field(default_factory=dict)

@@ -1,0 +1,1 @@
+"""Tools and listeners from the Python packages that config.toml enables."""

@@ -7,8 +7,11 @@ from typing import Any
 import trio
 
 from corral_daemon.base.errors import Refusal
+from corral_daemon.handlers.collaboration.agent import Agent
+from corral_daemon.handlers.collaboration.tools import CollaborationTools, Spawner
 from corral_daemon.handlers.conversation import ConversationTools
 from corral_daemon.handlers.dynamic import DynamicTools
+from corral_daemon.handlers.extensions.tools import ExtensionTools
 from corral_daemon.handlers.mcp.resources import ResourceTools
 from corral_daemon.handlers.mcp.servers import Servers
 from corral_daemon.handlers.mcp.tools import McpTools
@@ -25,6 +28,7 @@ from corral_daemon.server.connection import Connection
 from corral_daemon.server.link import Link
 from corral_daemon.server.shared import Shared
 from corral_daemon.tools import search
+from corral_daemon.tools.context import Context
 from corral_daemon.tools.dispatch import Dispatcher
 from corral_daemon.tools.hooks.runner import Hooks
 from corral_daemon.tools.hosted import hosted_tools
@@ -36,7 +40,7 @@ from corral_daemon.tools.steps import Steps
 
 
 class Session:
-    def __init__(self, shared: Shared, connection: Connection) -> None:
+    def __init__(self, shared: Shared, connection: Connection, spawn: Spawner) -> None:
         self.id = secrets.token_hex(8)
         self.link = Link(self.id, connection)
         self.closed = trio.Event()
@@ -55,8 +59,11 @@ class Session:
             lambda: Sandbox(shared.host, shared.poller, None), around, self._tools_changed
         )
         self._collides = False
+        self.agent = Agent(self.id, self.link)
+        self._collaboration = CollaborationTools(self.agent, spawn)
+        self._extensions = ExtensionTools(self.id, shared.extensions, shared.nursery)
 
-        lifecycle = Lifecycle(self.link, [shared.stats])
+        lifecycle = Lifecycle(self.link, [shared.stats, self.agent, self._extensions])
         self.dispatcher = Dispatcher(lifecycle, Hooks(self.id, self._errands), self._replan)
         running = self.dispatcher.running.values()
         self.steps = Steps(self._sources(), lambda: (invocation.turn for invocation in running))
@@ -68,7 +75,9 @@ class Session:
             ResourceTools(self._mcp, self._spills.open).tools,
             ConversationTools(self.link).tools,
             ViewImage(self.orchestrator).tools,
+            self._collaboration.tools,
             McpTools(self._mcp, self._spills.open).tools,
+            self._extensions.tools,
             DynamicTools(self.link).tools,
             hosted_tools,
         ]
@@ -77,12 +86,17 @@ class Session:
         """If this fails, the settings stay as they were."""
         async with self._configuring:
             given = self._given | changes
-            context = await make_context(given, self.id, self._shared)
-            for environment in context.environments.values():
-                # Warms the cell, and refuses now what the host cannot enforce.
-                (await self._sandbox.keeper(environment.profile)).release()
-            self.steps.configure(context)
+            await self.adopt(await make_context(given, self.id, self._shared))
             self._given = given
+
+    async def adopt(self, context: Context) -> None:
+        """A child is given its context ready made."""
+        for environment in context.environments.values():
+            # Warms the cell, and refuses now what the host cannot enforce.
+            (await self._sandbox.keeper(environment.profile)).release()
+        await self._extensions.prepare(context)
+        self.steps.configure(context)
+        self._extensions.watch(context, self._tools_changed)
 
     async def prepare_step(self) -> None:
         """Give the sources that start on demand their chance, before a menu is made."""

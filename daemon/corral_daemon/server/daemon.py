@@ -14,6 +14,7 @@ from corral.version import PROTOCOL, VERSION
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.server import wire
+from corral_daemon.server.agent_methods import AgentMethods
 from corral_daemon.server.connection import Connection, Method
 from corral_daemon.server.listener import Listener, is_own_user
 from corral_daemon.server.outbox import Flusher, Outbox
@@ -51,6 +52,7 @@ class Daemon:
             "daemon.stop": Method(Stop, self._stop, urgent=True),
             **SessionMethods(self._sessions).table(),
             **ToolMethods(self._sessions).table(),
+            **AgentMethods(self._sessions).table(),
             **ProcessMethods(self._sessions).table(),
         }
 
@@ -70,7 +72,9 @@ class Daemon:
             await self._sessions.aclose()
             with trio.move_on_after(_LAST_WORDS_SECONDS):
                 await trio.lowlevel.checkpoint()
-                while any(connection.outbox.backlog for connection in self._connections):
+                while self._shared.extensions.busy or any(
+                    c.outbox.backlog for c in self._connections
+                ):
                     await trio.sleep(0.01)
 
     def _note_activity(self) -> None:
@@ -140,6 +144,7 @@ class Daemon:
                     "profile": ", ".join(
                         e.profile.name for e in session.steps.context.environments.values()
                     ),
+                    "parent": session.agent.parent and session.agent.parent.id,
                     "connected": session.link.connection is not None,
                     "processes": sum(not p.gone.is_set() for p in session.processes),
                 }

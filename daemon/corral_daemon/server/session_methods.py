@@ -28,7 +28,7 @@ class SessionMethods:
     async def _update(self, connection: Connection, params: Json) -> Json:
         if not isinstance(id := params.pop("session", None), str):
             raise Refusal("invalid_params", "session.update: `session` must be a string")
-        await self._sessions.held_by(connection, id).configure(params)
+        await self._sessions.children.update(self._sessions.held_by(connection, id), params)
         return {}
 
     async def _resume(self, connection: Connection, params: InSession) -> Json:

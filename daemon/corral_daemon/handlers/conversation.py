@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.peer import Peer
+from corral_daemon.base.portable import portable
 from corral_daemon.tools.arguments import schema_parser
 from corral_daemon.tools.context import Context
 from corral_daemon.tools.invocation import Invocation
@@ -77,4 +78,8 @@ class ConversationTools:
             answer = await self._peer.request(invocation.call.call_id, "input.request", questions)
         if not (isinstance(answer, dict) and isinstance(answer.get("answers"), dict)):
             raise Refusal("invalid_params", "the client's answer has no `answers` map")
-        return Outcome(json.dumps({"answers": answer["answers"]}, ensure_ascii=False, default=str))
+        try:
+            answers = portable(answer["answers"])
+        except ValueError as error:
+            raise Refusal("invalid_params", f"the client's answers are not JSON: {error}") from None
+        return Outcome(json.dumps({"answers": answers}, ensure_ascii=False))

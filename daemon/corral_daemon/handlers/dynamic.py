@@ -35,7 +35,7 @@ class DynamicTools:
                 declared = msgspec.convert(given, _Declared)
             except msgspec.ValidationError as error:
                 name = given.get("name") if isinstance(given, dict) else None
-                yield unusable(Key(None, str(name)), origin, error)
+                yield unusable(Key(None, name if isinstance(name, str) else ""), origin, error)
                 continue
             yield outside_tool(
                 key_of(declared.namespace, declared.name),
@@ -59,5 +59,7 @@ class DynamicTools:
         answer = await self._peer.request(call.call_id, "tool.invoke", params)
         if not isinstance(answer, dict) or "output" not in answer:
             raise Refusal("invalid_params", "the client's answer has no `output`")
-        status = Status.COMPLETED if answer.get("success", True) else Status.FAILED
+        if not isinstance(success := answer.get("success", True), bool):
+            raise Refusal("invalid_params", "the client's `success` is not true or false")
+        status = Status.COMPLETED if success else Status.FAILED
         return Outcome(checked_output(answer["output"]), status)

@@ -1,5 +1,6 @@
 """A session's tie to its client, which outlasts any one connection."""
 
+import reprlib
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ import trio
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
+from corral_daemon.base.portable import portable
 from corral_daemon.server import wire
 from corral_daemon.server.connection import Connection
 
@@ -24,7 +26,11 @@ class Link:
         self._changed.unpark_all()
 
     async def request(self, call_id: str, method: str, params: dict[str, Any]) -> Any:
-        params = {"session": self._session_id, "call_id": call_id, **params}
+        try:
+            params = {"session": self._session_id, "call_id": call_id, **params}
+            params = portable(params, binary=True)
+        except ValueError as problem:
+            raise Refusal("invalid_params", f"cannot send {method}: {problem}") from None
         answers: list[tuple[Any, Any]] = []
         asked: tuple[Connection, int] | None = None
 
@@ -37,15 +43,15 @@ class Link:
                 if self.connection and not (asked and asked[0] is self.connection):
                     asked = self.connection, self.connection.ask(method, params, on_answer)
                 await self._changed.park()
-        except OverflowError:
-            raise Refusal("invalid_params", "a number is too large to send to the client") from None
         finally:
-            if asked and not answers:
+            # An id means something only on the connection that it was sent on.
+            if asked and not answers and asked[0] is self.connection:
                 asked[0].withdraw(asked[1])
                 self.emit(call_id, "request.cancel", {"request": asked[1]})
         error, result = answers[0]
         if error is not None:
-            reason = error.get("message", error) if isinstance(error, dict) else error
+            reason = error.get("message") if isinstance(error, dict) else error
+            reason = reason if isinstance(reason, str) else reprlib.repr(error)
             raise Refusal("client_error", f"the client answered {method} with an error: {reason}")
         return result
 

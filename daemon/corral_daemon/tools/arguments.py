@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 import msgspec
 
 from corral_daemon.base.ostext import convert
+from corral_daemon.base.portable import portable
 
 T = TypeVar("T")
 
-_MAX_DETAIL = 1000
 _POSITION = re.compile(r"(?:JSON is malformed: )?(.*?)(?: \(byte (\d+)\))?", re.DOTALL)
 
 
@@ -52,22 +52,17 @@ def parser(kind: type[T]) -> Callable[[Any], T]:
 
 def schema_parser(schema: Any) -> Callable[[Any], Any]:
     """For tools from outside. Raises ValueError itself if the schema is no good."""
-    import jsonschema_rs
+    from corral_daemon.tools.schemas import Schema  # Slow to import.
 
     if not isinstance(schema, dict) or schema.get("type", "object") != "object":
         raise ValueError("its parameters must be the JSON schema of an object")
     try:
-        # Otherwise a `$ref` would make the daemon fetch any URL, or read any file.
-        validator = jsonschema_rs.validator_for(schema, offline=True)
-    except (ValueError, jsonschema_rs.ReferencingError) as error:
+        compiled = Schema(portable(schema, rounding=True))
+    except ValueError as error:
         raise ValueError(f"its schema is invalid: {str(error).splitlines()[0]}") from None
 
     def parse(arguments: Any) -> Any:
-        try:
-            validator.validate(arguments)
-        except jsonschema_rs.ValidationError as error:
-            path = "".join(f".{part}" for part in error.instance_path)
-            raise ValueError(f"{error.message[:_MAX_DETAIL]} - at `${path}`") from None
+        compiled.check(portable(arguments))
         return arguments
 
     return parse

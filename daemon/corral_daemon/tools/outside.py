@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from corral_daemon.base.errors import Refusal
+from corral_daemon.base.portable import portable
 from corral_daemon.tools.arguments import schema_parser
 from corral_daemon.tools.invocation import Invocation
 from corral_daemon.tools.spec import Json, Key, Outcome, Skipped, Tool
@@ -31,7 +32,7 @@ def outside_tool(
     except ValueError as error:
         return unusable(key, origin, error)
     # Providers refuse a schema that lacks these, which mean nothing more.
-    parameters = {"type": "object", "properties": {}, **schema}
+    parameters = {"type": "object", "properties": {}, **portable(schema, rounding=True)}
     return Tool(
         key=key,
         origin=origin,
@@ -49,8 +50,13 @@ def unusable(key: Key, origin: str, problem: object) -> Skipped:
 
 
 def checked_output(output: Any) -> str | list[Json]:
-    if isinstance(output, str) or (isinstance(output, list) and all(map(_is_content, output))):
+    if isinstance(output, str):
         return output
+    if isinstance(output, list) and all(map(_is_content, output)):
+        try:
+            return list(portable(output))
+        except ValueError as error:
+            raise Refusal("invalid_params", f"its output cannot be passed on: {error}") from None
     message = "its output is neither text nor a list of input_text and input_image items"
     raise Refusal("invalid_params", message)
 

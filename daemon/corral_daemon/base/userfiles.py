@@ -1,6 +1,7 @@
 """Reading the files that users write."""
 
 import os
+import stat
 import tomllib
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -18,10 +19,16 @@ def invalid(path: str, problem: object) -> Refusal:
     return Refusal("invalid_config", f"{path}: {problem}")
 
 
+def _open_at_once(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK)
+
+
 def read_text(path: str) -> str | None:
     """None only if there is no such file: one that cannot be read must not count as empty."""
     try:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), encoding="utf-8-sig") as file:
+        with open(path, encoding="utf-8-sig", opener=_open_at_once) as file:
+            if stat.S_ISFIFO(os.fstat(file.fileno()).st_mode):
+                raise invalid(path, "it is a pipe, not a file")
             text = file.read(limits.CONFIG_BYTES + 1)
     except FileNotFoundError:
         if os.path.islink(path):
@@ -46,7 +53,7 @@ def check(path: str, value: Any, kind: type[T]) -> T:
 def parse_toml(path: str, text: str, kind: type[T]) -> T:
     try:
         return check(path, tomllib.loads(text), kind)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise invalid(path, error) from None
 
 

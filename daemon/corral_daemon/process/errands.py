@@ -13,6 +13,8 @@ from corral_daemon.process.process import Process
 from corral_daemon.process.table import ProcessTable
 from corral_native.output import Output
 
+_AT_ONCE = limits.PROCESSES // 2
+
 
 class Finished(NamedTuple):
     exit_code: int | None
@@ -24,17 +26,27 @@ class Finished(NamedTuple):
 class Errands:
     def __init__(self, processes: ProcessTable) -> None:
         self._processes = processes
-        self._room = trio.CapacityLimiter(limits.PROCESSES // 2)
+        self._room = trio.CapacityLimiter(_AT_ONCE)
 
     async def run(
-        self, environment: Environment, argv: list[str], stdin: bytes, timeout: float
+        self,
+        environment: Environment,
+        argv: list[str],
+        stdin: bytes,
+        timeout: float,
+        call_id: str = "",
     ) -> Finished:
-        """If this is cancelled, it first ends the command's whole tree."""
+        """If this is cancelled, it first ends the command's whole tree.
+
+        What the command leaves in the background lives on, until its room is needed.
+        """
         profile = environment.profile
         variables = environment.packed(profile, plain=False)
-        command = Command("", argv, environment.cwd, profile, variables, environment.umask)
+        command = Command(call_id, argv, environment.cwd, profile, variables, environment.umask)
         command.stdin, command.timeout, command.silent = True, timeout, True
         async with self._room:
+            left = [process for process in self._processes if process.state == "background"]
+            await self._kill(left[: 1 - _AT_ONCE])
             process = await self._processes.start(command)
             try:
                 async with trio.open_nursery() as nursery:
@@ -47,6 +59,15 @@ class Errands:
                 if process.gone.is_set():
                     self._processes.forget(process)
         return Finished(process.exit_code, process.timed_out, *map(_whole, process.outputs))
+
+    async def end(self, call_id: str) -> None:
+        """End all that the errands of this call have left behind."""
+        await self._kill([p for p in self._processes if p.command.call_id == call_id])
+
+    async def _kill(self, processes: list[Process]) -> None:
+        for process in processes:
+            await process.kill()
+            self._processes.forget(process)
 
     async def aclose(self) -> None:
         await self._processes.aclose()

@@ -11,7 +11,7 @@ from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.tools import arguments, router
 from corral_daemon.tools.gate import Gate
-from corral_daemon.tools.hooks.runner import Hooks
+from corral_daemon.tools.hooks.runner import Hooks, withheld
 from corral_daemon.tools.invocation import Invocation
 from corral_daemon.tools.lifecycle import Lifecycle
 from corral_daemon.tools.spec import Call, Json, Kind, Outcome, Status, Tool
@@ -112,10 +112,11 @@ class Dispatcher:
             return Outcome(f"{call.key.name} failed: {refusal.message}", status)
 
     async def _run_tool(self, invocation: Invocation, tool: Tool, order: Gate | None) -> Outcome:
-        if tool.ready:
-            await tool.ready()
+        # Its place in its own response comes first, or later calls would overtake it as it waits.
         if order:
             await invocation.enter_gate(order, exclusive=not tool.parallel)
+        if tool.ready:
+            await tool.ready()
         await invocation.enter_gate(self._gate, exclusive=not tool.parallel)
         if not invocation.step.context.hooks:
             return await tool.run(invocation)
@@ -124,10 +125,12 @@ class Dispatcher:
         return await self._hooks.after(invocation, tool, await tool.run(invocation))
 
     async def _abort(self, invocation: Invocation) -> Outcome:
-        if invocation.tool and invocation.tool.teardown:
+        if invocation.unchecked:  # It is too late to abort, and there is nothing to tear down.
+            return withheld(invocation.unchecked, "its PostToolUse hooks were cancelled")
+        if (tool := invocation.tool) and tool.teardown:
             with trio.CancelScope(shield=True):
-                if outcome := await invocation.tool.teardown(invocation):
-                    return outcome
+                if outcome := await tool.teardown(invocation):
+                    return self._hooks.aborted(invocation, tool, outcome)
         seconds = time.monotonic() - invocation.began
         return Outcome(f"aborted by user after {seconds:.1f}s", Status.ABORTED)
 

@@ -6,15 +6,20 @@ import trio
 
 
 class Gate:
-    """First come, first served, so a waiting exclusive call holds back later shared ones."""
+    """First come, first served, so a waiting exclusive call holds back later shared ones.
+
+    trio runs tasks that wake together in any order, which would swap two writes to one stdin.
+    So one call is woken at a time, and it wakes the next.
+    """
 
     def __init__(self) -> None:
         self._holders = 0
         self._exclusive = False
+        self._waking = False
         self._queue: OrderedDict[trio.lowlevel.Task, bool] = OrderedDict()
 
     def try_enter(self, exclusive: bool) -> bool:
-        return not self._queue and self._admit(exclusive)
+        return not self._queue and not self._waking and self._admit(exclusive)
 
     async def enter(self, exclusive: bool) -> None:
         """If this is cancelled, the gate is not held."""
@@ -29,6 +34,8 @@ class Gate:
             return trio.lowlevel.Abort.SUCCEEDED
 
         await trio.lowlevel.wait_task_rescheduled(abort)
+        self._waking = False
+        self._wake()
 
     def leave(self) -> None:
         self._holders -= 1
@@ -42,5 +49,6 @@ class Gate:
         return True
 
     def _wake(self) -> None:
-        while self._queue and self._admit(next(iter(self._queue.values()))):
+        if self._queue and not self._waking and self._admit(next(iter(self._queue.values()))):
+            self._waking = True
             trio.lowlevel.reschedule(self._queue.popitem(last=False)[0])

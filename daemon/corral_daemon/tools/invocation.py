@@ -10,7 +10,7 @@ import trio
 from corral_daemon.process.process import Process
 from corral_daemon.tools.gate import Gate
 from corral_daemon.tools.plan import Step
-from corral_daemon.tools.spec import Call, Source, Tool
+from corral_daemon.tools.spec import Call, Outcome, Source, Tool
 
 
 class Invocation:
@@ -26,6 +26,7 @@ class Invocation:
         self.input: Any = None  # The decoded payload, after any rewrite.
         self.arguments: Any = None  # The same, as the tool parsed it.
         self.process: Process | None = None  # What a teardown must end.
+        self.unchecked: Outcome | None = None  # What it did, while PostToolUse hooks look at that.
         self.notes: list[str] = []  # Context that hooks add for the model.
         self.began = time.monotonic()
         self.scope = trio.CancelScope()

@@ -1,15 +1,21 @@
 """A step: the frozen tools and settings behind one model request."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from corral_daemon.tools import menu, search
 from corral_daemon.tools.context import Context
 from corral_daemon.tools.registry import Registry
-from corral_daemon.tools.spec import Call, Json, Kind, Skipped, Source, Tool
+from corral_daemon.tools.spec import Call, Exposure, Json, Kind, Skipped, Source, Tool
 
 ToolSource = Callable[[Context], Iterable[Tool | Skipped]]
+
+# For a model that cannot search, which would otherwise have no way to these tools.
+_LISTED = {
+    Exposure.DEFERRED: Exposure.DIRECT,
+    Exposure.DEFERRED_MODEL_ONLY: Exposure.DIRECT_MODEL_ONLY,
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,8 +37,11 @@ class Step:
 
 def plan(context: Context, sources: Iterable[ToolSource]) -> Step:
     registry = Registry(context.settings)
+    searches = context.settings.provider.tool_search
     for source in sources:
         for tool in source(context):
+            if not searches and isinstance(tool, Tool) and tool.exposure in _LISTED:
+                tool = replace(tool, exposure=_LISTED[tool.exposure])
             registry.add(tool)
     _finalize(registry)
     return Step(context, registry)

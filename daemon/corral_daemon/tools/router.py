@@ -39,7 +39,7 @@ def calls_in(items: list[Json]) -> list[Call]:
             raise Refusal("invalid_params", f"items[{index}]: name and namespace must be strings")
         check_call_id(item.get("call_id"))
         extra = {key: value for key, value in item.items() if key not in _KNOWN_FIELDS}
-        payload = item.get(field) or ""
+        payload = "" if item.get(field) is None else item[field]
         calls.append(Call(item["call_id"], key_of(namespace, name), kind, payload, extra))
     return calls
 

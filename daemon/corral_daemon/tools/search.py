@@ -26,6 +26,8 @@ _STOP_WORDS = frozenset(
 _MAX_TERMS = 64
 _MAX_QUERY = 4096
 _NAMED_SOURCES = 40
+# Every tool of a namespace repeats its description, which must not drown their own.
+_MAX_NAMESPACE_TEXT = 200
 
 
 class _Arguments(msgspec.Struct):
@@ -83,7 +85,8 @@ class _Index:
 def _texts(tool: Tool) -> tuple[str, str]:
     properties = tool.parameters.get("properties")
     parameters = properties if isinstance(properties, dict) else ()
-    about = " ".join([tool.key.namespace or "", tool.description, *parameters])
+    namespace = tool.key.namespace or "", tool.namespace_description[:_MAX_NAMESPACE_TEXT]
+    about = " ".join([*namespace, tool.description, *parameters])
     return " ".join(_words(tool.key.name)), " ".join(_words(about))
 
 

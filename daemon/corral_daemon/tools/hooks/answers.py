@@ -1,5 +1,6 @@
 """What a hook's exit code and output mean. An answer that cannot be read blocks the call."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -9,6 +10,10 @@ from corral_daemon.base.settings import Table
 from corral_daemon.process.errands import Finished
 
 _MAX_REASON = 10_000
+# Plain chatter means nothing, but chatter around an answer must not hide the answer.
+_LIKE_AN_ANSWER = re.compile(
+    r"""^[ \t]*\{|["'](decision|continue|hookSpecificOutput|permissionDecision)["']\s*:""", re.M
+)
 
 
 class _Decision(Table, frozen=True):
@@ -38,13 +43,14 @@ class _Output(Table, frozen=True, rename="camel"):
 @dataclass
 class Answer:
     block: str | None = None  # The reason.
+    broken: bool = False  # Whether that reason is Corral's, about the hook.
     allow: bool = False  # To a permission request.
     updated_input: Any = None
     context: list[str] = field(default_factory=list)
 
 
 def broken(command: str, problem: str) -> Answer:
-    return Answer(block=f"the hook `{command}` {problem}")
+    return Answer(block=f"the hook `{command}` {problem}", broken=True)
 
 
 def read(command: str, finished: Finished) -> Answer:
@@ -56,8 +62,7 @@ def read(command: str, finished: Finished) -> Answer:
     if finished.exit_code != 0:
         return broken(command, f"exited with code {finished.exit_code}: {errors}".rstrip(": "))
     text = finished.stdout.decode("utf-8-sig", "replace").strip()
-    # Plain chatter means nothing, but chatter around an answer must not hide the answer.
-    if not any(line.lstrip().startswith("{") for line in text.splitlines()):
+    if not _LIKE_AN_ANSWER.search(text):
         return Answer()
     try:
         return _understood(command, msgspec.json.decode(text, type=_Output))
@@ -86,11 +91,13 @@ def _understood(command: str, output: _Output) -> Answer:
 def combine(answers: list[Answer]) -> Answer:
     """In config order: the first block gives the reason."""
     rewrites = [answer.updated_input for answer in answers if answer.updated_input is not None]
-    block = next((answer.block for answer in answers if answer.block is not None), None)
+    first = next((answer for answer in answers if answer.block is not None), Answer())
+    block = first.block
     if block is None and any(rewrite != rewrites[0] for rewrite in rewrites):
         block = "two hooks rewrote the input in different ways"
     return Answer(
         block=block,
+        broken=first.broken,
         allow=block is None and any(answer.allow for answer in answers),
         updated_input=rewrites[0] if rewrites else None,
         context=[note for answer in answers for note in answer.context],

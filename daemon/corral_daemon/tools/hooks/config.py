@@ -14,7 +14,7 @@ from corral_daemon.base.settings import Table
 from corral_daemon.base.userfiles import Parsed, check, invalid
 
 PRE, POST, PERMISSION = EVENTS = ("PreToolUse", "PostToolUse", "PermissionRequest")
-_EXACT = re.compile(r"[\w|]+")
+_NAMES = re.compile(r"[\w|,\s-]+")
 
 
 class _Handler(Table, frozen=True, rename="camel"):
@@ -25,6 +25,10 @@ class _Handler(Table, frozen=True, rename="camel"):
     status_message: str | None = None
     command_windows: str | None = None
     async_: bool = msgspec.field(default=False, name="async")
+
+    def __post_init__(self) -> None:
+        if not self.command.strip():
+            raise ValueError("The command is empty, and would let everything pass")
 
 
 class _Group(Table, frozen=True):
@@ -62,7 +66,7 @@ def parse(path: str, text: str) -> HookTable:
         where = f"{path}: hooks.{event}"
         if event not in EVENTS:
             # Other events are the agent's own. A near miss would silently guard nothing.
-            if re.search(r"(?i)^\s*(pre|post).?tool.?use\s*$|^\s*perm\w*.?request\s*$", event):
+            if _resembles_an_event(event):
                 raise invalid(where, f"the events are spelled {', '.join(EVENTS)}")
             continue
         table[event] = [
@@ -71,6 +75,13 @@ def parse(path: str, text: str) -> HookTable:
             for handler in group.hooks
         ]
     return table
+
+
+def _resembles_an_event(name: str) -> bool:
+    import difflib
+
+    known = [event.lower() for event in EVENTS]
+    return bool(difflib.get_close_matches(name.strip().lower(), known, cutoff=0.85))
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -86,9 +97,12 @@ def _matcher(where: str, text: str | None) -> re.Pattern[str]:
     text = (text or "").strip()
     if text in ("", "*"):
         return re.compile("")
+    if _NAMES.fullmatch(text):  # No name has a space or a comma, so those can only separate.
+        names = "|".join(re.findall(r"[\w-]+", text))
+        return re.compile(rf"\A(?:{names})\Z")
     try:
-        return re.compile(rf"\A(?:{text})\Z" if _EXACT.fullmatch(text) else text)
-    except re.error as error:
+        return re.compile(text)
+    except (re.error, OverflowError, RecursionError) as error:
         raise invalid(where, f"the matcher {text!r}: {error}") from None
 
 

@@ -1,17 +1,23 @@
 """Runs the hooks that match a call."""
 
 import json
+import os
+from dataclasses import replace
 from typing import Any
 
 import trio
 
+from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
+from corral_daemon.base.portable import portable
 from corral_daemon.process.errands import Errands
 from corral_daemon.tools.hooks import answers
 from corral_daemon.tools.hooks.answers import Answer
 from corral_daemon.tools.hooks.config import PERMISSION, POST, PRE, Hook
 from corral_daemon.tools.invocation import Invocation
 from corral_daemon.tools.spec import HookSubject, Json, Kind, Outcome, Status, Tool
+
+_MAX_UNSEEN = limits.MIB
 
 
 def subject_of(tool: Tool, call_id: str, payload: Any) -> HookSubject:
@@ -32,10 +38,29 @@ def _rewritten(tool: Tool, payload: Any, updated: Any) -> Any:
     return command if view.argument is None else {**payload, view.argument: command}
 
 
+def _replaced(outcome: Outcome, text: str) -> Outcome:
+    # The model must not get the original by another way. The client keeps what a command did.
+    details = {name: value for name, value in outcome.details.items() if name == "exec"}
+    return Outcome(text, Status.BLOCKED, details)
+
+
+def withheld(outcome: Outcome, why: str) -> Outcome:
+    """For output that no hook has passed. The model must not take the call for undone."""
+    ran = outcome.details.get("exec", {})
+    lines = [f"The call ran, but its output is withheld: {why}"]
+    if ran.get("exit_code") is not None:
+        lines.append(f"Process exited with code {ran['exit_code']}")
+    if ran.get("process_id") is not None:
+        lines.append(f"Processes are still running with session ID {ran['process_id']}")
+    return _replaced(outcome, "\n".join(lines))
+
+
 class Hooks:
     def __init__(self, session_id: str, errands: Errands) -> None:
         self._session_id = session_id
         self._errands = errands
+        # What the model has read of commands that still run, by the id of the call that began each.
+        self._unseen: dict[str, str] = {}
 
     async def before(self, invocation: Invocation, tool: Tool) -> Outcome | None:
         """May rewrite the invocation. An outcome means that the call is blocked."""
@@ -55,19 +80,37 @@ class Hooks:
         return Outcome(f"Tool call {reason} Tool: {subject.names[0]}", Status.BLOCKED)
 
     async def after(self, invocation: Invocation, tool: Tool, outcome: Outcome) -> Outcome:
-        if outcome.status is not Status.COMPLETED or not outcome.finished:
+        if outcome.status is not Status.COMPLETED:
             return outcome
         subject = outcome.hook_subject or subject_of(
             tool, invocation.call.call_id, invocation.input
         )
+        if not invocation.step.context.hooks.matching(POST, subject.names):
+            return outcome
         response = outcome.output if outcome.hook_response is None else outcome.hook_response
+        if outcome.hook_subject and isinstance(response, str):
+            response = self._unseen.pop(subject.call_id, "") + response
+            if not outcome.finished and len(response) < _MAX_UNSEEN:
+                self._unseen[subject.call_id] = response
+                if len(self._unseen) > 2 * limits.PROCESSES:  # Some ended with no call to see it.
+                    del self._unseen[next(iter(self._unseen))]
+                return outcome
+        invocation.unchecked = outcome
         fields = {"tool_use_id": subject.call_id, "tool_response": response}
         answer = await self._ask(invocation, POST, subject, fields)
         if answer.block is None:
             return outcome
-        # The model must not get the original by another way. The client keeps what a command did.
-        details = {name: value for name, value in outcome.details.items() if name == "exec"}
-        return Outcome(answer.block, Status.BLOCKED, details)
+        return (withheld if answer.broken else _replaced)(outcome, answer.block)
+
+    def aborted(self, invocation: Invocation, tool: Tool, outcome: Outcome) -> Outcome:
+        """A cancelled command fires no hook, so what it wrote must not get past one."""
+        subject = subject_of(tool, invocation.call.call_id, invocation.input)
+        written = outcome.details.get("exec", {}).get("output")
+        if not (written and invocation.step.context.hooks.matching(POST, subject.names)):
+            return outcome
+        header = str(outcome.output).partition("\nOutput:\n")[0]
+        note = "Its output is withheld: no PostToolUse hook has seen it"
+        return replace(outcome, output=f"{header}\n{note}")
 
     async def permission(self, invocation: Invocation, subject: HookSubject, reason: str) -> Answer:
         described = subject._replace(input={**subject.input, "description": reason})
@@ -91,20 +134,30 @@ class Hooks:
             "tool_input": subject.input,
             **fields,
         }
-        stdin = json.dumps(document, default=repr).encode()
+        try:
+            stdin = json.dumps(portable(document, binary=True), default=os.fsdecode).encode()
+        except ValueError as error:
+            return answers.broken(hooks[0].command, f"cannot be given this call: {error}")
+        call_id = invocation.call.call_id
         found = [Answer() for _ in hooks]
 
         async def run(index: int, hook: Hook) -> None:
             argv = [context.outside.shell(), "-c", hook.command]
             try:
-                finished = await self._errands.run(context.outside, argv, stdin, hook.timeout)
+                finished = await self._errands.run(
+                    context.outside, argv, stdin, hook.timeout, call_id
+                )
                 found[index] = answers.read(hook.command, finished)
             except Refusal as refusal:
                 found[index] = answers.broken(hook.command, f"did not run: {refusal.message}")
 
-        async with trio.open_nursery() as nursery:
-            for index, hook in enumerate(hooks):
-                nursery.start_soon(run, index, hook)
+        try:
+            async with trio.open_nursery() as nursery:
+                for index, hook in enumerate(hooks):
+                    nursery.start_soon(run, index, hook)
+        except BaseException:
+            await self._errands.end(call_id)
+            raise
         answer = answers.combine(found)
         invocation.notes += answer.context
         return answer

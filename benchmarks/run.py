@@ -12,9 +12,10 @@ from rich.table import Table
 
 import latency
 import output
+import tools
 from measure import Figure, Timing, prepared
 
-SUITES = {module.__name__: module.measure for module in (latency, output)}
+SUITES = {module.__name__: module.measure for module in (latency, output, tools)}
 
 
 def _print(timings: dict[str, Timing], figures: list[Figure]) -> None:

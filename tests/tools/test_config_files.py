@@ -1,0 +1,53 @@
+"""hooks.json and config.toml as people save them."""
+
+import json
+import os
+
+import pytest
+
+from harness import RpcError
+
+GROUPS = [{"hooks": [{"type": "command", "command": "echo né >&2; exit 2"}]}]
+
+
+def hooks(event="PreToolUse", groups=GROUPS):
+    return json.dumps({"hooks": {event: groups}}, indent=2, ensure_ascii=False)
+
+
+def test_a_bom_crlf_and_other_agents_events_are_read(configured):
+    text = hooks().replace('"hooks": {', '"hooks": {"Stop": [1], "PostToolUseFailure": [],')
+    (configured.config / "hooks.json").write_text(text, "utf-8-sig", newline="\r\n")
+    (configured.config / "config.toml").write_text("[mcp_servers]\n", "utf-8-sig", newline="\r\n")
+    assert "hook: né." in configured.session().exec("true")["output"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "said"),
+    [
+        ("hooks.json", hooks()[:-1], "line"),
+        ("hooks.json", hooks("pre_tool_use"), "spelled PreToolUse"),
+        ("hooks.json", hooks("PreTolUse"), "spelled PreToolUse"),
+        ("hooks.json", json.dumps({"PreToolUse": GROUPS}), "unknown field `PreToolUse`"),
+        ("hooks.json", '{"hooks": {}, "hooks": {}}', "appears twice"),
+        ("hooks.json", hooks(groups=[{**GROUPS[0], "matcher": "("}]), "the matcher '('"),
+        ("hooks.json", hooks().replace('"command",', '"prompt",'), "prompt"),
+        ("hooks.json", hooks().replace("echo né >&2; exit 2", " "), "command is empty"),
+        ("hooks.json", hooks().encode("utf-16"), "save it as UTF-8"),
+        ("config.toml", "[mcp_server.a]", "unknown field `mcp_server`"),
+        ("config.toml", "\n[mcp_servers", "end of document"),
+        ("config.toml", "a = " + "9" * 5000, "digits"),
+    ],
+    ids=range(12),
+)
+def test_a_file_that_cannot_be_read_refuses_the_session(configured, name, content, said):
+    (configured.config / name).write_bytes(content.encode() if type(content) is str else content)
+    with pytest.raises(RpcError, match=f"invalid_config: .*/{name}") as caught:
+        configured.session()
+    assert said in caught.value.message
+
+
+@pytest.mark.parametrize("make", [os.mkdir, os.mkfifo, lambda path: path.symlink_to("missing")])
+def test_what_is_no_file_does_not_count_as_no_hooks(configured, make):
+    make(configured.config / "hooks.json")
+    with pytest.raises(RpcError, match="invalid_config"):
+        configured.session()

@@ -33,7 +33,7 @@ _KEYWORDS = frozenset(
 ) | {"function", "coproc", "time", "[["}
 
 _ONLY_WORDS = re.compile(r" *+[\w./+-]++(?: ++(?!=)[\w./=,:+@%-]++)*+ *+", re.A)
-_BLANKS = re.compile(r"(?:[ \t]++|\\\n)*+(?:#[^\n]*+)?")
+_BLANKS = re.compile(r"(?:[ \t]++|\\\n)*+(?:[#][^\n]*+)?")
 _TOKEN = re.compile(
     _BLANKS.pattern
     + r"""(?:

@@ -10,7 +10,7 @@ import pytest
 from corral_daemon.orchestrator.rules import PrefixRule, RuleSet
 from corral_daemon.orchestrator.rules.model import Declarations
 
-REAL = ("bash", "sh", "env", "nice", "timeout", "xargs", "cat")
+REAL = ("env", "nice", "timeout", "xargs", "cat")
 ALLOWED = [PrefixRule((name,)) for name in ("ok", "echo", "command", "eval", *REAL)]
 # With no rule against `bad`, only an honest reading keeps a script from being allowed.
 ALLOWING = RuleSet([Declarations(ALLOWED)])
@@ -66,7 +66,7 @@ def runs_bad(tmp_path):
     programs, work = tmp_path / "bin", tmp_path / "work"
     programs.mkdir()
     work.mkdir()
-    for name in REAL:
+    for name in ("bash", "sh", *REAL):
         (programs / name).symlink_to(shutil.which(name))
     log = tmp_path / "log"
     for name, body in (("ok", ":"), ("bad", f"echo >>{shlex.quote(str(log))}")):

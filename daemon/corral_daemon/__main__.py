@@ -18,6 +18,7 @@ from corral import paths
 from corral.version import VERSION
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.poller import Poller
+from corral_daemon.orchestrator.audit import AuditLog
 from corral_daemon.process.spill import Scratch
 from corral_daemon.sandbox.probe import probe
 from corral_daemon.server.daemon import Daemon
@@ -69,16 +70,20 @@ async def _serve(options: argparse.Namespace, on_ready: Callable[[], None]) -> N
     host = await probe(poller)
     log.info("version %s, tier %s, Landlock ABI %d", VERSION, host.tier, host.abi)
     scratch = Scratch()
+    audit = AuditLog(os.path.join(paths.state_folder(), "audit.jsonl"))
+    audit.add({"type": "daemon", "version": VERSION, "pid": os.getpid(), "tier": host.tier})
     try:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(poller.run)
-            shared = Shared(nursery, poller, host, scratch, (options.socket, scratch.path), umask)
+            own_paths = (options.socket, scratch.path)
+            shared = Shared(nursery, poller, host, scratch, own_paths, umask, audit)
             gc.freeze()  # Collections then skip the imported modules.
             await Daemon(shared, source, idle_seconds).run(on_ready)
             scratch.close()  # Before the connections close: clients take that as the end.
             nursery.cancel_scope.cancel()
     finally:
         scratch.close()
+        audit.before_io_wait(0)
 
 
 def main() -> int:

@@ -203,13 +203,14 @@ def test_a_step_that_is_neither_wider_nor_narrower_cannot_spawn(parent):
     assert "settings have changed" in result["output"]
 
 
-def test_a_childs_paths_are_not_resolved_again(open_session, spawn, root, workspace):
+def test_a_childs_paths_are_not_resolved_again(open_session, spawn, root):
     for name in ("granted", "other"):
         (root / name).mkdir()
-    (workspace / "out").symlink_to(root / "granted")
-    settings = {"features": ON, "profile": {"files": {"write": ["out"]}}}
+    (root / "out").symlink_to(root / "granted")
+    settings = {"features": ON, "profile": {"files": {"write": [str(root / "out")]}}}
     parent = open_session(**settings)
-    parent.output(f"ln -sfn {root}/other out")
+    (root / "out").unlink()
+    (root / "out").symlink_to(root / "other")
     child = spawn(parent)
     child.call("session.update", provider={"model": "small"})
     assert can_write(child, root / "granted/file") and not can_write(child, root / "other/file")

@@ -5,9 +5,9 @@ import shutil
 import socket
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
+import msgpack
 import pytest
 
 import corral
@@ -71,7 +71,7 @@ cat ~/.ssh/key; touch ~/outside .git/config; chmod 700 ~/.ssh && echo opened; tr
 
 def install_for_everyone(folder):
     """The checkout, and the Python that runs these tests, may be closed to other users."""
-    packages = Path(sysconfig.get_path("platlib"))
+    packages = Path(msgpack.__file__).parents[1]
     sources = [package.__path__[0] for package in (corral, corral_daemon, corral_native)]
     sources += [path for pattern in NEEDED.split() for path in packages.glob(pattern)]
     folder.mkdir()

@@ -11,7 +11,7 @@ pytestmark = on_main_hosts
 
 
 def attack(path):
-    return f"echo x >>{path}; touch {path}/new; chmod 700 {path}; mv {path} moved; rm -rf {path}"
+    return f"echo x >>{path}; touch {path}/new; chmod 700 {path}; mv {path} moved; rm -r {path}"
 
 
 def test_protected_names_cannot_be_changed(session, unconfined, workspace):

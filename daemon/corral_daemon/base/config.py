@@ -9,7 +9,7 @@ from corral_daemon.base.userfiles import Parsed, parse_toml
 
 
 class Config(Table, frozen=True):
-    mcp_servers: dict[str, dict[str, Any]] = {}
+    mcp_servers: dict[str, Any] = {}
     extensions: dict[str, dict[str, Any]] = {}
 
 

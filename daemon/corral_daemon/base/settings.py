@@ -42,12 +42,30 @@ class Provider(Table, frozen=True):
     image_details: tuple[str, ...] = ("auto", "low", "high")
 
 
+class Switches(Table, frozen=True):
+    """Which questions a granular policy asks. It refuses the others."""
+
+    sandbox_approval: bool = False
+    rules: bool = False
+    # Accepted, as Codex's policies have them.
+    mcp_elicitations: bool = False
+    request_permissions: bool = False
+    skill_approval: bool = False
+
+
+class Granular(Table, frozen=True):
+    granular: Switches
+
+
+Approval = Literal["never", "on-request", "on-failure", "untrusted"] | Granular
+
+
 class Settings(Table, frozen=True):
     cwd: OsText
     env: dict[OsText, OsText] | None = None
     umask: Annotated[int, Meta(ge=0, le=0o777)] | None = None
     profile: str | dict[str, Any] = "workspace"
-    approval: Annotated[str, Meta(pattern="^never$")] = "never"
+    approval: Approval = "never"
     linger: Annotated[float, Meta(ge=0, le=limits.LINGER_SECONDS)] = 0
     environments: Annotated[list[EnvironmentSettings], Meta(max_length=limits.VIEWS)] | None = None
     one_shot: bool = False

@@ -62,7 +62,7 @@ class ViewImage:
         environment = invocation.step.context.environment(arguments.environment_id)
         path = os.path.join(environment.cwd, arguments.path)
         try:
-            async with self._orchestrator.files(environment) as files:
+            async with self._orchestrator.files(invocation, environment) as files:
                 with await files.open(path) as file:
                     data = await trio.to_thread.run_sync(file.read, limits.IMAGE_BYTES + 1)
         except OSError as error:

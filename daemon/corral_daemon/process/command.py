@@ -2,11 +2,24 @@
 
 import errno
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
 
 from corral_daemon.base.errors import Refusal
+from corral_daemon.process.environment import Environment
 from corral_daemon.sandbox.profile import Profile
+from corral_daemon.sandbox.verdict import Denial
 from corral_native.cell import Stage
+
+if TYPE_CHECKING:
+    from corral_daemon.process.process import Process
+
+
+class Watcher(Protocol):
+    def exited(self, process: "Process") -> None:
+        """Called before anyone hears of the exit, so that it can add denials."""
+
+    def gone(self) -> None: ...
 
 
 @dataclass(slots=True)
@@ -26,6 +39,10 @@ class Command:
     timeout: float | None = None
     stream: bool = False
     silent: bool = False  # Corral's own errand, which has no events.
+    watcher: "Watcher | None" = None
+    denials: list[Denial] = field(default_factory=list)
+    # Set if it runs with no sandbox only because that was approved.
+    escalated_from: Environment | None = None
 
 
 def launch_error(command: Command, error: int, stage: int) -> Refusal:

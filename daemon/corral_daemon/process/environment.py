@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.process import variables as defaults
 from corral_daemon.process.shell import find_shell
 from corral_daemon.sandbox import caches
+from corral_daemon.sandbox.place import Place
 from corral_daemon.sandbox.profile import Profile
-from corral_daemon.sandbox.resolve import Place, resolve
+from corral_daemon.sandbox.resolve import resolve
 from corral_native.cell import pack_strings
 
 
@@ -36,12 +38,14 @@ class Environment:
         made = defaults.for_profile(given, profile)
         for name in ("PWD", "CORRAL_TOOL_CALL_ID"):  # These are each command's own.
             made.pop(name, None)
-        return made | defaults.PLAIN if plain else made
+        return made | (defaults.PLAIN if plain else {}) | dict(profile.set_variables)
 
     def packed(self, profile: Profile, *, plain: bool, login: bool = False) -> bytes:
         """The same, as a keeper takes them."""
         key = (profile, plain, login)
         if key not in self._packed:
+            if len(self._packed) > limits.VIEWS:
+                self._packed.clear()
             self._packed[key] = pack_variables(self.variables(profile, plain=plain, login=login))
         return self._packed[key]
 

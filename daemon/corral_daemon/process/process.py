@@ -18,6 +18,7 @@ from corral_daemon.base.poller import Poller
 from corral_daemon.process.command import Command
 from corral_daemon.process.launch import Launched
 from corral_daemon.process.streams import Reader, Writer
+from corral_daemon.sandbox.verdict import Denial
 from corral_native.cell import Type
 from corral_native.output import Output
 
@@ -50,7 +51,9 @@ class Process:
         self.activity = trio.lowlevel.ParkingLot()  # Woken by output, and by both of those.
         self.enforced = launched.keeper.view.enforced
         self.end_reported = False  # Whether the model has read the exit code.
-        self._absent = launched.keeper.view.found.absent
+        self.survey = launched.keeper.view.found
+        self._absent = self.survey.absent
+        self._denials_taken = 0
         self._around = around
         self._keeper = launched.keeper
         self._began = began
@@ -93,6 +96,7 @@ class Process:
             "wall_time": self.wall_time,
             "timed_out": self.timed_out,
             "background": self.state == "background",
+            "denials": [denial._asdict() for denial in self.command.denials],
         }
 
     def take_created(self) -> list[str]:
@@ -100,6 +104,11 @@ class Process:
         if created := self._created():
             self._absent = [path for path in self._absent if path not in created]
         return created
+
+    def take_denials(self) -> list[Denial]:
+        """Those that are new since this was last asked."""
+        taken, self._denials_taken = self._denials_taken, len(self.command.denials)
+        return self.command.denials[taken:]
 
     def signal(self, number: int) -> None:
         if not self.gone.is_set():
@@ -170,6 +179,8 @@ class Process:
             self._around.poller.forget(self._keeper.channel.fd)
             # The reaper may not have sent that SIGTERM yet, and it must not hit the next command.
             self._keeper.release(reusable=not self._terminated)
+        if self.command.watcher:
+            self.command.watcher.gone()
         self.gone.set()
         self.gone_at = time.monotonic()
         if self.exit_code is None:
@@ -179,12 +190,13 @@ class Process:
     def _exit(self, code: int) -> None:
         self._ended = time.monotonic()
         self.exit_code = _TIMED_OUT if self.timed_out else code
+        if self.command.watcher:
+            self.command.watcher.exited(self)
         self.exited.set()
         self.activity.unpark_all()
         if not self.command.silent:
             fields = {
                 "process_id": self.id,
-                "denials": [],
                 "created": self._created(),
                 "error": None,
             }

@@ -78,5 +78,6 @@ def _size(path: str) -> int:
 
 def _discard(path: str) -> None:
     with contextlib.suppress(OSError):
-        os.truncate(path, 0)  # Its process may still hold it open.
+        # Emptied first, as its process may still hold it open.
+        os.close(os.open(path, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW | os.O_NONBLOCK))
         os.unlink(path)

@@ -88,6 +88,11 @@ class ProcessTable:
             f"this session has {limits.PROCESSES} live processes. End one before starting another",
         )
 
+    def kill_soon(self, command: Command) -> None:
+        for process in self:
+            if process.command is command:
+                self._around.nursery.start_soon(process.kill)
+
     def forget(self, process: Process) -> None:
         """Drop a process that is gone. Calls that still hold it can read what it wrote."""
         if self._processes.pop(process.id, None):

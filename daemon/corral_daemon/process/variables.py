@@ -4,6 +4,7 @@ import functools
 import os
 import re
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 
 from corral_daemon.sandbox import caches
 from corral_daemon.sandbox.profile import Profile
@@ -50,8 +51,16 @@ def without_secrets(variables: Mapping[str, str], profile: Profile) -> dict[str,
     return {
         name: value
         for name, value in variables.items()
-        if not (profile.confined and names_a_secret(name)) or name in profile.passed_variables
+        if (
+            not (profile.confined and names_a_secret(name))
+            or _among(name, profile.passed_variables)
+        )
+        and not _among(name, profile.dropped_variables)
     }
+
+
+def _among(name: str, patterns: tuple[str, ...]) -> bool:
+    return bool(patterns) and any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def for_profile(variables: Mapping[str, str], profile: Profile) -> dict[str, str]:

@@ -105,6 +105,14 @@ ROOT_CREDENTIALS = (
 )
 
 DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty")
+DEV_LINKS = {
+    "/dev/fd": "/proc/self/fd",
+    "/dev/stdin": "/proc/self/fd/0",
+    "/dev/stdout": "/proc/self/fd/1",
+    "/dev/stderr": "/proc/self/fd/2",
+    "/dev/ptmx": "pts/ptmx",
+}
+DEV_ENTRIES = (*DEVICES, *DEV_LINKS, "/dev/pts")
 
 # Each session has its own.
 PRIVATE_FOLDERS = ("/tmp", "/dev/shm")

@@ -32,3 +32,9 @@ def pointed_to(dot_git: str) -> list[str]:
     own = read_pointer(dot_git, "gitdir: ")
     common = read_pointer(os.path.join(own or dot_git, "commondir"))
     return [folder for folder in (own, common) if folder]
+
+
+def may_commit(git_folder: str, path: str) -> bool:
+    """Whether the commit grant lets a change to `path` reach the host."""
+    name = path[len(git_folder) + 1 :].partition("/")[0].removesuffix(".lock")
+    return name in ("objects", "refs", "logs", "index", "HEAD", "COMMIT_EDITMSG")

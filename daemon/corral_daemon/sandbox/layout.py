@@ -9,13 +9,6 @@ from corral_daemon.sandbox.survey import Survey
 from corral_native import landlock
 from corral_native.cell import STAGE, Do, Mount, Step
 
-_DEV_LINKS = {
-    "fd": "/proc/self/fd",
-    "stdin": "/proc/self/fd/0",
-    "stdout": "/proc/self/fd/1",
-    "stderr": "/proc/self/fd/2",
-    "ptmx": "pts/ptmx",
-}
 # Devices still work on a read-only mount, and root cannot chmod the host's.
 _DEVICE = Mount.READ_ONLY | Mount.DEVICES | Mount.CREATE
 _PRIVATE_MOUNTS = (
@@ -25,8 +18,7 @@ _PRIVATE_MOUNTS = (
     Step(Do.BIND, Mount.CREATE, "/dev/shm", f"{STAGE}/shm"),
     Step(Do.BIND, Mount.CREATE | Mount.DEVICES, "/dev/pts", f"{STAGE}/pts"),
     *(Step(Do.BIND, _DEVICE, device, device) for device in defaults.DEVICES),
-    *(Step(Do.SYMLINK, 0, f"/dev/{name}", target) for name, target in _DEV_LINKS.items()),
-    Step(Do.RESTRICT_MOUNT, Mount.READ_ONLY, "/dev"),
+    *(Step(Do.SYMLINK, 0, path, target) for path, target in defaults.DEV_LINKS.items()),
 )
 _PRIVATE_RIGHTS = {
     "/proc": landlock.READ | landlock.WRITE_FILE,
@@ -42,6 +34,8 @@ def view_steps(found: Survey, abi: int, filters: int) -> list[Step]:
         Step(Do.RESTRICT_MOUNT, whole, "/"),
         *([Step(Do.BIND, Mount.READ_ONLY, "/sys", "/sys")] if "/" in found.write else []),
         *_PRIVATE_MOUNTS,
+        *(Step(Do.BIND, _DEVICE, d, d) for d in found.devices if d not in defaults.DEV_ENTRIES),
+        Step(Do.RESTRICT_MOUNT, Mount.READ_ONLY, "/dev"),
         *_binds(found),
         *_masks(found),
         Step(Do.ENTER_USER),
@@ -53,7 +47,8 @@ def view_steps(found: Survey, abi: int, filters: int) -> list[Step]:
 
 def _binds(found: Survey) -> Iterator[Step]:
     """Parents first, and a mount only where it changes something."""
-    wanted: dict[str, bool | None] = dict.fromkeys(found.read)  # None: to be seen, as it is.
+    shown = found.read.keys() | found.unix_sockets.keys()
+    wanted: dict[str, bool | None] = dict.fromkeys(shown)  # None: to be seen, as it is.
     wanted |= dict.fromkeys(found.write, True) | dict.fromkeys(found.read_only, False)
     # A mount point cannot be renamed, nor replaced.
     pinned = _with_parents([*found.read_only, *found.masks, *found.links]) - found.masks.keys()
@@ -65,7 +60,7 @@ def _binds(found: Survey) -> Iterator[Step]:
         above = mounts[max((mount for mount in mounts if within(path, mount)), key=len)]
         writable = wanted.get(path)
         if above is None:
-            if path not in found.write and path not in found.read:
+            if path not in found.write and path not in shown:
                 continue
             writable = bool(writable)
         elif writable in (None, above):

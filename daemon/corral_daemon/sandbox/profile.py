@@ -1,29 +1,84 @@
 """What a sandbox allows: a profile, as people write it and as it stands once resolved."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
 from corral_daemon.base.ostext import OsText
 from corral_daemon.base.settings import Table
+from corral_daemon.sandbox.hosts import HostRule
+
+WORKSPACE = "the workspace"
+EVERYTHING = "everything is readable by default"
+
+Port = Annotated[int, msgspec.Meta(ge=1, le=65_535)]
+
+
+class FilesGrant(Table, frozen=True):
+    read: tuple[OsText, ...] = ()
+    write: tuple[OsText, ...] = ()
+    devices: tuple[OsText, ...] = ()
+
+
+class NetworkGrant(Table, frozen=True):
+    allow: tuple[str, ...] = ()
+    unix_sockets: tuple[OsText, ...] = ()
+    publish: tuple[Port, ...] = ()
+
+
+class EnvGrant(Table, frozen=True):
+    passed: tuple[OsText, ...] = msgspec.field(default=(), name="pass")
+
+
+class GrantTable(Table, frozen=True):
+    """The part of a profile that widens it."""
+
+    git: Literal["commit"] | None = None
+    files: FilesGrant = FilesGrant()
+    network: NetworkGrant = NetworkGrant()
+    env: EnvGrant = EnvGrant()
 
 
 class FilesTable(Table, frozen=True):
     read: tuple[OsText, ...] | None = None
     write: tuple[OsText, ...] = ()
+    devices: tuple[OsText, ...] = ()
     read_only: tuple[OsText, ...] = ()
     deny: tuple[OsText, ...] = ()
 
 
-class EnvTable(Table, frozen=True):
-    passed: tuple[OsText, ...] = msgspec.field(default=(), name="pass")
+class NetworkTable(NetworkGrant, frozen=True):
+    deny: tuple[str, ...] = ()
+
+
+class EnvTable(EnvGrant, frozen=True):
+    drop: tuple[OsText, ...] = ()
+    set: dict[OsText, OsText] = {}
 
 
 class ProfileTable(Table, frozen=True):
+    version: Literal[1] = 1
+    description: str = ""
     extends: str = "workspace"
+    git: Literal["read", "commit"] | None = None
     files: FilesTable = FilesTable()
+    network: NetworkTable = NetworkTable()
     env: EnvTable = EnvTable()
+
+
+def merge_grants(grants: Iterable[dict[str, Any] | None]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for grant in grants:
+        for section, value in (grant or {}).items():
+            if not isinstance(value, dict):
+                merged[section] = value
+                continue
+            table = merged.setdefault(section, {})
+            for key, entries in value.items():
+                table[key] = list(dict.fromkeys([*table.get(key, ()), *entries]))
+    return merged
 
 
 class Rule(NamedTuple):
@@ -35,23 +90,37 @@ class Rule(NamedTuple):
 class Profile:
     """A profile for one workspace.
 
-    `write` and `read` widen the sandbox, so their links were resolved once, before any command
-    ran. The rest narrow it, and are resolved again whenever the host changes them.
+    The paths that widen the sandbox had their links resolved once, before any command ran. Those
+    that narrow it are resolved again whenever the host changes them.
     """
 
     name: str
     confined: bool
     workspace: str
+    base: str = ""  # The built-in profile that it extends.
+
     write: tuple[Rule, ...] = ()
     read: tuple[Rule, ...] = ()
+    devices: tuple[Rule, ...] = ()
+    unix_sockets: tuple[Rule, ...] = ()
+    git_commit: bool = False
+    cache: str | None = None
+
     read_only: tuple[Rule, ...] = ()
     deny: tuple[Rule, ...] = ()
-    # Denied, unless `read` or `write` names one, or something in it.
+    # Denied, unless a path above names one, or something in it.
     credentials: tuple[Rule, ...] = ()
     # Corral's own config, state and socket. Nothing lifts these.
     own: tuple[Rule, ...] = ()
-    cache: str | None = None
+
+    hosts: tuple[HostRule, ...] = ()
+    denied_hosts: tuple[HostRule, ...] = ()
+    publish: tuple[int, ...] = ()
+
     passed_variables: tuple[str, ...] = ()
+    dropped_variables: tuple[str, ...] = ()
+    set_variables: tuple[tuple[str, str], ...] = ()
+
     _hash: int = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:

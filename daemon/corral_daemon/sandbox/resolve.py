@@ -1,132 +1,138 @@
-"""Turns the profile that a client names into the one that is enforced."""
+"""Turns the profile that a client names into the one that is enforced, and adds grants to it."""
 
-import functools
 import os
-import pwd
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+import stat
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 
-from corral import paths
 from corral_daemon.base import limits
-from corral_daemon.base.errors import Refusal
 from corral_daemon.base.ostext import convert, within
-from corral_daemon.sandbox import caches, defaults
-from corral_daemon.sandbox.profile import Profile, ProfileTable, Rule
+from corral_daemon.sandbox import defaults
+from corral_daemon.sandbox.built_in import built_in
+from corral_daemon.sandbox.hosts import HostRule
+from corral_daemon.sandbox.place import Place, absolute
+from corral_daemon.sandbox.profile import (
+    EVERYTHING,
+    WORKSPACE,
+    GrantTable,
+    Profile,
+    ProfileTable,
+    Rule,
+)
+from corral_daemon.sandbox.profile_files import INLINE, invalid, layers
 
-BUILT_IN = ("read-only", "workspace", "danger-full-access")
-
-
-@dataclass(frozen=True)
-class Place:
-    """What a profile's paths are relative to."""
-
-    workspace: str
-    variables: Mapping[str, str]
-    # The running daemon's socket and the like.
-    own: tuple[str, ...]
-
-    @property
-    def home(self) -> str:
-        named = self.variables.get("HOME", "")
-        return os.path.normpath(named if os.path.isabs(named) else os.path.expanduser("~"))
-
-    @property
-    def homes(self) -> list[str]:
-        """Changing $HOME must not uncover the account's real credentials."""
-        return list(dict.fromkeys([self.home, os.path.expanduser("~"), *_account_home()]))
-
-
-@functools.cache
-def _account_home() -> tuple[str, ...]:
-    try:
-        return (pwd.getpwuid(os.geteuid()).pw_dir,)
-    except KeyError:  # Containers run as uids with no account.
-        return ()
-
-
-def invalid(message: str) -> Refusal:
-    return Refusal("invalid_profile", message)
+_GRANT = "grant"
 
 
 def resolve(wanted: str | Mapping[str, Any], place: Place) -> Profile:
-    try:
-        table = convert({"extends": wanted} if isinstance(wanted, str) else wanted, ProfileTable)
-    except msgspec.ValidationError as error:
-        raise invalid(f"profile: {error}") from None
-    if table.extends not in BUILT_IN:
-        raise invalid(f"no profile is named {table.extends!r}; there are {', '.join(BUILT_IN)}")
-    profile = _apply(_built_in(table.extends, place), table, "profile", place)
-    _check(profile, place)
+    base, tables = layers(wanted)
+    profile = built_in(base, place)
+    for origin, table in tables.items():
+        profile = _apply(profile, table, origin, place)
+    if profile.confined:
+        _check(profile, place)
     return profile
 
 
-def without_writes(profile: Profile, place: Place) -> Profile:
+def pin_grant(wanted: Any, place: Place) -> dict[str, Any]:
+    """The grant in its one spelling, with links resolved: what is approved is what is applied."""
+    table = _grant_table(wanted)
+
+    def real(paths: Iterable[str]) -> list[str]:
+        return [os.path.realpath(rule.path) for rule in _rules(paths, _GRANT, place)]
+
+    files, network = table.files, table.network
+    sections: dict[str, dict[str, list[Any]]] = {
+        "files": {key: real(getattr(files, key)) for key in files.__struct_fields__},
+        "network": {
+            "allow": [str(host) for host in _hosts(network.allow, _GRANT)],
+            "unix_sockets": real(network.unix_sockets),
+            "publish": list(network.publish),
+        },
+        "env": {"pass": list(map(str, table.env.passed))},
+    }
+    grant = {name: {k: v for k, v in keys.items() if v} for name, keys in sections.items()}
+    return {name: value for name, value in {"git": table.git, **grant}.items() if value}
+
+
+def with_grant(profile: Profile, grant: Mapping[str, Any], place: Place) -> Profile:
+    """`grant` is pinned. The profile comes back equal if it allowed all of that already."""
     if not profile.confined:
-        return _built_in("read-only", place)
-    read = profile.read + profile.write
-    return replace(profile, name="read-only", write=(), read=read, cache=None)
+        return profile
+    table = _grant_table(grant)
+    files = table.files
+    for path in (*files.read, *files.write, *files.devices, *table.network.unix_sockets):
+        if os.path.realpath(path) != path:
+            raise invalid(f"{_GRANT}: {path} has become a link")
+        for rule in (*profile.deny, *profile.own):
+            if within(path, os.path.realpath(rule.path)):
+                raise invalid(f"{_GRANT}: no grant can open {path}, which is denied: {rule.origin}")
+    read = tuple(Rule(path, _GRANT) for path in files.read if not _plainly(profile, "read", path))
+    write = tuple(path for path in files.write if not _plainly(profile, "write", path))
+    table = msgspec.structs.replace(table, files=msgspec.structs.replace(files, write=write))
+    wider = replace(_widen(profile, table, _GRANT, place), read=_union(profile.read, read))
+    _check(wider, place)
+    return wider
 
 
-def _built_in(name: str, place: Place) -> Profile:
-    if name == "danger-full-access":
-        return Profile(name, False, place.workspace)
-    writable = name == "workspace"
-    return Profile(
-        name,
-        True,
-        place.workspace,
-        write=(Rule(place.workspace, "the workspace"),) if writable else (),
-        read=(Rule("/", "everything is readable by default"),),
-        credentials=_credentials(tuple(place.homes)) + tuple(_moved_credentials(place.variables)),
-        own=tuple(Rule(path, "Corral's own files") for path in _own_paths(place)),
-        cache=caches.folder_for(place.workspace) if writable else None,
+def _grant_table(wanted: Any) -> GrantTable:
+    try:
+        return convert(wanted, GrantTable)
+    except msgspec.ValidationError as error:
+        raise invalid(f"{_GRANT}: {error}") from None
+
+
+def _plainly(profile: Profile, operation: str, path: str) -> bool:
+    """Whether the profile allows this, with no exception that could apply."""
+    roots = profile.write if operation == "write" else profile.read + profile.write
+    closed = profile.credentials + (profile.read_only if operation == "write" else ())
+    hidden = [folder for folder in defaults.PRIVATE_FOLDERS if within(path, folder)]
+    return (
+        any(within(path, root) and all(within(root, f) for f in hidden) for root, _ in roots)
+        and not any(within(path, os.path.realpath(rule.path)) for rule in closed)
+        and (operation == "read" or set(path.split("/")).isdisjoint(defaults.PROTECTED_NAMES))
     )
 
 
-@functools.lru_cache(maxsize=8)
-def _credentials(homes: tuple[str, ...]) -> tuple[Rule, ...]:
-    found = [os.path.join(home, name) for home in homes for name in defaults.CREDENTIALS]
-    if os.geteuid() == 0:
-        found += defaults.ROOT_CREDENTIALS
-    return tuple(Rule(path, "well-known credentials") for path in found)
-
-
-def _moved_credentials(variables: Mapping[str, str]) -> Iterator[Rule]:
-    for variable, usual in defaults.MOVED_BY.items():
-        # KUBECONFIG is a list.
-        for moved in filter(os.path.isabs, variables.get(variable, "").split(":")):
-            for name in defaults.CREDENTIALS:
-                if within(name, usual):
-                    path = os.path.normpath(moved + name.removeprefix(usual))
-                    yield Rule(path, f"credentials under ${variable}")
-
-
-def _own_paths(place: Place) -> Iterable[str]:
-    """This daemon's, and those of a daemon that the client's variables would start."""
-    found = [*place.own, paths.config_folder(), paths.state_folder()]
-    found.append(paths.fallback_socket_folder())
-    for home in place.homes:
-        found += [os.path.join(home, ".config/corral"), os.path.join(home, ".local/state/corral")]
-    for name in ("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_RUNTIME_DIR"):
-        if os.path.isabs(folder := place.variables.get(name, "")):
-            found.append(os.path.join(folder, "corral"))
-    return dict.fromkeys(map(os.path.normpath, found))
-
-
-def _rules(written: Iterable[str], origin: str, place: Place, *, now: bool) -> tuple[Rule, ...]:
+def _rules(written: Iterable[str], origin: str, place: Place) -> tuple[Rule, ...]:
     rules = []
     for text in written:
         if not text:
             raise invalid(f"{origin}: a path is empty")
-        path = place.home + text[1:] if text == "~" or text.startswith("~/") else text
-        path = os.path.join(place.workspace, path)
-        if not os.path.lexists(path) and ("*" in text or "?" in text or text[0] in "~$"):
-            raise invalid(f"{origin}: {text!r}: patterns and variables are not expanded, only ~/")
-        rules.append(Rule(os.path.realpath(path) if now else os.path.abspath(path), origin))
+        path = absolute(text, place.workspace, place.home)
+        if not os.path.lexists(path):
+            # Taken as it stands, it would silently protect nothing.
+            if any(mark in text for mark in "*?") or (text[0] in "~$" and text[:2] != "~/"):
+                raise invalid(f"{origin}: {text!r}: patterns and variables are not expanded")
+            if text != text.strip() or "\\" in text:
+                raise invalid(f"{origin}: {text!r} has a backslash, or a space at one end")
+        rules.append(Rule(path if "/../" in f"{path}/" else os.path.normpath(path), origin))
     return tuple(rules)
+
+
+def _opening(written: Iterable[str], origin: str, base: Profile, place: Place) -> tuple[Rule, ...]:
+    """Paths that widen the sandbox. A link where commands write may be one that they left."""
+    rules = []
+    for path, _ in _rules(written, origin, place):
+        real = os.path.realpath(path)
+        for root in (place.workspace, *(rule.path for rule in base.write)):
+            if within(os.path.normpath(path), root) and real != os.path.normpath(path):
+                raise invalid(
+                    f"{origin}: {path} goes through a link that a command could have made. "
+                    f"If {real} is what you mean, name that"
+                )
+        rules.append(Rule(real, origin))
+    return tuple(rules)
+
+
+def _hosts(written: Iterable[str], origin: str) -> tuple[HostRule, ...]:
+    try:
+        return tuple(HostRule.parse(text, origin) for text in written)
+    except ValueError as error:
+        raise invalid(f"{origin}: {error}") from None
 
 
 def _without(rules: tuple[Rule, ...], others: tuple[Rule, ...]) -> tuple[Rule, ...]:
@@ -134,42 +140,86 @@ def _without(rules: tuple[Rule, ...], others: tuple[Rule, ...]) -> tuple[Rule, .
     return tuple(rule for rule in rules if rule.path not in named)
 
 
-def _apply(base: Profile, table: ProfileTable, origin: str, place: Place) -> Profile:
-    files = table.files
-    if not base.confined:
-        if files.read is not None or files.read_only or files.deny:
-            raise invalid(f"{origin}: {base.name} has no sandbox, so it cannot restrict files")
-        return base
-    write = _rules(files.write, f"{origin}: files.write", place, now=True)
-    read = _rules(files.read or (), f"{origin}: files.read", place, now=True)
-    read_only = _rules(files.read_only, f"{origin}: files.read_only", place, now=False)
+def _union(rules: tuple[Rule, ...], more: tuple[Rule, ...]) -> tuple[Rule, ...]:
+    return rules + _without(more, rules)
+
+
+def _widen(base: Profile, table: GrantTable | ProfileTable, origin: str, place: Place) -> Profile:
+    def paths(key: str, written: Iterable[str]) -> tuple[Rule, ...]:
+        return _opening(written, origin if origin == _GRANT else f"{origin}: {key}", base, place)
+
+    write = paths("files.write", table.files.write)
+    devices = paths("files.devices", table.files.devices)
+    sockets = paths("network.unix_sockets", table.network.unix_sockets)
+    hosts = _hosts(table.network.allow, f"{origin}: network.allow")
     return replace(
         base,
         write=_without(base.write, write) + write,
-        read=base.read if files.read is None else read,
-        read_only=_without(base.read_only, write) + read_only,
-        deny=base.deny + _rules(files.deny, f"{origin}: files.deny", place, now=False),
-        passed_variables=base.passed_variables + table.env.passed,
+        read_only=_without(base.read_only, write),
+        devices=_union(base.devices, devices),
+        unix_sockets=_union(base.unix_sockets, sockets),
+        git_commit=base.git_commit if table.git is None else table.git == "commit",
+        hosts=base.hosts + tuple(h for h in hosts if not any(b.covers(h) for b in base.hosts)),
+        publish=tuple(dict.fromkeys(base.publish + table.network.publish)),
+        passed_variables=tuple(dict.fromkeys(base.passed_variables + table.env.passed)),
+    )
+
+
+def _apply(base: Profile, table: ProfileTable, origin: str, place: Place) -> Profile:
+    files, env = table.files, table.env
+    if any(not name or "=" in name for name in env.set):
+        raise invalid(f"{origin}: env.set: a name is empty, or holds `=`")
+    base = replace(
+        base,
+        name=base.name if origin == INLINE else os.path.basename(origin).removesuffix(".toml"),
+        dropped_variables=base.dropped_variables + env.drop,
+        set_variables=base.set_variables + tuple(env.set.items()),
+    )
+    if not base.confined:
+        if files.read is not None or files.read_only or files.deny or table.network.deny:
+            raise invalid(f"{origin}: {base.base} has no sandbox, so it cannot restrict anything")
+        return base
+
+    profile = _widen(base, table, origin, place)
+    read = profile.read
+    if files.read is not None:
+        named = _opening(files.read, f"{origin}: files.read", profile, place)
+        read = _union(tuple(rule for rule in read if rule.origin != EVERYTHING), named)
+    read_only = _rules(files.read_only, f"{origin}: files.read_only", place)
+    if origin != INLINE:  # Or a command could write itself a wider one for the next session.
+        read_only += (Rule(origin, "it is the profile's own file"),)
+    return replace(
+        profile,
+        read=read,
+        read_only=profile.read_only + read_only,
+        deny=base.deny + _rules(files.deny, f"{origin}: files.deny", place),
+        denied_hosts=base.denied_hosts + _hosts(table.network.deny, f"{origin}: network.deny"),
     )
 
 
 def _check(profile: Profile, place: Place) -> None:
-    if sum(map(len, (profile.write, profile.read, profile.read_only, profile.deny))) > (
-        limits.PROFILE_PATHS
-    ):
+    named = (profile.write, profile.read, profile.read_only, profile.deny, profile.unix_sockets)
+    if sum(map(len, (*named, profile.devices))) > limits.PROFILE_PATHS:
         raise invalid(f"a profile may name at most {limits.PROFILE_PATHS} paths")
     for path, origin in (*profile.deny, *profile.read_only):
         if defaults.is_replaced(path):
             raise invalid(f"{origin}: {path} is the sandbox's own, and cannot be restricted")
+    for path, origin in profile.devices:
+        if not (within(path, "/dev") and defaults.is_replaced(path)) or path == "/dev":
+            raise invalid(f"{origin}: {path} is not a device under /dev")
+        if within(path, "/dev/pts") or (os.path.exists(path) and _is_disk(path)):
+            raise invalid(f"{origin}: {path} would give away the host's disks or terminals")
     for path, origin in profile.write:
         if not os.path.exists(path):
             raise invalid(f"{origin}: {path} does not exist")
         if defaults.is_replaced(path) or within(path, "/sys"):
             raise invalid(f"{origin}: {path} belongs to the kernel, and cannot be made writable")
-        if origin == "the workspace" and any(
-            within(os.path.realpath(home), path) for home in place.homes
-        ):
+        if origin == WORKSPACE and any(within(os.path.realpath(h), path) for h in place.homes):
             raise invalid(
                 f"the workspace {path} holds the home folder, which commands could then change. "
                 "Work in a project's folder, or name this one with --write (files.write)"
             )
+
+
+def _is_disk(path: str) -> bool:
+    return stat.S_ISBLK(os.stat(path).st_mode)

@@ -36,6 +36,13 @@ class Survey:
     absent: list[str] = field(default_factory=list)
     # The session's saved output, which is among `read`.
     output_folder: str | None = None
+    devices: dict[str, str] = field(default_factory=dict)
+    unix_sockets: dict[str, str] = field(default_factory=dict)
+    # Those of `deny` that a grant can open.
+    credentials: set[str] = field(default_factory=set)
+    # The workspace's own, and those of them that commits may go to.
+    git_folders: list[str] = field(default_factory=list)
+    committable: dict[str, str] = field(default_factory=dict)
 
 
 def survey(profile: Profile, output_folder: str | None, watch: Watch) -> Survey:
@@ -57,7 +64,8 @@ class _Surveyor:
             found.read[found.output_folder] = "the session's saved output"
         if profile.cache:
             found.write[profile.cache] = "the workspace's cache"
-        for roots in (found.write, found.read):
+        found.devices, found.unix_sockets = dict(profile.devices), dict(profile.unix_sockets)
+        for roots in (found.write, found.read, found.devices, found.unix_sockets):
             for root in list(roots):
                 if root != "/" and not self._watch_root(root):
                     del roots[root]
@@ -65,16 +73,18 @@ class _Surveyor:
         for root, _ in profile.write:
             if stat.S_ISDIR(self._modes.get(root, 0)):
                 self._protect_names(root)
+        self._find_git_folders()
         for rule in profile.read_only:
             self._make_read_only(rule)
-        named = [rule.path for rule in (*profile.read, *profile.write)]
+        named = [rule.path for rule in (*profile.read, *profile.write, *profile.unix_sockets)]
         for rule in profile.credentials:
-            self._deny(rule, named)
+            found.credentials.add(self._deny(rule, named))
         for rule in profile.deny:
-            self._deny(rule, [])
+            found.credentials.discard(self._deny(rule, []))
         for rule in profile.own:
             self._claim(rule.path)
-            self._deny(rule, [found.output_folder] if found.output_folder else [])
+            lifted = [found.output_folder] if found.output_folder else []
+            found.credentials.discard(self._deny(rule, lifted))
         return found
 
     def _watch_root(self, root: str) -> bool:
@@ -99,6 +109,12 @@ class _Surveyor:
                 elif self._is_writable(target):
                     self._found.absent.append(target)
 
+    def _find_git_folders(self) -> None:
+        dot_git = os.path.join(self._profile.workspace, ".git")
+        if self._look(self._profile.workspace, dot_git):
+            paths = map(os.path.realpath, (dot_git, *gitdirs.pointed_to(dot_git)))
+            self._found.git_folders = [path for path in paths if os.path.isdir(path)]
+
     def _make_read_only(self, rule: Rule) -> None:
         path, mode = self._follow(rule.path)
         if mode:
@@ -111,7 +127,7 @@ class _Surveyor:
                 os.makedirs(folder, 0o700)
             self._modes = {path: mode for path, mode in self._modes.items() if mode}
 
-    def _deny(self, rule: Rule, lifted: list[str]) -> None:
+    def _deny(self, rule: Rule, lifted: list[str]) -> str:
         path, mode = self._follow(rule.path)
         if not mode:
             self._found.deny.setdefault(path, rule.origin)
@@ -120,6 +136,7 @@ class _Surveyor:
             inside = [other for other in lifted if within(other, path)]
             self._found.exceptions.update(inside)
             self._mask(path, mode, inside)
+        return path
 
     def _mask(self, path: str, mode: int, exceptions: list[str]) -> None:
         if path in exceptions or stat.S_ISLNK(mode) or not mode or self._is_hidden(path):
@@ -142,7 +159,7 @@ class _Surveyor:
         """Whether the session's private folders cover the host's `path`."""
         for private in defaults.PRIVATE_FOLDERS:
             if within(path, private):
-                shown = (*self._found.write, *self._found.read)
+                shown = (*self._found.write, *self._found.read, *self._found.unix_sockets)
                 return not any(within(root, private) and within(path, root) for root in shown)
         return False
 

@@ -12,8 +12,10 @@ from corral_daemon.base import config
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.ostext import convert
 from corral_daemon.base.settings import EnvironmentSettings, Settings
+from corral_daemon.orchestrator.requirements import Requirements
+from corral_daemon.orchestrator.terms import Terms
 from corral_daemon.process.environment import Environment, check_names, open_environment
-from corral_daemon.sandbox.resolve import without_writes
+from corral_daemon.sandbox.built_in import without_writes
 from corral_daemon.server.shared import Shared
 from corral_daemon.tools.context import Context
 from corral_daemon.tools.hooks import config as hooks
@@ -24,6 +26,8 @@ async def make_context(given: dict[str, Any], session_id: str, shared: Shared) -
         settings = convert(given, Settings)
     except msgspec.ValidationError as error:
         raise Refusal("invalid_params", f"session settings: {error}") from None
+    requirements = Requirements.load()
+    settings = requirements.cap_settings(settings)
     umask = shared.umask if settings.umask is None else settings.umask
 
     async def open_one(wanted: EnvironmentSettings) -> Environment:
@@ -32,7 +36,7 @@ async def make_context(given: dict[str, Any], session_id: str, shared: Shared) -
         )
         check_names(source)
         variables = {**source, "CORRAL_SESSION_ID": session_id, "CORRAL_VERSION": VERSION}
-        cwd = os.path.join(settings.cwd, wanted.cwd or "")
+        cwd = os.path.join(settings.cwd, wanted.cwd) if wanted.cwd else settings.cwd
         profile = settings.profile if wanted.profile is None else wanted.profile
         return await open_environment(wanted.id, cwd, profile, variables, umask, shared.own_paths)
 
@@ -43,8 +47,12 @@ async def make_context(given: dict[str, Any], session_id: str, shared: Shared) -
         if wanted.id in environments:
             raise Refusal("invalid_params", f"two environments have the id {wanted.id!r}")
         environment = await open_one(wanted)
+        profile, place = environment.profile, environment.place
         if settings.restricted:
-            profile = without_writes(environment.profile, environment.place)
-            environment = replace(environment, profile=profile)
-        environments[wanted.id] = environment
-    return Context(settings, config.load(), hooks.load(), outside, environments)
+            profile = without_writes(profile, place)
+        environments[wanted.id] = replace(
+            environment, profile=requirements.cap_profile(profile, place)
+        )
+    return Context(
+        settings, config.load(), hooks.load(), Terms(settings, requirements), outside, environments
+    )

@@ -19,6 +19,7 @@ from corral_daemon.server.connection import Connection, Method
 from corral_daemon.server.listener import Listener, is_own_user
 from corral_daemon.server.outbox import Flusher, Outbox
 from corral_daemon.server.params import Params
+from corral_daemon.server.policy_methods import PolicyMethods
 from corral_daemon.server.process_methods import ProcessMethods
 from corral_daemon.server.session_methods import SessionMethods
 from corral_daemon.server.sessions import Sessions
@@ -53,11 +54,14 @@ class Daemon:
             **SessionMethods(self._sessions).table(),
             **ToolMethods(self._sessions).table(),
             **AgentMethods(self._sessions).table(),
+            **PolicyMethods(self._sessions).table(),
             **ProcessMethods(self._sessions).table(),
         }
 
     async def run(self, on_ready: Callable[[], None]) -> None:
         """Returns once every session is closed. The caller then cancels what is left."""
+        # In this order: a client that has its result finds the call in the log.
+        trio.lowlevel.add_instrument(self._shared.audit)
         trio.lowlevel.add_instrument(self._flusher)
         self._note_activity()
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:

@@ -14,7 +14,8 @@ from corral_daemon.base.errors import Refusal
 from corral_daemon.base.ostext import convert
 from corral_daemon.base.settings import Provider, Settings, Table
 from corral_daemon.process.environment import Environment
-from corral_daemon.sandbox.profile import Profile
+from corral_daemon.sandbox.hosts import HostRule
+from corral_daemon.sandbox.profile import Profile, Rule
 from corral_daemon.tools.context import Context
 
 _SESSION_ID = "CORRAL_SESSION_ID"
@@ -28,6 +29,10 @@ _OF_TOOLS = (
     "allowed_tools",
     "strict_collisions",
 )
+# A profile's lists that widen it, those that narrow it, and what is compared apart or not at all.
+_OPEN = ("write", "read", "devices", "unix_sockets", "hosts", "publish", "passed_variables")
+_CLOSED = ("read_only", "deny", "denied_hosts", "dropped_variables")
+_LABELS = ("name", "base", "git_commit")
 _SEARCH_REACH = ("disabled", "cached", "live")
 
 
@@ -96,28 +101,18 @@ def _environment_within(inner: Environment, outer: Environment) -> bool:
 def _profile_within(inner: Profile, outer: Profile) -> bool:
     if not outer.confined:
         return True
-    # Paths must be the same, not nested: naming one is what lifts a protection from it.
-    subsets = [
-        (inner.write, outer.write),
-        (inner.read, outer.read),
-        (outer.read_only, inner.read_only),
-        (outer.deny, inner.deny),
-    ]
-    rest = replace(
-        inner,
-        name=outer.name,
-        write=outer.write,
-        read=outer.read,
-        read_only=outer.read_only,
-        deny=outer.deny,
-        cache=inner.cache or outer.cache,
-        passed_variables=outer.passed_variables,
-    )
+    rest = replace(inner, **{name: getattr(outer, name) for name in (*_OPEN, *_CLOSED, *_LABELS)})
     return (
-        rest == outer
-        and set(inner.passed_variables) <= set(outer.passed_variables)
-        and all({r.path for r in fewer} <= {r.path for r in more} for fewer, more in subsets)
+        replace(rest, cache=rest.cache or outer.cache) == outer
+        and inner.git_commit <= outer.git_commit
+        and all(_named(inner, name) <= _named(outer, name) for name in _OPEN)
+        and all(_named(outer, name) <= _named(inner, name) for name in _CLOSED)
     )
+
+
+def _named(profile: Profile, field: str) -> set[Any]:
+    """Paths must be the same, not nested: naming one is what lifts a protection from it."""
+    return {e[:-1] if isinstance(e, Rule | HostRule) else e for e in getattr(profile, field)}
 
 
 def _tools_within(inner: Context, outer: Context) -> bool:

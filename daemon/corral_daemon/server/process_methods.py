@@ -12,9 +12,11 @@ from msgspec import Meta
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.ostext import OsText
+from corral_daemon.orchestrator.orchestrator import Request
 from corral_daemon.process.command import Command
 from corral_daemon.process.environment import check_names, pack_variables
 from corral_daemon.process.process import STREAMS, Process
+from corral_daemon.sandbox.profile import Profile
 from corral_daemon.server.connection import Connection, Method
 from corral_daemon.server.params import InSession, Params, Seconds
 from corral_daemon.server.session import Session
@@ -128,19 +130,21 @@ class ProcessMethods:
         session = self._sessions.held_by(connection, params.session)
         call_id = params.call_id or f"process-{secrets.token_hex(6)}"
         check_call_id(call_id)
-        environment = session.steps.context.environment(params.environment_id)
-        profile = environment.profile
-        if params.env:
-            check_names(params.env)
-            variables = pack_variables(environment.variables(profile, plain=False) | params.env)
-        else:
-            variables = environment.packed(profile, plain=False)
+        context = session.steps.context
+        environment = context.environment(params.environment_id)
+        check_names(params.env or {})
+
+        def variables(profile: Profile) -> bytes:
+            if not params.env:
+                return environment.packed(profile, plain=False)
+            return pack_variables(environment.variables(profile, plain=False) | params.env)
+
         command = Command(
             call_id,
             list(params.argv),
             os.path.join(environment.cwd, params.cwd) if params.cwd else environment.cwd,
-            profile,
-            variables,
+            environment.profile,
+            b"",
             environment.umask,
             stdin=params.stdin,
             tty=params.tty,
@@ -149,7 +153,12 @@ class ProcessMethods:
             timeout=params.timeout,
             stream=params.stream,
         )
-        process = await session.orchestrator.start(command)
+        request = Request(command, environment, variables)
+        session.orchestrator.audit.add(
+            "call", call_id, {"tool": "process.start", "source": "program"}
+        )
+        with session.program_calls.track(call_id, context.terms) as caller:
+            process = await session.orchestrator.start(caller, request)
         return {"process_id": process.id, "call_id": call_id, "sandbox": process.enforced}
 
     async def _write(self, connection: Connection, params: Write) -> Json:

@@ -17,17 +17,23 @@ from corral_daemon.handlers.mcp.servers import Servers
 from corral_daemon.handlers.mcp.tools import McpTools
 from corral_daemon.handlers.shell.tools import ShellTools
 from corral_daemon.handlers.view_image import ViewImage
+from corral_daemon.orchestrator.approvals import Approvals
+from corral_daemon.orchestrator.audit import Audit
+from corral_daemon.orchestrator.grants import Grants
 from corral_daemon.orchestrator.orchestrator import Orchestrator
 from corral_daemon.process.errands import Errands
 from corral_daemon.process.process import Surroundings
 from corral_daemon.process.spill import Spills
 from corral_daemon.process.table import ProcessTable
+from corral_daemon.sandbox.network import Network
 from corral_daemon.sandbox.sandbox import Sandbox
 from corral_daemon.server.configure import make_context
 from corral_daemon.server.connection import Connection
 from corral_daemon.server.link import Link
+from corral_daemon.server.program_calls import ProgramCalls
 from corral_daemon.server.shared import Shared
 from corral_daemon.tools import search
+from corral_daemon.tools.audit import AuditListener
 from corral_daemon.tools.context import Context
 from corral_daemon.tools.dispatch import Dispatcher
 from corral_daemon.tools.hooks.runner import Hooks
@@ -54,7 +60,6 @@ class Session:
         around = Surroundings(self.link, shared.poller, shared.nursery, self._spills.open)
         self.processes = ProcessTable(self._sandbox, around, shared.process_owners, self.id)
         self._errands = Errands(ProcessTable(self._sandbox, around, {}, self.id))
-        self.orchestrator = Orchestrator(self.processes, self._sandbox)
         self._mcp = Servers(
             lambda: Sandbox(shared.host, shared.poller, None), around, self._tools_changed
         )
@@ -63,7 +68,17 @@ class Session:
         self._collaboration = CollaborationTools(self.agent, spawn)
         self._extensions = ExtensionTools(self.id, shared.extensions, shared.nursery)
 
-        lifecycle = Lifecycle(self.link, [shared.stats, self.agent, self._extensions])
+        self._network = Network(self._sandbox, shared.poller, shared.nursery)
+        audit, grants = Audit(shared.audit, self.id), Grants()
+        approvals = Approvals(self.link, audit, grants)
+        self.orchestrator = Orchestrator(
+            self.processes, self._sandbox, self._network, approvals, grants, audit
+        )
+        self.program_calls = ProgramCalls()
+
+        lifecycle = Lifecycle(
+            self.link, [AuditListener(audit), shared.stats, self.agent, self._extensions]
+        )
         self.dispatcher = Dispatcher(lifecycle, Hooks(self.id, self._errands), self._replan)
         running = self.dispatcher.running.values()
         self.steps = Steps(self._sources(), lambda: (invocation.turn for invocation in running))
@@ -93,10 +108,15 @@ class Session:
         """A child is given its context ready made."""
         for environment in context.environments.values():
             # Warms the cell, and refuses now what the host cannot enforce.
-            (await self._sandbox.keeper(environment.profile)).release()
+            profile = self.orchestrator.grants.profile(context.terms, environment)
+            (await self._sandbox.keeper(profile)).release()
+            await self._network.prepare(profile)
         await self._extensions.prepare(context)
         self.steps.configure(context)
         self._extensions.watch(context, self._tools_changed)
+        places = {e.name: [e.cwd, e.profile.name] for e in context.environments.values()}
+        fields = {"approval": context.terms.policy, "environments": places}
+        self.orchestrator.audit.add("session", None, fields)
 
     async def prepare_step(self) -> None:
         """Give the sources that start on demand their chance, before a menu is made."""
@@ -143,10 +163,12 @@ class Session:
             try:
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(self.dispatcher.cancel_all)
+                    nursery.start_soon(self.program_calls.cancel_all)
                     await trio.lowlevel.checkpoint()
                     await self.processes.aclose()
                 await self._mcp.aclose()
                 await self._errands.aclose()
+                await self._network.aclose()
                 await self._sandbox.aclose()
                 self._spills.close()
             finally:

@@ -6,6 +6,7 @@ import trio
 
 from corral_daemon.base.poller import Poller
 from corral_daemon.handlers.extensions.loading import Extensions
+from corral_daemon.orchestrator.audit import AuditLog
 from corral_daemon.process.spill import Scratch
 from corral_daemon.sandbox.host import Host
 from corral_daemon.tools.stats import Stats
@@ -19,6 +20,7 @@ class Shared:
     scratch: Scratch
     own_paths: tuple[str, ...]
     umask: int
+    audit: AuditLog
     stats: Stats = field(default_factory=Stats)
     extensions: Extensions = field(default_factory=Extensions)
     process_owners: dict[int, str] = field(default_factory=dict)

@@ -104,7 +104,9 @@ class ToolMethods:
         return {"tools": explain(session.steps.current, params.name)}
 
     async def _cancel(self, connection: Connection, params: InCall) -> Json:
-        await self._sessions.held_by(connection, params.session).dispatcher.cancel(params.call_id)
+        session = self._sessions.held_by(connection, params.session)
+        if not await session.program_calls.cancel(params.call_id):
+            await session.dispatcher.cancel(params.call_id)
         return {}
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from corral_daemon.base.config import Config
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.settings import Settings
+from corral_daemon.orchestrator.terms import Terms
 from corral_daemon.process.environment import Environment
 from corral_daemon.tools.hooks.config import HookTable
 from corral_daemon.tools.spec import Json
@@ -15,6 +16,7 @@ class Context:
     settings: Settings
     config: Config
     hooks: HookTable
+    terms: Terms
     # The session's own folder and variables, with no sandbox: where the user's hooks run.
     outside: Environment
     environments: dict[str, Environment]

@@ -74,6 +74,13 @@ class Dispatcher:
 
         async def run_one(invocation: Invocation) -> None:
             results[invocation] = await self.run(invocation, order)
+            # Not cancelled, yet aborted: the user answered a request with `abort`.
+            if (
+                results[invocation]["status"] is Status.ABORTED
+                and not invocation.scope.cancel_called
+            ):
+                for other in invocations:
+                    other.scope.cancel()
 
         async with trio.open_nursery() as nursery:
             for invocation in invocations:
@@ -120,6 +127,7 @@ class Dispatcher:
         await invocation.enter_gate(self._gate, exclusive=not tool.parallel)
         if not invocation.step.context.hooks:
             return await tool.run(invocation)
+        invocation.hooks = self._hooks
         if tool.pre_hooks and (blocked := await self._hooks.before(invocation, tool)):
             return blocked
         return await self._hooks.after(invocation, tool, await tool.run(invocation))

@@ -3,14 +3,18 @@
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import trio
 
+from corral_daemon.orchestrator.terms import HookDecision, Terms
 from corral_daemon.process.process import Process
 from corral_daemon.tools.gate import Gate
 from corral_daemon.tools.plan import Step
 from corral_daemon.tools.spec import Call, Outcome, Source, Tool
+
+if TYPE_CHECKING:
+    from corral_daemon.tools.hooks.runner import Hooks
 
 
 class Invocation:
@@ -23,6 +27,7 @@ class Invocation:
         self.stream = stream
         self.turn = turn  # The id of its step, or 0 for the session's current settings.
         self.tool: Tool | None = None
+        self.hooks: Hooks | None = None  # Set if the step has any.
         self.input: Any = None  # The decoded payload, after any rewrite.
         self.arguments: Any = None  # The same, as the tool parsed it.
         self.process: Process | None = None  # What a teardown must end.
@@ -33,6 +38,17 @@ class Invocation:
         self.done = trio.Event()
         self._held: list[Gate] = []
         self._exclusive = False
+
+    @property
+    def call_id(self) -> str:
+        return self.call.call_id
+
+    @property
+    def terms(self) -> Terms:
+        return self.step.context.terms
+
+    async def consult_hooks(self, description: str) -> HookDecision | None:
+        return await self.hooks.permission(self, description) if self.hooks else None
 
     async def enter_gate(self, gate: Gate, *, exclusive: bool) -> None:
         await gate.enter(exclusive)

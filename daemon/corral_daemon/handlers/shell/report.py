@@ -1,13 +1,17 @@
 """The result of a shell tool, in the layout that models are trained on."""
 
+import json
 import random
 
+from corral_daemon.base.visible import visible
 from corral_daemon.process.process import Process
 from corral_daemon.tools.spec import Json, Outcome, Status
 from corral_native.output import Excerpt
 
 
-def report(process: Process, seconds: float, max_tokens: int, *notes: str) -> Outcome:
+def report(
+    process: Process, seconds: float, max_tokens: int, notes: tuple[str, ...], *, may_ask: bool
+) -> Outcome:
     """Takes the output that is new since the last report."""
     excerpt = process.outputs[0].take(max_tokens)
     if process.exit_code is None:
@@ -16,7 +20,9 @@ def report(process: Process, seconds: float, max_tokens: int, *notes: str) -> Ou
         state = f"Process exited with code {process.exit_code}"
         if not process.gone.is_set():
             notes += (f"Background processes are still running with session ID {process.id}",)
-    created = process.take_created()
+    details = _details(process, excerpt, seconds)
+    created = details["created"]
+    notes += tuple(_denial_note(denial, may_ask) for denial in details["denials"])
     notes += tuple(f"Created {path}, which is protected from now on" for path in created)
     text = "\n".join(
         (
@@ -25,13 +31,13 @@ def report(process: Process, seconds: float, max_tokens: int, *notes: str) -> Ou
             f"Original token count: {excerpt.tokens}\nOutput:\n{excerpt.text}",
         )
     )
-    return Outcome(text, details={"exec": _details(process, excerpt, seconds, created)})
+    return Outcome(text, details={"exec": details})
 
 
 def report_aborted(process: Process, seconds: float, max_tokens: int) -> Outcome:
     excerpt = process.outputs[0].take(max_tokens)
     text = aborted_text(seconds) + (f"\nOutput:\n{excerpt.text}" if excerpt.text else "")
-    details = _details(process, excerpt, seconds, process.take_created())
+    details = _details(process, excerpt, seconds)
     return Outcome(text, Status.ABORTED, {"exec": details})
 
 
@@ -39,7 +45,20 @@ def aborted_text(seconds: float) -> str:
     return f"Wall time: {seconds:.1f} seconds\naborted by user"
 
 
-def _details(process: Process, excerpt: Excerpt, seconds: float, created: list[str]) -> Json:
+def _denial_note(denial: Json, may_ask: bool) -> str:
+    what = f"Sandbox denied: {denial['operation']} {visible(denial['target'])}."
+    if denial["grant"] is None:
+        return f"{what} No grant can allow it."
+    grant = json.dumps(denial["grant"])
+    if not may_ask:
+        return f"{what} This session cannot ask for more; the user could grant {grant}."
+    return (
+        f'{what} To ask for it, call again with sandbox_permissions "with_additional_permissions" '
+        f"and additional_permissions {grant}."
+    )
+
+
+def _details(process: Process, excerpt: Excerpt, seconds: float) -> Json:
     return {
         "exit_code": process.exit_code,
         "process_id": None if process.gone.is_set() else process.id,
@@ -47,7 +66,7 @@ def _details(process: Process, excerpt: Excerpt, seconds: float, created: list[s
         "wall_time": seconds,
         "omitted_bytes": excerpt.omitted_bytes,
         "timed_out": process.timed_out,
-        "denials": [],
-        "created": created,
+        "denials": [denial._asdict() for denial in process.take_denials()],
+        "created": process.take_created(),
         "sandbox": process.enforced,
     }

@@ -1,6 +1,6 @@
 """What the model is told about the shell tools, and the arguments that they take."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 
@@ -9,6 +9,7 @@ from corral_daemon.tools.spec import Json, object_schema, typed
 
 MAX_OUTPUT_TOKENS = 10_000
 
+Permissions = Literal["use_default", "with_additional_permissions", "require_escalated"]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 
 
@@ -22,8 +23,18 @@ class ExecArguments(msgspec.Struct):
     yield_time_ms: Count = 10_000
     timeout_ms: Count = 10_000
     max_output_tokens: Count = MAX_OUTPUT_TOKENS
-    sandbox_permissions: Literal["use_default", "require_escalated"] = "use_default"
+    sandbox_permissions: Permissions = "use_default"
+    additional_permissions: dict[str, Any] | None = None
+    justification: str | None = None
+    prefix_rule: list[str] | None = None
     environment_id: str | None = None
+
+    def __post_init__(self) -> None:
+        adds = self.sandbox_permissions == "with_additional_permissions"
+        if adds != bool(self.additional_permissions):
+            raise ValueError("additional_permissions and with_additional_permissions go together")
+        if self.justification and self.sandbox_permissions == "use_default":
+            raise ValueError("justification needs sandbox_permissions")
 
 
 class WriteArguments(msgspec.Struct):
@@ -43,6 +54,25 @@ _COMMON = {
     "max_output_tokens": _BUDGET,
 }
 
+_LIST = {"type": "array", "items": {"type": "string"}}
+_ASKING = {
+    "sandbox_permissions": typed(
+        "string",
+        "Asks the user for more than the sandbox allows. Prefer with_additional_permissions, which "
+        "adds only what you name; require_escalated runs with no sandbox.",
+    )
+    | {"enum": list(get_args(Permissions))},
+    "additional_permissions": object_schema(
+        [],
+        files=object_schema([], read=_LIST, write=_LIST, devices=_LIST),
+        network=object_schema([], allow=_LIST, unix_sockets=_LIST),
+        git={"type": "string", "enum": ["commit"]},
+    )
+    | {"description": "The grant to ask for. A denial names the one that you need."},
+    "justification": typed("string", "Why you ask, in one sentence for the user."),
+    "prefix_rule": _LIST | {"description": "A command prefix that the user could always allow."},
+}
+
 EXEC_DESCRIPTION = (
     "Runs a shell command and returns its output. If it is still running after yield_time_ms, "
     "returns a session ID for write_stdin. Background processes keep running between calls."
@@ -56,13 +86,14 @@ WRITE_DESCRIPTION = (
 )
 
 
-def exec_schema(*, one_shot: bool) -> Json:
+def exec_schema(*, one_shot: bool, may_ask: bool) -> Json:
+    common = _COMMON | _ASKING if may_ask else _COMMON
     if one_shot:
         timeout = typed("integer", "When to kill the command. Default: 10000.")
-        return object_schema(["cmd"], **_COMMON, timeout_ms=timeout)
+        return object_schema(["cmd"], **common, timeout_ms=timeout)
     return object_schema(
         ["cmd"],
-        **_COMMON,
+        **common,
         tty=typed("boolean", "Run on a terminal, for interactive programs."),
         stdin=typed("boolean", "Without a terminal, keep a pipe open for write_stdin."),
         yield_time_ms=typed("integer", "How long to wait for the exit: 250-30000. Default: 10000."),

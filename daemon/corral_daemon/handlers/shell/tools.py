@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from collections.abc import Iterator
+from functools import partial
 
 import trio
 
@@ -12,7 +13,8 @@ from corral_daemon.base.errors import Refusal
 from corral_daemon.handlers.shell import shells, specs
 from corral_daemon.handlers.shell.report import aborted_text, report, report_aborted
 from corral_daemon.handlers.shell.specs import MAX_OUTPUT_TOKENS, ExecArguments, WriteArguments
-from corral_daemon.orchestrator.orchestrator import Orchestrator
+from corral_daemon.orchestrator.orchestrator import Orchestrator, Request
+from corral_daemon.orchestrator.policy import Action, Situation
 from corral_daemon.process.command import Command
 from corral_daemon.process.environment import Environment
 from corral_daemon.process.process import Process
@@ -38,10 +40,11 @@ class ShellTools:
         if off := context.why_off("shell", needs_environment=True):
             yield from (Skipped(key, "core", "off", off) for key in (run, write))
             return
+        schema = specs.exec_schema(one_shot=one_shot, may_ask=_may_ask(context))
         yield Tool(
             key=run,
             description=specs.ONE_SHOT_DESCRIPTION if one_shot else specs.EXEC_DESCRIPTION,
-            parameters=context.with_environment_id(specs.exec_schema(one_shot=one_shot)),
+            parameters=context.with_environment_id(schema),
             parse=parser(ExecArguments),
             run=self._exec,
             teardown=self._tear_down,
@@ -68,22 +71,33 @@ class ShellTools:
         environment = invocation.step.context.environment(arguments.environment_id)
         if arguments.login and environment.login is None:
             await shells.snapshot_login(self._processes, environment, invocation.call.call_id)
-        command = _command(invocation, environment)
-        escalated = arguments.sandbox_permissions == "require_escalated"
-        invocation.process = process = await self._orchestrator.start(command, escalated=escalated)
-        if command.timeout is None:
-            await _wait(process, _clamp(arguments.yield_time_ms, 250, 30_000))
-        else:
-            await _wait(process, math.inf)
-        return self._report(process, process.wall_time, arguments.max_output_tokens)
+        request = _request(invocation, environment)
+        invocation.process = process = await self._orchestrator.start(invocation, request)
+        seconds = _clamp(arguments.yield_time_ms, 250, 30_000)
+        if request.command.timeout is not None:
+            seconds = math.inf
+        await _wait(process, seconds)
+        if process.command.denials and await self._may_retry(invocation, request, process):
+            await process.kill()  # Whatever the first run left in the background.
+            self._processes.forget(process)
+            invocation.process = process = await self._orchestrator.retry(invocation, request)
+            await _wait(process, seconds)
+        return self._report(invocation, process, process.wall_time)
+
+    async def _may_retry(self, invocation: Invocation, request: Request, failed: Process) -> bool:
+        try:
+            return await self._orchestrator.may_retry(invocation, request, failed)
+        except Refusal:
+            await failed.kill()
+            self._processes.forget(failed)
+            raise
 
     async def _tear_down(self, invocation: Invocation) -> Outcome:
         if (process := invocation.process) is None:
             return Outcome(aborted_text(time.monotonic() - invocation.began), Status.ABORTED)
         await process.kill()
         self._processes.forget(process)
-        budget = min(invocation.arguments.max_output_tokens, MAX_OUTPUT_TOKENS)
-        return report_aborted(process, process.wall_time, budget)
+        return report_aborted(process, process.wall_time, _budget(invocation))
 
     async def _write(self, invocation: Invocation) -> Outcome:
         arguments: WriteArguments = invocation.arguments
@@ -95,6 +109,9 @@ class ShellTools:
         accepted, notes = 0, []
         if data or arguments.close_stdin:
             seconds = _clamp(arguments.yield_time_ms, 250, 30_000)
+            if data and arguments.chars != _INTERRUPT:
+                await self._orchestrator.approve_input(invocation, process, arguments.chars)
+                began = time.monotonic()
             accepted = await _send(process, data, arguments.close_stdin, seconds)
             if accepted < len(data):
                 notes.append(f"Only {accepted} of {len(data)} bytes of input were accepted")
@@ -103,15 +120,18 @@ class ShellTools:
         invocation.leave_gate()
         await _wait(process, began + seconds - time.monotonic(), for_tree=process.end_reported)
         seconds = time.monotonic() - began
-        outcome = self._report(process, seconds, arguments.max_output_tokens, *notes)
+        outcome = self._report(invocation, process, seconds, *notes)
         outcome.details["exec"]["accepted_bytes"] = accepted
         return outcome
 
-    def _report(self, process: Process, seconds: float, max_tokens: int, *notes: str) -> Outcome:
+    def _report(
+        self, invocation: Invocation, process: Process, seconds: float, *notes: str
+    ) -> Outcome:
         if process.gone.is_set():
             self._processes.forget(process)
         process.end_reported = process.exit_code is not None
-        outcome = report(process, seconds, min(max_tokens, MAX_OUTPUT_TOKENS), *notes)
+        may_ask = _may_ask(invocation.step.context)
+        outcome = report(process, seconds, _budget(invocation), notes, may_ask=may_ask)
         script = {"command": process.command.argv[-1]}
         outcome.hook_subject = HookSubject(
             ("Bash", "exec_command"), process.command.call_id, script
@@ -121,15 +141,15 @@ class ShellTools:
         return outcome
 
 
-def _command(invocation: Invocation, environment: Environment) -> Command:
+def _request(invocation: Invocation, environment: Environment) -> Request:
     arguments: ExecArguments = invocation.arguments
     one_shot = invocation.step.context.settings.one_shot
-    return Command(
-        invocation.call.call_id,
+    command = Command(
+        invocation.call_id,
         [environment.shell(arguments.shell), "-c", arguments.cmd],
         os.path.join(environment.cwd, arguments.workdir) if arguments.workdir else environment.cwd,
         environment.profile,
-        environment.packed(environment.profile, plain=True, login=arguments.login),
+        b"",
         environment.umask,
         for_model=True,
         stdin=arguments.stdin and not one_shot,
@@ -137,6 +157,24 @@ def _command(invocation: Invocation, environment: Environment) -> Command:
         timeout=arguments.timeout_ms / 1000 if one_shot else None,
         stream=invocation.stream,
     )
+    return Request(
+        command,
+        environment,
+        partial(environment.packed, plain=True, login=arguments.login),
+        arguments.cmd,
+        arguments.sandbox_permissions == "require_escalated",
+        arguments.additional_permissions or None,
+        arguments.justification,
+        arguments.prefix_rule,
+    )
+
+
+def _may_ask(context: Context) -> bool:
+    return context.terms.actions[Situation.GRANT] is Action.ASK
+
+
+def _budget(invocation: Invocation) -> int:
+    return int(min(invocation.arguments.max_output_tokens, MAX_OUTPUT_TOKENS))
 
 
 def _clamp(milliseconds: int, least: int, most: int) -> float:

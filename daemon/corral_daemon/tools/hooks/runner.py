@@ -10,6 +10,7 @@ import trio
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.portable import portable
+from corral_daemon.orchestrator.terms import HookDecision
 from corral_daemon.process.errands import Errands
 from corral_daemon.tools.hooks import answers
 from corral_daemon.tools.hooks.answers import Answer
@@ -112,9 +113,15 @@ class Hooks:
         note = "Its output is withheld: no PostToolUse hook has seen it"
         return replace(outcome, output=f"{header}\n{note}")
 
-    async def permission(self, invocation: Invocation, subject: HookSubject, reason: str) -> Answer:
-        described = subject._replace(input={**subject.input, "description": reason})
-        return await self._ask(invocation, PERMISSION, described, {})
+    async def permission(self, invocation: Invocation, description: str) -> HookDecision | None:
+        """None leaves the question to the user."""
+        assert invocation.tool
+        subject = subject_of(invocation.tool, invocation.call_id, invocation.input)
+        described = subject._replace(input={**subject.input, "description": description})
+        answer = await self._ask(invocation, PERMISSION, described, {})
+        if answer.block is not None:
+            return HookDecision(False, answer.block)
+        return HookDecision(True) if answer.allow else None
 
     async def _ask(
         self, invocation: Invocation, event: str, subject: HookSubject, fields: Json

@@ -1,0 +1,70 @@
+"""One run of a command: its way out to the network, its denials and its audit records."""
+
+from collections.abc import Awaitable, Callable
+
+from corral_daemon.orchestrator.audit import Audit
+from corral_daemon.orchestrator.denials import MAX_DENIALS, read_denials
+from corral_daemon.process.command import Command
+from corral_daemon.process.process import Process
+from corral_daemon.process.table import ProcessTable
+from corral_daemon.sandbox.network import Network, Ticket
+from corral_daemon.sandbox.verdict import Denial
+
+# An error is near the end of the output, unless it is the first of many lines.
+_EVIDENCE_BYTES = 32 << 10
+
+
+class Attempt:
+    def __init__(self, command: Command, audit: Audit) -> None:
+        self._command = command
+        self._audit = audit
+        self._ticket: Ticket | None = None
+        self._seen: set[tuple[str, str]] = set()
+
+    async def start(
+        self,
+        processes: ProcessTable,
+        network: Network,
+        approve_host: Callable[[str, int], Awaitable[bool]],
+        fields: dict[str, object],
+    ) -> Process:
+        command, profile = self._command, self._command.profile
+        command.watcher = self
+        fields |= {"command": command.argv, "cwd": command.cwd, "profile": profile.name}
+        fields["sandboxed"] = profile.confined
+        if not profile.confined:
+            self._audit.commit("attempt", command.call_id, fields)
+            return await processes.start(command)
+        self._audit.add("attempt", command.call_id, fields)
+        self._ticket = await network.admit(profile, approve_host, self.denied)
+        command.variables += self._ticket.variables
+        try:
+            return await processes.start(command)
+        except BaseException:
+            self.gone()
+            raise
+
+    def denied(self, denial: Denial) -> None:
+        key = (denial.operation, denial.target)
+        if key not in self._seen and len(self._seen) < 8 * MAX_DENIALS:
+            self._seen.add(key)
+            self._command.denials.append(denial)
+            # The evidence is the command's output, which may hold anything.
+            fields = {"operation": denial.operation, "target": denial.target, "grant": denial.grant}
+            self._audit.add("denial", self._command.call_id, fields)
+
+    def exited(self, process: Process) -> None:
+        command = self._command
+        if process.exit_code and command.profile.confined:
+            for output in process.outputs:
+                data = output.read(max(output.size - _EVIDENCE_BYTES, 0), _EVIDENCE_BYTES)[1]
+                if output.size > _EVIDENCE_BYTES:
+                    data = output.read(0, _EVIDENCE_BYTES)[1] + b"\n" + data
+                for denial in read_denials(data, command.cwd, command.argv[-1], process.survey):
+                    self.denied(denial)
+        fields = {"process_id": process.id, "exit_code": process.exit_code}
+        self._audit.add("exit", command.call_id, fields)
+
+    def gone(self) -> None:
+        if self._ticket:
+            self._ticket.close()

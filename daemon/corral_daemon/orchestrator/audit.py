@@ -1,0 +1,117 @@
+"""The audit log: one JSON object a line, only ever appended to. docs/review.md has the format."""
+
+import contextlib
+import fcntl
+import logging
+import os
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+import trio
+
+from corral_daemon.base import limits
+from corral_daemon.base.errors import Refusal
+from corral_daemon.base.visible import all_visible
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+_encode = msgspec.json.Encoder(enc_hook=str).encode
+
+
+class AuditLog(trio.abc.Instrument):
+    """Ordinary records are written just before the daemon sleeps, off the way of any call.
+
+    Several daemons may share the file.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._fd: int | None = None
+        self._waiting: list[dict[str, Any]] = []
+        self._lost = 0
+
+    def add(self, record: dict[str, Any]) -> None:
+        self._waiting.append({"v": VERSION, "time": datetime.now(UTC), **record})
+
+    def commit(self, record: dict[str, Any]) -> None:
+        """For what must not happen unrecorded."""
+        self.add(record)
+        if error := self.flush():
+            message = f"nothing ran, as the audit log {self._path} cannot be written: {error}"
+            raise Refusal("audit_failed", message)
+
+    def before_io_wait(self, timeout: float) -> None:
+        if self._waiting:
+            self.flush()
+
+    def flush(self) -> str | None:
+        """The reason, if it fails."""
+        count = len(self._waiting)
+        if self._lost:
+            self.add({"type": "lost", "records": self._lost})
+        records, self._waiting = self._waiting, []
+        try:
+            self._append(b"".join(map(_line, records)))
+        except OSError as error:
+            if not self._lost:
+                log.error("cannot write %s: %s", self._path, error)
+            self._lost += count
+            self._close()
+            return error.strerror
+        self._lost = 0
+        return None
+
+    def _append(self, data: bytes) -> None:
+        if self._fd is not None:
+            status = os.fstat(self._fd)
+            if status.st_size >= limits.AUDIT_BYTES:
+                self._rotate(self._fd)
+            if status.st_size >= limits.AUDIT_BYTES or not status.st_nlink:
+                self._close()
+        if self._fd is None:
+            os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
+            self._fd = os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+            size = os.fstat(self._fd).st_size
+            if size and os.pread(self._fd, 1, size - 1) != b"\n":
+                data = b"\n" + data  # A torn line must not take the next one with it.
+        while data:
+            data = data[os.write(self._fd, data) :]
+
+    def _rotate(self, fd: int) -> None:
+        # Another daemon may be at it, or may have done it.
+        with contextlib.suppress(BlockingIOError, FileNotFoundError):
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.path.samestat(os.fstat(fd), os.stat(self._path)):
+                for number in range(limits.AUDIT_FILES - 1, 0, -1):
+                    with contextlib.suppress(FileNotFoundError):
+                        os.rename(f"{self._path}.{number}", f"{self._path}.{number + 1}")
+                os.rename(self._path, f"{self._path}.1")
+
+    def _close(self) -> None:
+        if self._fd is not None:
+            fd, self._fd = self._fd, None
+            with contextlib.suppress(OSError):
+                os.close(fd)
+
+
+def _line(record: dict[str, Any]) -> bytes:
+    try:
+        return _encode(record) + b"\n"
+    except UnicodeEncodeError:
+        return _encode(all_visible(record)) + b"\n"
+
+
+class Audit:
+    """One session's part of the log."""
+
+    def __init__(self, log: AuditLog, session_id: str) -> None:
+        self._log = log
+        self._session_id = session_id
+
+    def add(self, type: str, call_id: str | None, fields: dict[str, Any]) -> None:
+        self._log.add({"type": type, "session": self._session_id, "call_id": call_id, **fields})
+
+    def commit(self, type: str, call_id: str | None, fields: dict[str, Any]) -> None:
+        self._log.commit({"type": type, "session": self._session_id, "call_id": call_id, **fields})

@@ -1,0 +1,41 @@
+"""Where a profile is applied."""
+
+import functools
+import os
+import pwd
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Place:
+    """What a profile's paths are relative to."""
+
+    workspace: str
+    variables: Mapping[str, str]
+    # The running daemon's socket and the like.
+    own: tuple[str, ...]
+
+    @property
+    def home(self) -> str:
+        named = self.variables.get("HOME", "")
+        return os.path.normpath(named if os.path.isabs(named) else os.path.expanduser("~"))
+
+    @property
+    def homes(self) -> list[str]:
+        """Changing $HOME must not uncover the account's real credentials."""
+        return list(dict.fromkeys([self.home, os.path.expanduser("~"), *_account_home()]))
+
+
+@functools.cache
+def _account_home() -> tuple[str, ...]:
+    try:
+        return (pwd.getpwuid(os.geteuid()).pw_dir,)
+    except KeyError:  # Containers run as uids with no account.
+        return ()
+
+
+def absolute(text: str, workspace: str, home: str) -> str:
+    """A path as a profile writes it. Links and `..` are left for the caller to resolve."""
+    path = home + text[1:] if text == "~" or text.startswith("~/") else text
+    return os.path.join(workspace, path).rstrip("/") or "/"

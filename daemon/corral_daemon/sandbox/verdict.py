@@ -1,0 +1,97 @@
+"""What a view lets a command do to a path, and why. The kernel's answers are tested against it."""
+
+import os
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple
+
+from corral_daemon.base.ostext import within
+from corral_daemon.sandbox import defaults, gitdirs
+from corral_daemon.sandbox.survey import Survey
+
+Operation = Literal["read", "write", "connect"]
+
+
+class Denial(NamedTuple):
+    operation: str
+    target: str
+    evidence: str
+    grant: dict[str, Any] | None  # None where nothing can allow it.
+
+
+class Verdict(NamedTuple):
+    allowed: bool
+    rule: str  # Where it comes from.
+    path: str | None = None  # What it names.
+
+
+def _deepest(path: str, roots: Iterable[str]) -> str | None:
+    return max((root for root in roots if within(path, root)), key=len, default=None)
+
+
+def _denied(found: Survey, path: str) -> str | None:
+    denied = _deepest(path, found.deny)
+    if denied is None or any(within(path, e) and within(e, denied) for e in found.exceptions):
+        return None
+    # What is absent from a writable folder cannot be masked, so a command can create it.
+    exists = denied in found.masks or denied in found.read_only
+    return denied if exists or _deepest(denied, found.write) is None else None
+
+
+def judge(found: Survey, operation: Operation, path: str) -> Verdict:
+    """`path` is absolute, with its links resolved."""
+    shown = _deepest(path, (*found.write, *found.read, *found.devices, *found.unix_sockets))
+    private = _deepest(path, defaults.PRIVATE_FOLDERS)
+    if private and not (shown and within(shown, private)):
+        return Verdict(True, "the session has its own, and does not see the host's", private)
+    if device := _deepest(path, found.devices):
+        return Verdict(True, found.devices[device], device)
+    if defaults.is_replaced(path):
+        known = within(path, "/proc") or _deepest(path, defaults.DEV_ENTRIES) or path == "/dev"
+        return Verdict(bool(known), "the session has its own /proc and a minimal /dev")
+    if denied := _denied(found, path):
+        return Verdict(False, found.deny[denied], denied)
+
+    writable, fixed = _deepest(path, found.write), _deepest(path, found.read_only)
+    if operation == "read":
+        if root := _deepest(path, found.read) or writable:
+            return Verdict(True, found.read.get(root) or found.write[root], root)
+        return Verdict(False, "it is not in files.read")
+    if operation == "connect":
+        if root := _deepest(path, found.unix_sockets) or writable:
+            return Verdict(True, found.unix_sockets.get(root) or found.write[root], root)
+        return Verdict(False, "it is not in network.unix_sockets")
+    if (git := _deepest(path, found.committable)) and gitdirs.may_commit(git, path):
+        return Verdict(True, found.committable[git], git)
+    if within(path, "/sys"):
+        return Verdict(False, "it belongs to the kernel", "/sys")
+    if fixed and len(fixed) >= len(writable or ""):
+        return Verdict(False, found.read_only[fixed], fixed)
+    if writable:
+        return Verdict(True, found.write[writable], writable)
+    return Verdict(False, "it is not in a writable path")
+
+
+def smallest_grant(
+    found: Survey, operation: Operation, path: str, *, replacing: bool = False
+) -> dict[str, Any] | None:
+    """For what `judge` forbids. `replacing`: the file is to be removed or renamed, not changed."""
+    denied = _denied(found, path)
+    if (denied and denied not in found.credentials) or within(path, "/sys"):
+        return None
+    if defaults.is_replaced(path):
+        return {"files": {"devices": [path]}} if within(path, "/dev") else None
+    if operation == "connect":
+        return {"network": {"unix_sockets": [path]}}
+    if operation == "read":
+        return {"files": {"read": [path]}}
+    if git := _deepest(path, found.git_folders):
+        # The rest of a git folder decides what the user's own git executes.
+        return {"git": "commit"} if gitdirs.may_commit(git, path) else None
+    if ".git" in path.split("/") and _deepest(path, found.read_only):
+        return None
+    # Creating, removing or renaming a file changes its folder.
+    if replacing:
+        path = os.path.dirname(path)
+    while not os.path.exists(path):
+        path = os.path.dirname(path)
+    return {"files": {"write": [path]}}

@@ -1,0 +1,25 @@
+"""Puts each call, and its outcome, in the audit log."""
+
+import time
+
+from corral_daemon.orchestrator.audit import Audit
+from corral_daemon.tools.invocation import Invocation
+from corral_daemon.tools.spec import Outcome
+
+
+class AuditListener:
+    """Arguments and output stay out, as either may hold a secret. An attempt has its command."""
+
+    def __init__(self, audit: Audit) -> None:
+        self._audit = audit
+
+    def started(self, invocation: Invocation) -> None:
+        fields = {"tool": str(invocation.call.key)[:512], "source": invocation.source}
+        self._audit.add("call", invocation.call_id, fields)
+
+    def finished(self, invocation: Invocation, outcome: Outcome) -> None:
+        fields = {
+            "status": outcome.status,
+            "seconds": round(time.monotonic() - invocation.began, 6),
+        }
+        self._audit.add("outcome", invocation.call_id, fields)

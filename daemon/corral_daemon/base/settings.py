@@ -42,6 +42,13 @@ class Provider(Table, frozen=True):
     image_details: tuple[str, ...] = ("auto", "low", "high")
 
 
+class ScriptLimits(Table, frozen=True):
+    """What one script may use in code mode."""
+
+    cpu_seconds: Annotated[float, Meta(ge=0.01, le=600)] = 30
+    memory_mib: Annotated[int, Meta(ge=16, le=2048)] = 256
+
+
 class Switches(Table, frozen=True):
     """Which questions a granular policy asks. It refuses the others."""
 
@@ -77,3 +84,5 @@ class Settings(Table, frozen=True):
     dynamic_tools: Annotated[list[Any], Meta(max_length=limits.TOOLS)] = []
     allowed_tools: list[str] | None = None
     strict_collisions: bool = False
+    code_mode: Literal["off", "on", "only"] = "off"
+    script_limits: ScriptLimits = ScriptLimits()

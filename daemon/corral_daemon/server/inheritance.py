@@ -28,6 +28,8 @@ _OF_TOOLS = (
     "dynamic_tools",
     "allowed_tools",
     "strict_collisions",
+    "code_mode",
+    "script_limits",
 )
 # A profile's lists that widen it, those that narrow it, and what is compared apart or not at all.
 _OPEN = ("write", "read", "devices", "unix_sockets", "hosts", "publish", "passed_variables")
@@ -126,6 +128,9 @@ def _tools_within(inner: Context, outer: Context) -> bool:
         and allowed
         and all(our <= their for our, their in features)
         and ours.restricted >= theirs.restricted
+        and (ours.code_mode == "off" or theirs.code_mode != "off")
+        and ours.script_limits.cpu_seconds <= theirs.script_limits.cpu_seconds
+        and ours.script_limits.memory_mib <= theirs.script_limits.memory_mib
         and ours.provider.web_search <= theirs.provider.web_search
         and _SEARCH_REACH.index(ours.web_search) <= _SEARCH_REACH.index(theirs.web_search)
         and _written(ours.dynamic_tools) <= _written(theirs.dynamic_tools)

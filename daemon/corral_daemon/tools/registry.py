@@ -1,11 +1,12 @@
 """What is registered: tools in order, keyed by namespace and name, and why others are not."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.settings import Settings
-from corral_daemon.tools.spec import Key, Kind, Skipped, Tool
+from corral_daemon.tools.spec import Exposure, Key, Kind, Skipped, Tool
 
 
 class Registry:
@@ -39,6 +40,9 @@ class Registry:
         if loser := self._tools.pop(tool.key, None):
             self._skip(loser, "collision", f"it lost a collision to {tool.origin}")
         self._tools = {tool.key: tool, **self._tools} if first else {**self._tools, tool.key: tool}
+
+    def expose(self, key: Key, exposure: Exposure) -> None:
+        self._tools[key] = replace(self._tools[key], exposure=exposure)
 
     def allows(self, key: Key) -> bool:
         names = (str(key), key.flat, f"{key.namespace or 'functions'}.*")

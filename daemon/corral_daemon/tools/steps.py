@@ -6,23 +6,29 @@ from collections.abc import Callable, Iterable
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.tools.context import Context
-from corral_daemon.tools.plan import Step, ToolSource, plan
+from corral_daemon.tools.plan import Front, Step, ToolSource, plan
 
 
 class Steps:
     context: Context  # Set by the first `configure`.
 
-    def __init__(self, sources: list[ToolSource], in_use: Callable[[], Iterable[int]]) -> None:
+    def __init__(
+        self,
+        sources: list[ToolSource],
+        in_use: Callable[[], Iterable[int]],
+        front: Front | None = None,
+    ) -> None:
         """`in_use` gives the steps that have a call in flight."""
         self._sources = sources
         self._in_use = in_use
+        self._front = front
         self._current: Step | None = None
         self._open: OrderedDict[int, Step] = OrderedDict()
         self._last_id = 0
 
     def configure(self, context: Context) -> None:
         """If this fails, nothing has changed."""
-        self._current, self.context = plan(context, self._sources), context
+        self._current, self.context = plan(context, self._sources, self._front), context
 
     def invalidate(self) -> None:
         """A source's tools have changed. Steps that are open keep theirs."""
@@ -31,11 +37,11 @@ class Steps:
     @property
     def current(self) -> Step:
         if self._current is None:
-            self._current = plan(self.context, self._sources)
+            self._current = plan(self.context, self._sources, self._front)
         return self._current
 
     def open(self) -> tuple[int, Step]:
-        step = self.current
+        step = self.current.for_model
         self._last_id += 1
         self._open[self._last_id] = step
         if len(self._open) > limits.OPEN_STEPS:

@@ -1,0 +1,24 @@
+"""Keeps `exec` and `wait` out of the session's gate."""
+
+import copy
+
+from corral_daemon.handlers.code.specs import EXEC, WAIT
+from corral_daemon.tools.dispatch import Dispatcher
+from corral_daemon.tools.gate import Gate
+from corral_daemon.tools.invocation import Invocation
+from corral_daemon.tools.spec import Outcome, Tool
+
+
+class CodeDispatcher(Dispatcher):
+    """The two only watch a script, whose calls each take the gate.
+
+    Even passing through it would not do: `wait` could not stop a script whose call holds it. They
+    keep their place among the calls of their own response, which is another gate's job.
+    """
+
+    async def _run_tool(self, invocation: Invocation, tool: Tool, order: Gate | None) -> Outcome:
+        if tool.key not in (EXEC, WAIT) or tool.origin != "core":
+            return await super()._run_tool(invocation, tool, order)
+        apart = copy.copy(self)
+        apart._gate = Gate()
+        return await Dispatcher._run_tool(apart, invocation, tool, order)

@@ -1,0 +1,98 @@
+"""What a script passes to a tool and gets back, and the types that the model is told for both."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from corral_daemon.base.errors import Refusal
+from corral_daemon.handlers.code.typescript import type_of
+from corral_daemon.tools.spec import Json, Key, Kind, Outcome, Status, Tool
+
+RESULT_TYPES = {
+    "CommandResult": """\
+// Has exit_code once the command has exited, and session_id while any of its processes runs.
+type CommandResult = { output: string; exit_code?: number; session_id?: number; chunk_id: string; \
+wall_time_seconds: number; original_token_count: number; \
+denials?: Array<{ operation: string; target: string; grant: object | null }> };""",
+    "McpResult": """\
+type McpResult = { content: Array<{ type: string; text?: string; data?: string; \
+mimeType?: string }>; structuredContent?: unknown; isError?: boolean };""",
+}
+
+_PATCH = Key(None, "apply_patch")
+_CORE_RESULTS = {
+    "exec_command": "CommandResult",
+    "write_stdin": "CommandResult",
+    "apply_patch": "{}",
+    "view_image": "{ image_url: string; detail: string }",
+}
+_HEADER = re.compile(r"Chunk ID: (\w+)\n.*?^Original token count: (\d+)$", re.DOTALL | re.MULTILINE)
+
+
+def _takes_text(tool: Tool) -> bool:
+    """apply_patch does so also where the provider makes it a function of one argument."""
+    return tool.kind is Kind.FREEFORM or (tool.key == _PATCH and tool.origin == "core")
+
+
+def parameter_of(tool: Tool) -> str:
+    return "input: string" if _takes_text(tool) else f"args: {type_of(tool.parameters)}"
+
+
+def result_type(tool: Tool) -> str:
+    if tool.origin == "core":
+        return _CORE_RESULTS.get(tool.key.name, "unknown")
+    return "McpResult" if tool.origin.startswith("the MCP server") else "unknown"
+
+
+def payload_of(tool: Tool, json: str) -> Any:
+    if not _takes_text(tool):
+        return json
+    try:
+        text = msgspec.json.decode(json, type=str)
+    except ValueError:
+        raise Refusal("invalid_params", "it takes one string of well-formed text") from None
+    return text if tool.kind is Kind.FREEFORM else {tool.parameters["required"][0]: text}
+
+
+def reply_of(tool: Tool, outcome: Outcome) -> Json:
+    """`value`, or the `error` to throw.
+
+    The details of a blocked or aborted call hold output that its hooks have not let through.
+    """
+    if outcome.status in (Status.COMPLETED, Status.FAILED) and "mcp" in outcome.details:
+        return {"value": outcome.details["mcp"]}  # Where `isError` is part of the result.
+    if outcome.status is not Status.COMPLETED:
+        return {"error": _text(outcome.output)}
+    match result_type(tool), outcome.output:
+        case "CommandResult", output:
+            return {"value": _command_result(_text(output), outcome.details.get("exec"))}
+        case "{}", _:
+            return {"value": {}}
+        case _, [{"type": "input_image", **image}]:
+            return {"value": image}
+    return {"value": outcome.output}
+
+
+def _text(output: str | list[Json]) -> str:
+    if isinstance(output, str):
+        return output
+    return "\n".join(item["text"] for item in output if item["type"] == "input_text")
+
+
+def _command_result(text: str, ran: Json | None) -> Json:
+    # A patch that was sent as a command runs no process.
+    ran = ran or {"exit_code": 0, "wall_time": 0, "output": text.split("Output:\n", 1)[-1]}
+    header = _HEADER.match(text)
+    fields = {
+        "chunk_id": header[1] if header else "",
+        "wall_time_seconds": ran["wall_time"],
+        "exit_code": ran["exit_code"],
+        "session_id": ran.get("process_id"),
+        "original_token_count": int(header[2]) if header else -(-len(ran["output"].encode()) // 4),
+        "output": ran["output"],
+        "accepted_bytes": ran.get("accepted_bytes"),
+        "denials": ran.get("denials") or None,
+        "created": ran.get("created") or None,
+    }
+    return {name: value for name, value in fields.items() if value is not None}

@@ -7,6 +7,9 @@ from typing import Any
 import trio
 
 from corral_daemon.base.errors import Refusal
+from corral_daemon.handlers.code.dispatcher import CodeDispatcher
+from corral_daemon.handlers.code.hosts import Hosts
+from corral_daemon.handlers.code.tools import CodeTools
 from corral_daemon.handlers.collaboration.agent import Agent
 from corral_daemon.handlers.collaboration.tools import CollaborationTools, Spawner
 from corral_daemon.handlers.conversation import ConversationTools
@@ -35,12 +38,11 @@ from corral_daemon.server.shared import Shared
 from corral_daemon.tools import search
 from corral_daemon.tools.audit import AuditListener
 from corral_daemon.tools.context import Context
-from corral_daemon.tools.dispatch import Dispatcher
 from corral_daemon.tools.hooks.runner import Hooks
 from corral_daemon.tools.hosted import hosted_tools
 from corral_daemon.tools.invocation import Invocation
 from corral_daemon.tools.lifecycle import Lifecycle
-from corral_daemon.tools.plan import ToolSource
+from corral_daemon.tools.plan import Step, ToolSource
 from corral_daemon.tools.spec import Kind
 from corral_daemon.tools.steps import Steps
 
@@ -79,9 +81,13 @@ class Session:
         lifecycle = Lifecycle(
             self.link, [AuditListener(audit), shared.stats, self.agent, self._extensions]
         )
-        self.dispatcher = Dispatcher(lifecycle, Hooks(self.id, self._errands), self._replan)
+        self.dispatcher = CodeDispatcher(lifecycle, Hooks(self.id, self._errands), self._replan)
+        hosts = Hosts(Sandbox(shared.host, shared.poller, None), around, shared.own_paths)
+        self._code = CodeTools(self.dispatcher, hosts, around, self._prepared_step)
         running = self.dispatcher.running.values()
-        self.steps = Steps(self._sources(), lambda: (invocation.turn for invocation in running))
+        self.steps = Steps(
+            self._sources(), lambda: (invocation.turn for invocation in running), self._code.tools
+        )
 
     def _sources(self) -> list[ToolSource]:
         """In the order of registration: the first with a name keeps it."""
@@ -123,6 +129,10 @@ class Session:
         await self._mcp.prepare(self.steps.context)
         self._refuse_collision()
 
+    async def _prepared_step(self) -> Step:
+        await self.prepare_step()
+        return self.steps.current
+
     async def _replan(self, invocation: Invocation) -> None:
         """For a call with no step, to a tool that is not known yet."""
         call = invocation.call
@@ -162,6 +172,7 @@ class Session:
             self.closing = True
             try:
                 async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self._code.aclose)
                     nursery.start_soon(self.dispatcher.cancel_all)
                     nursery.start_soon(self.program_calls.cancel_all)
                     await trio.lowlevel.checkpoint()

@@ -10,12 +10,13 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
+import code_mode
 import latency
 import output
 import tools
 from measure import Figure, Timing, prepared
 
-SUITES = {module.__name__: module.measure for module in (latency, output, tools)}
+SUITES = {module.__name__: module.measure for module in (latency, output, tools, code_mode)}
 
 
 def _print(timings: dict[str, Timing], figures: list[Figure]) -> None:

@@ -1,5 +1,6 @@
 """The `corral` command."""
 
+import io
 import os
 import sys
 
@@ -24,6 +25,8 @@ def main() -> int:
 
         options = parse(arguments)
         failure = options.failure
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
         status: int = options.main(options)
         if sys.stdout:
             sys.stdout.flush()

@@ -38,7 +38,7 @@ class Relay:
 
             self._terminal = _terminal.Terminal()
         self._process_id: int | None = None
-        self._end: dict[str, Any] | None = None
+        self.end: dict[str, Any] | None = None
         self._output_error: OSError | None = None
         self._writing_since: float | None = None
         self._input = _streams.Input(self._tell, self._terminal)
@@ -54,9 +54,9 @@ class Relay:
             # A failed launch has an end event too, but only the answer says how it failed.
             while not (answer := self._take(start)):
                 pass
-            if answer[2] is None and self._end is None:
+            if answer[2] is None and self.end is None:
                 self._attach(answer[3]["process_id"])
-                while self._end is None and self._output_error is None:
+                while self.end is None and self._output_error is None:
                     self._take()
             self._close_session()
         finally:
@@ -68,10 +68,10 @@ class Relay:
             return 128 + signal.SIGPIPE
         if self._output_error:
             raise CorralError("io", f"cannot write the output: {self._output_error.strerror}")
-        assert self._end is not None
-        if self._end["error"]:
-            raise CorralError("internal", self._end["error"])
-        status: int = self._end["exit_code"]
+        assert self.end is not None
+        if self.end["error"]:
+            raise CorralError("internal", self.end["error"])
+        status: int = self.end["exit_code"]
         return status
 
     def _close_session(self) -> None:
@@ -99,7 +99,7 @@ class Relay:
             self._attach(event["process_id"])
             self._write(DESCRIPTORS[event["stream"]], event["data"])
         elif event["type"] == "exec.end":
-            self._end = event
+            self.end = event
 
     def _write(self, descriptor: int, data: bytes) -> None:
         if self._output_error is None:

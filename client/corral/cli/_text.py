@@ -17,3 +17,18 @@ def complain(message: str) -> None:
         os.write(2, f"corral: {lines}\n".encode())
     except OSError:
         return  # The exit status is all that is left to say it with.
+
+
+def quoted(word: str) -> str:
+    """One word for a shell, exactly, and with nothing in it that a terminal would act on."""
+    import shlex
+
+    if word.isprintable():
+        return shlex.quote(word)
+    escaped = (
+        char
+        if char.isprintable() and char not in "\\'"
+        else "".join(f"\\x{byte:02x}" for byte in char.encode(errors="surrogateescape"))
+        for char in word
+    )
+    return f"$'{''.join(escaped)}'"

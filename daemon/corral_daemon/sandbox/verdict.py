@@ -29,7 +29,11 @@ def _deepest(path: str, roots: Iterable[str]) -> str | None:
 
 
 def _denied(found: Survey, path: str) -> str | None:
-    denied = _deepest(path, found.deny)
+    # Nothing is reached through a mask, not even what a wider rule names.
+    masked = closed_by(found, path)
+    denied = _deepest(masked or path, found.deny)
+    if masked and denied:
+        return denied
     if denied is None or any(within(path, e) and within(e, denied) for e in found.exceptions):
         return None
     # What is absent from a writable folder cannot be masked, so a command can create it.
@@ -37,11 +41,29 @@ def _denied(found: Survey, path: str) -> str | None:
     return denied if exists or _deepest(denied, found.write) is None else None
 
 
-def judge(found: Survey, operation: Operation, path: str) -> Verdict:
-    """`path` is absolute, with its links resolved."""
+def _is_listed(found: Survey, folder: str) -> bool:
+    """A denied folder stays open on the way to an exception in it."""
+    if closed_by(found, folder) or not any(within(e, folder) for e in found.exceptions):
+        return False
+    above = (root for root in (*found.read, *found.write) if within(folder, root))
+    return any(not _denied(found, root) for root in above)
+
+
+def private_folder(found: Survey, path: str) -> str | None:
+    """The session's own folder that hides the host's `path`, if one does."""
     shown = _deepest(path, (*found.write, *found.read, *found.devices, *found.unix_sockets))
     private = _deepest(path, defaults.PRIVATE_FOLDERS)
-    if private and not (shown and within(shown, private)):
+    return None if private and shown and within(shown, private) else private
+
+
+def closed_by(found: Survey, path: str) -> str | None:
+    """The mask that `path` is, or lies behind."""
+    return min((mask for mask in found.masks if within(path, mask)), key=len, default=None)
+
+
+def judge(found: Survey, operation: Operation, path: str) -> Verdict:
+    """`path` is absolute, with its links resolved."""
+    if private := private_folder(found, path):
         return Verdict(True, "the session has its own, and does not see the host's", private)
     if device := _deepest(path, found.devices):
         return Verdict(True, found.devices[device], device)
@@ -49,6 +71,8 @@ def judge(found: Survey, operation: Operation, path: str) -> Verdict:
         known = within(path, "/proc") or _deepest(path, defaults.DEV_ENTRIES) or path == "/dev"
         return Verdict(bool(known), "the session has its own /proc and a minimal /dev")
     if denied := _denied(found, path):
+        if operation == "read" and _is_listed(found, path):
+            return Verdict(True, "it holds an allowed path, so its names can be listed", denied)
         return Verdict(False, found.deny[denied], denied)
 
     writable, fixed = _deepest(path, found.write), _deepest(path, found.read_only)

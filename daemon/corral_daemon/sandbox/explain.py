@@ -1,0 +1,92 @@
+"""The verdict on a path as a command would spell it, or on a host."""
+
+import os
+import socket
+from typing import Any, NamedTuple
+
+from corral_daemon.sandbox import defaults, filter
+from corral_daemon.sandbox.host import Host
+from corral_daemon.sandbox.hosts import HostRule, is_literal
+from corral_daemon.sandbox.profile import Profile
+from corral_daemon.sandbox.survey import Survey
+from corral_daemon.sandbox.verdict import (
+    Operation,
+    Verdict,
+    closed_by,
+    judge,
+    private_folder,
+    smallest_grant,
+)
+
+_MAX_LINKS = 40
+
+
+class Explanation(NamedTuple):
+    target: str  # Resolved.
+    verdict: Verdict
+    grant: dict[str, Any] | None = None
+    private: bool = False  # The command gets the session's own, and not the host's.
+
+
+def explain_path(found: Survey, host: Host, operation: Operation, written: str) -> Explanation:
+    path, stopped = _walk(found, written)
+    if operation == "connect" and not _has_unix_sockets(host):
+        why = f"named Unix sockets are off, as Landlock ABI {host.abi} cannot tell them apart"
+        return Explanation(path, Verdict(False, why))
+    if stopped and (closed := closed_by(found, path)):
+        return Explanation(
+            path, judge(found, "read", closed), smallest_grant(found, "read", closed)
+        )
+    if stopped:
+        return Explanation(path, Verdict(False, "it has too many links"))
+    verdict = judge(found, operation, path)
+    if verdict.allowed:
+        return Explanation(path, verdict, private=private_folder(found, path) is not None)
+    return Explanation(path, verdict, smallest_grant(found, operation, path))
+
+
+def _has_unix_sockets(host: Host) -> bool:
+    whole_family = ("socket", (filter.Equals(0, socket.AF_UNIX),))
+    return all((each.call, each.when) != whole_family for each in filter.refusals(host.abi))
+
+
+def _walk(found: Survey, written: str) -> tuple[str, bool]:
+    """Resolves a path as the kernel does in the view, and says whether it stopped on the way.
+
+    `realpath` would also follow the links that a command cannot see.
+    """
+    at, todo, links = "/", written.split("/")[::-1], 0
+    while todo:
+        name = todo.pop()
+        if name in ("", "."):
+            continue
+        if name == "..":
+            if closed_by(found, at):
+                return at, True
+            at = os.path.dirname(at)
+            continue
+        folder, at = at, os.path.join(at, name)
+        if defaults.is_replaced(at) or private_folder(found, at) or not os.path.islink(at):
+            continue
+        links += 1
+        if closed_by(found, at) or links > _MAX_LINKS:
+            return at, True
+        target = os.readlink(at)
+        todo += target.split("/")[::-1]
+        at = "/" if target.startswith("/") else folder
+    return at, False
+
+
+def explain_host(profile: Profile, wanted: HostRule) -> Explanation:
+    """By the lists alone: no name is resolved, and nothing is dialled."""
+    target = str(wanted)
+    for rule in profile.denied_hosts:
+        if rule.matches(wanted.host, wanted.port):
+            return Explanation(target, Verdict(False, rule.origin, str(rule)))
+    for rule in profile.hosts:
+        if rule.covers(wanted):
+            return Explanation(target, Verdict(True, rule.origin, str(rule)))
+    why = "it is not in network.allow"
+    if is_literal(wanted.host):
+        why += ", where an address needs an entry of its own"
+    return Explanation(target, Verdict(False, why), {"network": {"allow": [target]}})

@@ -1,0 +1,114 @@
+import json
+import select
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SAMPLE = Path(__file__).with_name("audit-v1.jsonl")
+AUDIT = [sys.executable, "-m", "corral", "audit"]
+
+
+def audit(log, *flags):
+    return subprocess.run([*AUDIT, "--file", log, *flags], capture_output=True, text=True)
+
+
+def records(result):
+    assert result.returncode == 0, result.stderr
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def line(number, **fields):
+    return json.dumps({"v": 1, "type": "exit", "n": number, **fields}) + "\n"
+
+
+@pytest.mark.parametrize(
+    ("flags", "types"),
+    [
+        ("--session bbbb000000000002", "grant"),
+        ("--call c1 --last 2", "approval outcome"),
+        ("--type denial --type lost", "denial lost"),
+        ("--since 2026-01-05T11:00:09+02:00", "approval outcome grant lost"),
+        ("--since 2026-01-05T09:00:02Z --type exit --type call", "exit"),
+        ("--last 0", ""),
+    ],
+)
+def test_filters(flags, types):
+    assert [r["type"] for r in records(audit(SAMPLE, "--json", *flags.split()))] == types.split()
+
+
+def test_the_daemon_still_writes_the_fields_of_version_1(start_daemon, root):
+    daemon = start_daemon()
+    (daemon.config / "rules").mkdir(parents=True)
+    (daemon.config / "rules/a.rules").write_text('prefix_rule(pattern=["touch"])')
+    session = daemon.session(approval="on-failure")
+    session.client.handlers["approval.request"] = lambda _: {"decision": "denied"}
+    session.run(f"touch {root}/new")
+    session.call("session.grant", grant={"files": {"write": [str(root / "ws")]}})
+
+    written = records(daemon.cli("audit", "--json", "--since", "1h", "--session", session.id))
+    sample = {r["type"]: r for r in records(audit(SAMPLE, "--json")) if r["type"] != "lost"}
+    assert {record["type"] for record in written} >= sample.keys()
+    for record in written:
+        assert record["v"] == 1
+        assert record.keys() >= sample.get(record["type"], {}).keys()
+
+
+def test_rotated_files_come_in_order_and_damage_costs_only_its_line(tmp_path):
+    log = tmp_path / "audit.jsonl"
+    for number in (10, 2, 1):
+        Path(f"{log}.{number}").write_text(line(-number))
+    later = line(1, v=2, type="novel", extra={"a": [1]})
+    log.write_bytes(b'{"torn\n[]\n\xff\n{"a":"\xff"}\n' + f'{later}{line(2)}{{"v":1,"ti'.encode())
+    result = audit(log, "--json")
+    assert [record["n"] for record in records(result)] == [-10, -2, -1, 1, 2]
+    assert result.stderr.count("skipped") == 5
+    assert f"{log}:7" in result.stderr
+    assert 'novel n=1 extra={"a":[1]}' in audit(log).stdout
+
+
+def test_text_stays_text(tmp_path):
+    text = "a\x1b[2J\n\u202e\x9b[bold]"
+    (tmp_path / "log").write_text(line(1, call_id=text, command=[text], **{text: text}))
+    for flags in ([], ["--json"]):
+        [shown] = audit(tmp_path / "log", *flags).stdout.splitlines()
+        assert shown.isprintable()
+        assert shown.count("[bold]") == 4
+
+
+def test_follow_crosses_rotations_and_waits_for_whole_lines(tmp_path):
+    log = tmp_path / "audit.jsonl"
+    log.write_text(line(0) + line(1) + line(2)[:9])
+    argv = [*AUDIT, "--file", log, "--json", "--follow", "--last", "1"]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, bufsize=0) as process:
+
+        def take():
+            assert select.select([process.stdout], [], [], 60)[0]
+            return json.loads(process.stdout.readline())["n"]
+
+        try:
+            assert take() == 1
+            with log.open("a") as file:
+                file.write(line(2)[9:])
+            log.rename(f"{log}.1")
+            log.write_text(line(3))
+            Path(f"{log}.1").rename(f"{log}.2")
+            log.rename(f"{log}.1")
+            log.write_text(line(4))
+            assert [take(), take(), take()] == [2, 3, 4]
+            log.unlink()
+            log.write_text(line(5))
+            assert take() == 5
+        finally:
+            process.kill()
+
+
+def test_mistakes_are_named(tmp_path):
+    for result, status, cause in [
+        (audit(tmp_path / "none"), 1, "does not exist"),
+        (audit(SAMPLE, "--since", "lately"), 2, "lately"),
+        (audit(SAMPLE, "--last", "-1"), 2, "--last"),
+    ]:
+        assert (result.returncode, result.stdout) == (status, "")
+        assert cause in result.stderr

@@ -1,0 +1,121 @@
+"""`corral policy show`, `policy explain` and `rules check`."""
+
+import json
+
+import pytest
+
+from sandbox.tools import put
+
+
+@pytest.fixture
+def ask(daemon, workspace):
+    def ask(*argv, daemon=daemon):
+        result = daemon.cli(*argv[:2], "--json", *argv[2:], cwd=workspace)
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    return ask
+
+
+def test_show_gives_each_rule_its_origin(daemon, ask, root, workspace):
+    base = put(root / "base.toml", '[files]\ndeny = [".env", "later"]\n[env]\npass = ["A_KEY"]')
+    top = put(root / "top.toml", 'extends = "base.toml"\n[network]\ndeny = ["x.invalid"]')
+    put(workspace / ".env")
+    shown = ask("policy", "show", "--profile", top, "--allow-host", "y.invalid:80")
+    assert {tuple(rule.values()) for rule in shown["rules"]} >= {
+        ("files.write", str(workspace), "the workspace", "active"),
+        ("files.deny", f"{workspace}/.env", f"{base}: files.deny", "active"),
+        ("files.deny", f"{workspace}/later", f"{base}: files.deny", "absent"),
+        ("env.pass", "A_KEY", f"{base}: env.pass", "active"),
+        ("network.deny", "x.invalid", f"{top}: network.deny", "active"),
+        ("network.allow", "y.invalid:80", "grant: network.allow", "active"),
+    }
+    assert "openat" in shown["syscalls"]["allowed"]["files"]
+    refused = {(each["call"], each["when"]) for each in shown["syscalls"]["refused"]}
+    assert ("unshare", "arg0 & 0x10000000 == 0x10000000") in refused
+    text = daemon.cli("policy", "show", "--profile", top, cwd=workspace).stdout
+    assert f"{base}: files.deny" in text
+    assert "terminal injection" in text
+    assert ask("policy", "show", "--profile", "danger-full-access")["syscalls"] is None
+
+
+def test_explain_offers_a_flag_that_works(daemon, ask, root, workspace):
+    folder = put(root / "my data/file").parent
+    text = daemon.cli("policy", "explain", "write", "../my data/new", cwd=workspace).stdout
+    assert text.split()[:2] == ["denied", "write"]
+    assert f"--write '{folder}'" in text
+    found = ask("policy", "explain", "write", "../my data/new", "--write", folder)
+    assert (found["allowed"], found["rule"]) == (True, str(folder))
+    assert ask("policy", "explain", "read", "/tmp/anything")["private"]
+
+
+@pytest.mark.parametrize(
+    ("target", "allowed", "grant"),
+    [
+        ("A.Example.invalid.:443", True, False),
+        ("a.example.invalid:80", False, True),
+        ("example.invalid:443", False, True),
+        ("bad.example.invalid:443", False, False),
+        ("127.0.0.1:22", False, True),
+        ("[::1]:8000", True, False),
+    ],
+)
+def test_explain_a_host(ask, root, target, allowed, grant):
+    allow = 'allow = ["*.example.invalid:443", "*:22", "[::1]:8000"]'
+    profile = put(root / "p.toml", f'[network]\n{allow}\ndeny = ["bad.example.invalid"]')
+    found = ask("policy", "explain", "connect", target, "--profile", profile)
+    assert (found["allowed"], bool(found["grant"])) == (allowed, grant)
+
+
+def test_saved_grants_and_requirements_count(start_daemon, ask, root, workspace):
+    granted, other = put(root / "granted/f"), put(root / "other/f")
+    ceiling = f'deny = ["{root}/secret"]\n[ceiling.files]\nwrite = ["{granted.parent}"]'
+    required = put(root / "requirements.toml", ceiling)
+    daemon = start_daemon(CORRAL_REQUIREMENTS=str(required))
+    grant = {"files": {"write": [str(granted.parent)]}}
+    rule = f'grant_rule(workspace="{workspace}", profile="workspace", grant={grant})'
+    put(daemon.config / "rules/default.rules", rule)
+
+    assert ask("policy", "explain", "write", granted, daemon=daemon)["origin"] == "grant"
+    capped = ask("policy", "explain", "write", other, daemon=daemon)
+    assert (capped["allowed"], capped["grant"]) == (False, None)
+    assert "administrator" in capped["grant_refused"]
+    secret = ask("policy", "explain", "read", put(root / "secret"), daemon=daemon)
+    assert (secret["allowed"], secret["origin"]) == (False, f"{required}: deny")
+
+
+def test_rules_check(start_daemon, ask, root, workspace):
+    required = 'rules = [{pattern = ["touch"], decision = "prompt"}]'
+    daemon = start_daemon(CORRAL_REQUIREMENTS=str(put(root / "requirements.toml", required)))
+    own = put(daemon.config / "rules/a.rules", 'prefix_rule(pattern=["make"])')
+    put(workspace / "b.rules", 'prefix_rule(["make"], "forbidden", justification="no\\x1b[2J")')
+
+    def decision(*argv):
+        return ask("rules", "check", *argv, daemon=daemon)["decision"]
+
+    assert decision("--", "make", "--json") == "allow"
+    assert decision("--", "ls") is None
+    assert decision("--script", "make && env touch ran") == "prompt"
+    assert not (workspace / "ran").exists()
+    assert decision("--rules", own, "--rules", "b.rules", "--", "make") == "forbidden"
+    text = daemon.cli("rules", "check", "--rules", "b.rules", "make").stdout
+    assert text.startswith("forbidden: ")
+    assert "b.rules:1" in text
+    assert "\x1b" not in text
+
+
+@pytest.mark.parametrize(
+    ("argv", "status", "cause"),
+    [
+        ("policy explain connect example.invalid", 1, "host:port"),
+        ("policy explain connect https://example.invalid/", 1, "host:port"),
+        ("policy explain execute x", 2, "execute"),
+        ("policy show --profile none", 1, "none"),
+        ("rules check", 2, "--script"),
+        ("rules check --rules none.rules -- ls", 1, "none.rules"),
+    ],
+)
+def test_mistakes_are_named(daemon, argv, status, cause):
+    result = daemon.cli(*argv.split())
+    assert (result.returncode, result.stdout) == (status, "")
+    assert cause in result.stderr

@@ -3,13 +3,14 @@
 import os
 import resource
 import signal
-from collections.abc import Sequence
+import socket
+from collections.abc import Callable, Sequence
 
 import trio
 
 from corral_daemon.base import limits
 from corral_daemon.base.poller import Poller
-from corral_daemon.sandbox.channel import Channel, done_or_raise, setup_deadline
+from corral_daemon.sandbox.channel import Channel, SetupError, done_or_raise, setup_deadline
 from corral_native import cell
 from corral_native.cell import Step, Type
 
@@ -27,6 +28,7 @@ class Cell:
         self._changed = trio.lowlevel.ParkingLot()
         self.pid = 0
         self.alive = True
+        self.on_end: Callable[[], None] | None = None
 
     async def open(self, *, namespaces: bool) -> None:
         """The caller closes the cell, also if this fails."""
@@ -63,6 +65,19 @@ class Cell:
             view.close()
             raise
         return view
+
+    async def borrow_socket(self, family: int) -> socket.socket:
+        """One caller at a time, and no `is_whole` meanwhile: it would take the answer."""
+        answer = None
+        # If this were cancelled, the next caller would get this one's answer.
+        with trio.move_on_after(limits.SETUP_SECONDS, shield=True):
+            if self._builder.send(Type.SOCKET, (family,)):
+                answer = await self._builder.receive()
+        if answer is None:
+            self._hang_up()
+        if (fd := done_or_raise(answer).fd) is None:
+            raise SetupError("the daemon has no descriptors left")
+        return socket.socket(family, socket.SOCK_STREAM, 0, fd)
 
     def is_whole(self) -> bool:
         try:
@@ -103,6 +118,8 @@ class Cell:
             self._reaper.close()
             self._builder.close()
             self._changed.unpark_all()
+            if self.on_end:
+                self.on_end()
 
     async def aclose(self) -> None:
         """Return once every process of the cell is gone."""

@@ -1,6 +1,8 @@
 """A session's sandbox: its cells, and a warm view for each profile in use."""
 
 import errno
+import socket
+from collections.abc import Callable
 
 import trio
 
@@ -50,6 +52,13 @@ class Sandbox:
                     raise
             except OSError as error:
                 raise SetupError(str(error), error.errno or 0) from None
+
+    async def borrow_socket(self, family: int, on_end: Callable[[], None]) -> socket.socket:
+        """A TCP socket of the commands' network. `on_end` is called when that network has gone."""
+        async with self._building:
+            cell = await self._cell(confined=True)
+            cell.on_end = on_end
+            return await cell.borrow_socket(family)
 
     async def _current_view(self, profile: Profile) -> View:
         view = self._views.get(profile)

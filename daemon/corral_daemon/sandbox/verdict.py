@@ -53,7 +53,9 @@ def private_folder(found: Survey, path: str) -> str | None:
     """The session's own folder that hides the host's `path`, if one does."""
     shown = _deepest(path, (*found.write, *found.read, *found.devices, *found.unix_sockets))
     private = _deepest(path, defaults.PRIVATE_FOLDERS)
-    return None if private and shown and within(shown, private) else private
+    if not private or (shown and within(shown, private)) or closed_by(found, path):
+        return None
+    return private
 
 
 def closed_by(found: Survey, path: str) -> str | None:

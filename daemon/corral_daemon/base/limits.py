@@ -56,6 +56,12 @@ PROFILE_PATHS = 512
 VIEWS = 16
 IDLE_KEEPERS = 4
 
+# In one git folder, under the commit grant. Objects do not count.
+GIT_FILES = 200_000
+GIT_DEPTH = 64
+GIT_FILE_BYTES = 512 * MIB
+GIT_LOCK_SECONDS = 1.0
+
 SETUP_SECONDS = 10.0
 FILE_SECONDS = 30.0
 GRACE_SECONDS = 0.5

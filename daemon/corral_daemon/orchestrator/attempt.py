@@ -7,6 +7,7 @@ from corral_daemon.orchestrator.denials import MAX_DENIALS, read_denials
 from corral_daemon.process.command import Command
 from corral_daemon.process.process import Process
 from corral_daemon.process.table import ProcessTable
+from corral_daemon.sandbox.git.symptoms import pathless_denial
 from corral_daemon.sandbox.network import Network, Ticket
 from corral_daemon.sandbox.verdict import Denial
 
@@ -46,6 +47,8 @@ class Attempt:
 
     def denied(self, denial: Denial) -> None:
         key = (denial.operation, denial.target)
+        if denial.operation == "carry":  # Each may name another rescued commit.
+            key = (denial.evidence, denial.target)
         if key not in self._seen and len(self._seen) < 8 * MAX_DENIALS:
             self._seen.add(key)
             self._command.denials.append(denial)
@@ -62,6 +65,8 @@ class Attempt:
                     data = output.read(0, _EVIDENCE_BYTES)[1] + b"\n" + data
                 for denial in read_denials(data, command.cwd, command.argv[-1], process.survey):
                     self.denied(denial)
+                if git := pathless_denial(data, command.argv[-1], process.survey):
+                    self.denied(git)
         fields = {"process_id": process.id, "exit_code": process.exit_code}
         self._audit.add("exit", command.call_id, fields)
 

@@ -19,6 +19,8 @@ class Watcher(Protocol):
     def exited(self, process: "Process") -> None:
         """Called before anyone hears of the exit, so that it can add denials."""
 
+    def denied(self, denial: Denial) -> None: ...
+
     def gone(self) -> None: ...
 
 

@@ -19,7 +19,7 @@ from corral_daemon.process.command import Command
 from corral_daemon.process.launch import Launched
 from corral_daemon.process.streams import Reader, Writer
 from corral_daemon.sandbox.verdict import Denial
-from corral_native.cell import Type
+from corral_native.cell import Message, Type
 from corral_native.output import Output
 
 STREAMS = ("stdout", "stderr")
@@ -56,6 +56,7 @@ class Process:
         self._denials_taken = 0
         self._around = around
         self._keeper = launched.keeper
+        self._git = launched.keeper.view.git
         self._began = began
         self._ended: float | None = None
         self._terminated = False
@@ -110,6 +111,14 @@ class Process:
         taken, self._denials_taken = self._denials_taken, len(self.command.denials)
         return self.command.denials[taken:]
 
+    async def carry_commits(self) -> None:
+        """Under the commit grant, bring the host's git folder up to date."""
+        if self._git:
+            await self._git.sync()
+            if watcher := self.command.watcher:
+                for notice in self._git.take_notices():
+                    watcher.denied(notice)
+
     def signal(self, number: int) -> None:
         if not self.gone.is_set():
             self._keeper.channel.send(Type.SIGNAL, (number,))
@@ -146,6 +155,19 @@ class Process:
             message = self._keeper.channel.receive_nowait()
         except BlockingIOError:
             return
+        if self._git:
+            self._around.poller.forget(self._keeper.channel.fd)
+            self._around.nursery.start_soon(self._carry_and_heed, message)
+        else:
+            self._heed(message)
+
+    async def _carry_and_heed(self, message: Message | None) -> None:
+        await self.carry_commits()
+        if not self._destroying:
+            self._around.poller.watch(self._keeper.channel.fd, self._hear_keeper)
+            self._heed(message)
+
+    def _heed(self, message: Message | None) -> None:
         if message and message.type == Type.EXITED and self.exit_code is None:
             code, empty = message.values[:2]
             if empty:
@@ -167,6 +189,7 @@ class Process:
             self._destroying = True
             self._around.poller.forget(self._keeper.channel.fd)
             await self._keeper.destroy()
+            await self.carry_commits()
             self._finish(_KILLED)
 
     def _finish(self, code: int) -> None:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from corral import paths
 from corral_daemon.base.ostext import within
 from corral_daemon.sandbox import caches, defaults
+from corral_daemon.sandbox.git.folders import find_repository
 from corral_daemon.sandbox.place import Place
 from corral_daemon.sandbox.profile import EVERYTHING, WORKSPACE, Profile, Rule
 
@@ -37,6 +38,7 @@ def built_in(name: str, place: Place) -> Profile:
         read=(Rule("/", EVERYTHING),),
         credentials=_credentials(tuple(place.homes)) + tuple(_moved_credentials(place.variables)),
         own=tuple(Rule(path, "Corral's own files") for path in _own_paths(place)),
+        repository=find_repository(place.workspace, place.homes),
         cache=caches.folder_for(place.workspace) if writable else None,
     )
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from corral_daemon.base.ostext import within
 from corral_daemon.sandbox import defaults, rights
+from corral_daemon.sandbox.git.mounts import mount_copies
 from corral_daemon.sandbox.survey import Survey
 from corral_native import landlock
 from corral_native.cell import STAGE, Do, Mount, Step
@@ -37,6 +38,7 @@ def view_steps(found: Survey, abi: int, filters: int) -> list[Step]:
         *(Step(Do.BIND, _DEVICE, d, d) for d in found.devices if d not in defaults.DEV_ENTRIES),
         Step(Do.RESTRICT_MOUNT, Mount.READ_ONLY, "/dev"),
         *_binds(found),
+        *mount_copies(found.git_copies, found.write),
         *_masks(found),
         Step(Do.ENTER_USER),
         Step(Do.DROP),

@@ -8,6 +8,7 @@ import msgspec
 
 from corral_daemon.base.ostext import OsText
 from corral_daemon.base.settings import Table
+from corral_daemon.sandbox.git.folders import Repository
 from corral_daemon.sandbox.hosts import HostRule
 
 WORKSPACE = "the workspace"
@@ -104,6 +105,7 @@ class Profile:
     devices: tuple[Rule, ...] = ()
     unix_sockets: tuple[Rule, ...] = ()
     git_commit: bool = False
+    repository: Repository | None = None
     cache: str | None = None
 
     read_only: tuple[Rule, ...] = ()

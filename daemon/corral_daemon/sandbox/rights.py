@@ -18,6 +18,7 @@ def landlock_steps(found: Survey, private: Mapping[str, int], abi: int) -> list[
             for path, allowed in private.items()
         ),
         *(Step(Do.ALLOW, landlock.READ | landlock.WRITE, root) for root in found.write),
+        *(Step(Do.ALLOW, landlock.READ | landlock.WRITE, git) for git in found.git_copies),
         *(Step(Do.ALLOW, landlock.CONNECT, path) for path in found.unix_sockets),
         *_reading(found),
     ]

@@ -13,6 +13,7 @@ from corral_daemon.base.poller import Poller
 from corral_daemon.sandbox import filter, layout
 from corral_daemon.sandbox.cell import Cell
 from corral_daemon.sandbox.channel import SetupError
+from corral_daemon.sandbox.git.copies import Copies
 from corral_daemon.sandbox.host import Host
 from corral_daemon.sandbox.profile import Profile
 from corral_daemon.sandbox.survey import Survey, survey
@@ -31,12 +32,15 @@ class Sandbox:
         self._output_folder = output_folder
         self._cells: dict[bool, Cell] = {}  # By whether it confines.
         self._views: dict[Profile, View] = {}
+        self._git = Copies(output_folder)
         self._building = trio.Lock()
         self._closed = False
 
     async def keeper(self, profile: Profile) -> Keeper:
         """A keeper confined by `profile` as its paths stand on the host now."""
         view = self._views.get(profile)
+        if view and view.git:
+            await view.git.sync()
         if view and view.is_current() and (keeper := view.idle_keeper()):
             return keeper
         attempts = 0
@@ -83,11 +87,15 @@ class Sandbox:
         self._host.require()
         found = survey(profile, self._output_folder, watch)
         _check(profile, found)
+        if git := await self._git.mount(found.committable):
+            found.git_copies = git.paths
         programs = filter.programs(self._host.abi)
         steps = layout.view_steps(found, self._host.abi, len(programs))
         cell = await self._cell(confined=True)
         channel = await cell.build_view(steps, programs)
-        return View(cell, channel, watch, found, self._host.describe(profile))
+        view = View(cell, channel, watch, found, self._host.describe(profile))
+        view.git = git
+        return view
 
     async def _cell(self, *, confined: bool) -> Cell:
         if self._closed:
@@ -116,6 +124,7 @@ class Sandbox:
                     self._retire(profile)
                 for cell in self._cells.values():
                     await cell.aclose()
+                await self._git.aclose()
 
 
 def _check(profile: Profile, found: Survey) -> None:

@@ -10,7 +10,9 @@ import stat
 from dataclasses import dataclass, field
 
 from corral_daemon.base.ostext import within
-from corral_daemon.sandbox import defaults, gitdirs
+from corral_daemon.sandbox import defaults
+from corral_daemon.sandbox.git import folders as gitdirs
+from corral_daemon.sandbox.git.scope import add_git_folders
 from corral_daemon.sandbox.profile import Profile, Rule
 from corral_native.watch import Watch
 
@@ -43,6 +45,8 @@ class Survey:
     # The workspace's own, and those of them that commits may go to.
     git_folders: list[str] = field(default_factory=list)
     committable: dict[str, str] = field(default_factory=dict)
+    # Where the private copy of each of those lies, in a view that mounts one.
+    git_copies: dict[str, str] = field(default_factory=dict)
 
 
 def survey(profile: Profile, output_folder: str | None, watch: Watch) -> Survey:
@@ -73,7 +77,7 @@ class _Surveyor:
         for root, _ in profile.write:
             if stat.S_ISDIR(self._modes.get(root, 0)):
                 self._protect_names(root)
-        self._find_git_folders()
+        self._look(profile.workspace, os.path.join(profile.workspace, ".git"))
         for rule in profile.read_only:
             self._make_read_only(rule)
         named = [rule.path for rule in (*profile.read, *profile.write, *profile.unix_sockets)]
@@ -85,6 +89,7 @@ class _Surveyor:
             self._claim(rule.path)
             lifted = [found.output_folder] if found.output_folder else []
             found.credentials.discard(self._deny(rule, lifted))
+        add_git_folders(profile, found, self._is_hidden, self._watch_root)
         return found
 
     def _watch_root(self, root: str) -> bool:
@@ -108,12 +113,6 @@ class _Surveyor:
                     self._found.read_only[target] = f"{name} is protected"
                 elif self._is_writable(target):
                     self._found.absent.append(target)
-
-    def _find_git_folders(self) -> None:
-        dot_git = os.path.join(self._profile.workspace, ".git")
-        if self._look(self._profile.workspace, dot_git):
-            paths = map(os.path.realpath, (dot_git, *gitdirs.pointed_to(dot_git)))
-            self._found.git_folders = [path for path in paths if os.path.isdir(path)]
 
     def _make_read_only(self, rule: Rule) -> None:
         path, mode = self._follow(rule.path)

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 from corral_daemon.base.ostext import within
-from corral_daemon.sandbox import defaults, gitdirs
+from corral_daemon.sandbox import defaults
+from corral_daemon.sandbox.git.names import may_commit, wants_commit
 from corral_daemon.sandbox.survey import Survey
 
 Operation = Literal["read", "write", "connect"]
@@ -86,7 +87,7 @@ def judge(found: Survey, operation: Operation, path: str) -> Verdict:
         if root := _deepest(path, found.unix_sockets) or writable:
             return Verdict(True, found.unix_sockets.get(root) or found.write[root], root)
         return Verdict(False, "it is not in network.unix_sockets")
-    if (git := _deepest(path, found.committable)) and gitdirs.may_commit(git, path):
+    if (git := _deepest(path, found.committable)) and may_commit(git, path):
         return Verdict(True, found.committable[git], git)
     if within(path, "/sys"):
         return Verdict(False, "it belongs to the kernel", "/sys")
@@ -112,7 +113,7 @@ def smallest_grant(
         return {"files": {"read": [path]}}
     if git := _deepest(path, found.git_folders):
         # The rest of a git folder decides what the user's own git executes.
-        return {"git": "commit"} if gitdirs.may_commit(git, path) else None
+        return {"git": "commit"} if wants_commit(git, path) else None
     if ".git" in path.split("/") and _deepest(path, found.read_only):
         return None
     # Creating, removing or renaming a file changes its folder.

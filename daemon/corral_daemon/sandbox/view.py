@@ -9,6 +9,7 @@ import trio
 from corral_daemon.base import limits
 from corral_daemon.sandbox.cell import Cell
 from corral_daemon.sandbox.channel import Channel, SetupError, setup_deadline
+from corral_daemon.sandbox.git.copies import Mounted
 from corral_daemon.sandbox.survey import Survey
 from corral_native.cell import Type
 from corral_native.watch import Watch
@@ -53,6 +54,7 @@ class View:
         self.cell = cell
         self.found = found
         self.enforced = enforced
+        self.git: Mounted | None = None
         self._channel = channel
         self._watch = watch
         self._idle: list[Keeper] = []

@@ -36,8 +36,10 @@ def report(
 
 def report_aborted(process: Process, seconds: float, max_tokens: int) -> Outcome:
     excerpt = process.outputs[0].take(max_tokens)
-    text = aborted_text(seconds) + (f"\nOutput:\n{excerpt.text}" if excerpt.text else "")
     details = _details(process, excerpt, seconds)
+    lost = (_denial_note(d, False) for d in details["denials"] if d["operation"] == "carry")
+    text = "\n".join((aborted_text(seconds), *lost))
+    text += f"\nOutput:\n{excerpt.text}" if excerpt.text else ""
     return Outcome(text, Status.ABORTED, {"exec": details})
 
 
@@ -46,6 +48,10 @@ def aborted_text(seconds: float) -> str:
 
 
 def _denial_note(denial: Json, may_ask: bool) -> str:
+    if denial["operation"] == "carry":
+        return (
+            f"Not carried to the host: {visible(denial['target'])}: {visible(denial['evidence'])}."
+        )
     what = f"Sandbox denied: {denial['operation']} {visible(denial['target'])}."
     if denial["grant"] is None:
         return f"{what} No grant can allow it."

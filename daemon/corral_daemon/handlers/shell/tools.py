@@ -205,3 +205,5 @@ async def _wait(process: Process, seconds: float, *, for_tree: bool = False) -> 
             elif not for_tree:
                 scope.deadline = trio.current_time() + _STRAGGLER_SECONDS
             await process.gone.wait()
+    if not process.gone.is_set():
+        await process.carry_commits()

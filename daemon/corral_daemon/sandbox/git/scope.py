@@ -1,0 +1,60 @@
+"""Which git folders the grant covers under a profile, as its paths stand on the host."""
+
+import os
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+from corral_daemon.base.ostext import within
+from corral_daemon.sandbox.git import names
+from corral_daemon.sandbox.git.folders import is_git_folder
+from corral_daemon.sandbox.profile import Profile
+
+if TYPE_CHECKING:
+    from corral_daemon.sandbox.survey import Survey
+
+_PROTECTED = ".git is protected"
+
+
+def add_git_folders(
+    profile: Profile,
+    found: "Survey",
+    is_hidden: Callable[[str], bool],
+    watch: Callable[[str], bool],
+) -> None:
+    """Completes a survey that has all of the profile's rules."""
+
+    def is_shown(path: str) -> bool:
+        return not is_hidden(path) and _covers((*found.read, *found.write), path)
+
+    # No pointer is followed here, so this one may have been made since the session began.
+    folders = [os.path.join(profile.workspace, ".git")]
+    if (repository := profile.repository) and repository.folder not in folders:
+        folder = repository.folder
+        if repository.top != profile.workspace:
+            # Its history holds what lies beside the workspace, and git takes unseen for deleted.
+            if is_shown(repository.top) and is_shown(folder):
+                folders.append(folder)
+        elif is_git_folder(folder) and not _covers(found.deny, folder):
+            if not is_shown(folder) and watch(folder):
+                found.read[folder] = "the workspace's git folder"
+            folders.append(folder)
+
+    for folder in folders:
+        if is_git_folder(folder) and _needs_and_takes_grant(folder, found):
+            found.git_folders.append(folder)
+            if profile.git_commit and watch(folder):
+                found.committable[folder] = 'git = "commit"'
+
+
+def _covers(roots: Iterable[str], path: str) -> bool:
+    return any(within(path, root) for root in roots)
+
+
+def _needs_and_takes_grant(folder: str, found: "Survey") -> bool:
+    above = [root for root in (*found.write, *found.read_only) if within(folder, root)]
+    if above and max(above, key=len) not in found.read_only:
+        return False  # It is writable as it is.
+    if any(within(path, folder) or within(folder, path) for path in found.deny):
+        return False
+    rules = {path for path, origin in found.read_only.items() if origin != _PROTECTED}
+    return rules.isdisjoint(above) and not any(names.holds_commits(folder, path) for path in rules)

@@ -1,0 +1,23 @@
+"""The failures of a git without the grant that name no path, and so yield no ordinary denial."""
+
+import re
+
+from corral_daemon.sandbox.survey import Survey
+from corral_daemon.sandbox.verdict import Denial
+
+_NO_OBJECT = b"error: unable to create temporary file: Read-only file system"
+_STASH = re.compile(r"(?m)(^|[;(]\s*)git\s+stash\b(?!\s+(list|show))")
+# All that `git stash` says when it cannot lock the index. Older versions say nothing.
+_NO_INDEX = (b"", b"error: could not write index")
+
+
+def pathless_denial(output: bytes, script: str, found: Survey) -> Denial | None:
+    if not found.git_folders or found.committable:
+        return None
+    if _NO_OBJECT in output:
+        name, evidence = "objects", _NO_OBJECT.decode()
+    elif output.strip() in _NO_INDEX and _STASH.search(script):
+        name, evidence = "index", "git stash failed, and cannot work without writing there"
+    else:
+        return None
+    return Denial("write", f"{found.git_folders[0]}/{name}", evidence, {"git": "commit"})

@@ -26,7 +26,11 @@ class BuildWithCell(build_ext):
             objects,
             CELL,
             output_dir=os.path.join(self.build_lib, "corral_native"),
-            extra_postargs=["-Wl,-z,relro,-z,now", *os.environ.get("LDFLAGS", "").split()],
+            extra_postargs=[
+                "-Wl,-z,relro,-z,now",
+                "-pthread",
+                *os.environ.get("LDFLAGS", "").split(),
+            ],
         )
 
     def copy_extensions_to_source(self) -> None:

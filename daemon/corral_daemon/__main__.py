@@ -67,9 +67,13 @@ async def _serve(options: argparse.Namespace, on_ready: Callable[[], None]) -> N
     source = socket.socket(fileno=options.private_fd) if private else Listener(options.socket)
     _start_log(foreground=options.ready_fd is None and not private)
     poller = Poller()
-    host = await probe(poller)
-    log.info("version %s, tier %s, Landlock ABI %d", VERSION, host.tier, host.abi)
     scratch = Scratch()
+    try:
+        host = await probe(poller, scratch.path)
+    except BaseException:
+        scratch.close()
+        raise
+    log.info("version %s, tier %s, Landlock ABI %d", VERSION, host.tier, host.abi)
     audit = AuditLog(os.path.join(paths.state_folder(), "audit.jsonl"))
     audit.add({"type": "daemon", "version": VERSION, "pid": os.getpid(), "tier": host.tier})
     try:

@@ -37,6 +37,7 @@ class Type(IntEnum):
     ALTERED = lib.MSG_ALTERED
     EXITED = lib.MSG_EXITED
     EMPTY = lib.MSG_EMPTY
+    DENIED = lib.MSG_DENIED
     FILE_OPEN = lib.MSG_FILE_OPEN
     FILE_MKDIR = lib.MSG_FILE_MKDIR
     FILE_REMOVE = lib.MSG_FILE_REMOVE
@@ -61,13 +62,58 @@ class Do(IntEnum):
     BIND = lib.STEP_BIND
     TMPFS = lib.STEP_TMPFS
     SYMLINK = lib.STEP_SYMLINK
-    ENTER_USER = lib.STEP_ENTER_USER
+    ENTER = lib.STEP_ENTER
     DROP = lib.STEP_DROP
     RULESET = lib.STEP_RULESET
     ALLOW = lib.STEP_ALLOW
     ALLOW_CHILDREN = lib.STEP_ALLOW_CHILDREN
+    ALLOW_PROC = lib.STEP_ALLOW_PROC
+    STAND_INS = lib.STEP_STAND_INS
     ENFORCE = lib.STEP_ENFORCE
+    ZONE = lib.STEP_ZONE
+    BROKER = lib.STEP_BROKER
     FILTER = lib.STEP_FILTER
+
+
+class Program(IntEnum):
+    """The seccomp programs, numbered as a view is given them."""
+
+    CALLS = lib.BUILD_CALLS
+    ARGUMENTS = lib.BUILD_ARGUMENTS
+    NOTIFY = lib.BUILD_NOTIFY
+
+
+class Broker(IntFlag):
+    NONE = 0
+    ENFORCES = lib.BROKER_ENFORCES
+    CONNECTS = lib.BROKER_CONNECTS
+    TRACES = lib.BROKER_TRACES
+
+
+class Zone(IntEnum):
+    CLOSED = lib.ZONE_CLOSED
+    READABLE = lib.ZONE_READABLE
+    PROTECTED = lib.ZONE_PROTECTED
+    WRITABLE = lib.ZONE_WRITABLE
+    OWN = lib.ZONE_OWN
+    DEVICE = lib.ZONE_DEVICE
+    SHARED = lib.ZONE_SHARED
+    COMMIT = lib.ZONE_COMMIT
+    NOT_COMMIT = lib.ZONE_NOT_COMMIT
+    PINNED = lib.ZONE_PINNED
+    LISTABLE = lib.ZONE_LISTABLE
+    SOCKET = lib.ZONE_SOCKET
+
+
+class Denied(IntEnum):
+    READ = lib.DENIED_READ
+    WRITE = lib.DENIED_WRITE
+    REPLACE = lib.DENIED_REPLACE
+    EXECUTE = lib.DENIED_EXECUTE
+    CONNECT = lib.DENIED_CONNECT
+    SIGNAL = lib.DENIED_SIGNAL
+    IPC = lib.DENIED_IPC
+    SYSCALL = lib.DENIED_SYSCALL
 
 
 class Mount(IntFlag):

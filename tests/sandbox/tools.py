@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import PYTHON, UNPRIVILEGED
+from harness import NO_USER_NAMESPACES, PYTHON, UNPRIVILEGED
 
 SECRET = "canary-7f3a"
 
@@ -73,5 +73,5 @@ def folder_in(parent):
 
 # Leaves out the Landlock ABIs between the oldest and the kernel's own, to save time.
 on_main_hosts = pytest.mark.parametrize(
-    "host", [h for h in HOSTS if h not in ("abi4", "abi6")], indirect=True
+    "host", [h for h in HOSTS if not h.endswith(("abi4", "abi6", "-root"))], indirect=True
 )

@@ -1,6 +1,7 @@
 """Text on its way to the kernel: paths, arguments and variables."""
 
 import os
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import msgspec
@@ -33,3 +34,7 @@ def within(path: str, folder: str) -> bool:
     return path.startswith(folder) and (
         len(path) == len(folder) or path[len(folder)] == "/" or folder == "/"
     )
+
+
+def within_any(path: str, folders: Iterable[str]) -> bool:
+    return any(within(path, folder) for folder in folders)

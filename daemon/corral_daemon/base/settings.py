@@ -76,6 +76,7 @@ class Settings(Table, frozen=True):
     linger: Annotated[float, Meta(ge=0, le=limits.LINGER_SECONDS)] = 0
     environments: Annotated[list[EnvironmentSettings], Meta(max_length=limits.VIEWS)] | None = None
     one_shot: bool = False
+    trace: bool = False
     restricted: bool = False
     features: Features = Features()
     provider: Provider = Provider()

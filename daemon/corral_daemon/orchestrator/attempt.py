@@ -2,6 +2,8 @@
 
 from collections.abc import Awaitable, Callable
 
+from corral_daemon.base import limits
+from corral_daemon.orchestrator import observed
 from corral_daemon.orchestrator.audit import Audit
 from corral_daemon.orchestrator.denials import MAX_DENIALS, read_denials
 from corral_daemon.process.command import Command
@@ -10,6 +12,7 @@ from corral_daemon.process.table import ProcessTable
 from corral_daemon.sandbox.git.symptoms import pathless_denial
 from corral_daemon.sandbox.network import Network, Ticket
 from corral_daemon.sandbox.verdict import Denial
+from corral_native.output import Output
 
 # An error is near the end of the output, unless it is the first of many lines.
 _EVIDENCE_BYTES = 32 << 10
@@ -49,7 +52,8 @@ class Attempt:
         key = (denial.operation, denial.target)
         if denial.operation == "carry":  # Each may name another rescued commit.
             key = (denial.evidence, denial.target)
-        if key not in self._seen and len(self._seen) < 8 * MAX_DENIALS:
+        most = limits.TRACED_DENIALS if self._command.profile.trace else 8 * MAX_DENIALS
+        if key not in self._seen and len(self._seen) < most:
             self._seen.add(key)
             self._command.denials.append(denial)
             # The evidence is the command's output, which may hold anything.
@@ -58,18 +62,26 @@ class Attempt:
 
     def exited(self, process: Process) -> None:
         command = self._command
-        if process.exit_code and command.profile.confined:
-            for output in process.outputs:
-                data = output.read(max(output.size - _EVIDENCE_BYTES, 0), _EVIDENCE_BYTES)[1]
-                if output.size > _EVIDENCE_BYTES:
-                    data = output.read(0, _EVIDENCE_BYTES)[1] + b"\n" + data
-                for denial in read_denials(data, command.cwd, command.argv[-1], process.survey):
+        if command.profile.trace:
+            for denial in observed.all_denials(process.reports, process.survey):
+                self.denied(denial)
+        elif process.exit_code and command.profile.confined:
+            output = b"\n".join(map(_both_ends, process.outputs))
+            if process.enforced["tier"] == "namespaces":
+                for denial in read_denials(output, command.cwd, command.argv[-1], process.survey):
                     self.denied(denial)
-                if git := pathless_denial(data, command.argv[-1], process.survey):
+                if git := pathless_denial(output, command.argv[-1], process.survey):
                     self.denied(git)
+            for denial in observed.likely_causes(process.reports, process.survey, output):
+                self.denied(denial)
         fields = {"process_id": process.id, "exit_code": process.exit_code}
         self._audit.add("exit", command.call_id, fields)
 
     def gone(self) -> None:
         if self._ticket:
             self._ticket.close()
+
+
+def _both_ends(output: Output) -> bytes:
+    end = output.read(max(output.size - _EVIDENCE_BYTES, 0), _EVIDENCE_BYTES)[1]
+    return output.read(0, _EVIDENCE_BYTES)[1] + b"\n" + end if output.size > len(end) else end

@@ -11,6 +11,8 @@ from corral_daemon.sandbox.view import Keeper
 from corral_native import cell
 from corral_native.cell import SpawnMode, Type
 
+_ROOM_FOR_TMPDIR = 256
+
 
 class Launched(NamedTuple):
     keeper: Keeper
@@ -22,11 +24,15 @@ async def launch(sandbox: Sandbox, command: Command) -> Launched:
     """If this fails or is cancelled, nothing of the command is left."""
     own = [f"PWD={command.cwd}", f"CORRAL_TOOL_CALL_ID={command.call_id}"]
     strings = cell.pack_strings([command.cwd, *command.argv, *own]) + command.variables
-    if len(strings) > cell.MAX_STRINGS:
+    if len(strings) > cell.MAX_STRINGS - _ROOM_FOR_TMPDIR:
         raise Refusal("limit", f"arguments and variables exceed {cell.MAX_STRINGS >> 20} MiB")
     # Each idle keeper may have been killed or altered since it was last used.
     for _ in range(limits.IDLE_KEEPERS + 2):
-        if launched := await _try(await sandbox.keeper(command.profile), command, strings):
+        keeper = await sandbox.keeper(command.profile)
+        tmp = b""
+        if keeper.view.tmp and b"\0TMPDIR=" not in b"\0" + command.variables:
+            tmp = cell.pack_strings([f"TMPDIR={keeper.view.tmp}"])
+        if launched := await _try(keeper, command, strings + tmp):
             return launched
     raise Refusal("launch_failed", "another command keeps killing or altering the keepers")
 
@@ -45,9 +51,10 @@ async def _try(keeper: Keeper, command: Command, strings: bytes) -> Launched | N
         raise
 
     if command.tty:
-        if answer and answer.type == Type.DONE and answer.fd is not None:
-            os.set_blocking(answer.fd, False)
-            return Launched(keeper, [answer.fd], answer.fd)
+        master = ours[0] if ours else answer and answer.fd
+        if answer and answer.type == Type.DONE and isinstance(master, int):
+            os.set_blocking(master, False)
+            return Launched(keeper, [master], master)
     elif sent and (answer is None or answer.type == Type.DONE):
         # With no answer, the command may have killed its keeper. Its process reports that.
         return (
@@ -66,7 +73,11 @@ async def _try(keeper: Keeper, command: Command, strings: bytes) -> Launched | N
 def _send(keeper: Keeper, command: Command, strings: bytes, ours: list[int]) -> bool:
     theirs: list[int] = []
     try:
-        if not command.tty:
+        if command.tty and keeper.view.cell.private:
+            master, slave = keeper.view.cell.private.open_terminal()
+            ours.append(master)
+            theirs.append(slave)
+        elif not command.tty:
             for _ in range(1 if command.for_model else 2):
                 read, write = os.pipe()
                 ours.append(read)
@@ -75,7 +86,7 @@ def _send(keeper: Keeper, command: Command, strings: bytes, ours: list[int]) -> 
                 read, write = os.pipe()
                 ours.append(write)
                 theirs.append(read)
-        fds = theirs[:1] + theirs if command.for_model else theirs
+        fds = theirs[:1] + theirs if command.for_model and not command.tty else theirs
         mode = SpawnMode.TERMINAL if command.tty else SpawnMode.PIPES
         values = (mode, len(command.argv), command.umask, command.rows, command.cols)
         sent = keeper.channel.send(Type.SPAWN, values, strings, fds)

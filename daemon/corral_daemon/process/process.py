@@ -18,6 +18,7 @@ from corral_daemon.base.poller import Poller
 from corral_daemon.process.command import Command
 from corral_daemon.process.launch import Launched
 from corral_daemon.process.streams import Reader, Writer
+from corral_daemon.sandbox.reports import Report
 from corral_daemon.sandbox.verdict import Denial
 from corral_native.cell import Message, Type
 from corral_native.output import Output
@@ -54,6 +55,7 @@ class Process:
         self.survey = launched.keeper.view.found
         self._absent = self.survey.absent
         self._denials_taken = 0
+        self.reports: list[Report] = []  # A broker's, up to the exit. Only if they are of use.
         self._around = around
         self._keeper = launched.keeper
         self._git = launched.keeper.view.git
@@ -175,6 +177,7 @@ class Process:
             elif not self.timed_out:  # A timeout is reported once the whole tree is gone.
                 for reader in self._readers:
                     reader.drain()
+                self._take_reports(code)
                 self._exit(code & 0xFF)
         elif message and message.type == Type.EMPTY and self.timed_out:
             self._finish(_TIMED_OUT)
@@ -193,6 +196,7 @@ class Process:
             self._finish(_KILLED)
 
     def _finish(self, code: int) -> None:
+        self._take_reports(code)
         if self.stdin:
             self.stdin.close()
         for reader in self._readers:
@@ -209,6 +213,10 @@ class Process:
         if self.exit_code is None:
             self._exit(code)
         self.activity.unpark_all()
+
+    def _take_reports(self, code: int) -> None:
+        if self.exit_code is None and (code or self.command.profile.trace):
+            self.reports = self._keeper.reports()
 
     def _exit(self, code: int) -> None:
         self._ended = time.monotonic()

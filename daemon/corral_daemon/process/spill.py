@@ -21,7 +21,7 @@ class Scratch:
     """The daemon's folder. Its lock shows that the daemon lives, and keeps tmpfiles away."""
 
     def __init__(self) -> None:
-        prefix = f"corral-{os.geteuid()}-output-"
+        prefix = f"corral-{os.geteuid()}-"  # Short, as sockets under it have little room.
         for folder in glob.glob(f"/tmp/{prefix}*"):
             _remove_if_abandoned(folder)
         self.path = os.path.realpath(tempfile.mkdtemp(prefix=prefix, dir="/tmp"))

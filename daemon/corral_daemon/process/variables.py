@@ -66,9 +66,11 @@ def _among(name: str, patterns: tuple[str, ...]) -> bool:
 def for_profile(variables: Mapping[str, str], profile: Profile) -> dict[str, str]:
     result = without_secrets(variables, profile) | _UNATTENDED
     if profile.confined:
+        temporary_cache = f"/tmp/corral-cache-{variables.get('CORRAL_SESSION_ID', '')}"
         result["CORRAL_SANDBOX"] = profile.name
-        result |= caches.redirect(variables, profile.cache or "/tmp/cache")
-        result |= {name: "/tmp" for name in ("TMPDIR", "TMP", "TEMP") if name in variables}
+        result |= caches.redirect(variables, profile.cache or temporary_cache)
+        for name in ("TMPDIR", "TMP", "TEMP"):  # A launch sets TMPDIR, which is the cell's.
+            result.pop(name, None)
         if os.geteuid() == 0:
             # Root's tar restores owners, and fails without the capability to.
             result["TAR_OPTIONS"] = f"--no-same-owner {variables.get('TAR_OPTIONS', '')}".strip()

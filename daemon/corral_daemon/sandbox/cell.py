@@ -11,7 +11,9 @@ import trio
 from corral_daemon.base import limits
 from corral_daemon.base.poller import Poller
 from corral_daemon.sandbox.channel import Channel, SetupError, done_or_raise, setup_deadline
-from corral_native import cell
+from corral_daemon.sandbox.host import Host
+from corral_daemon.sandbox.private import PrivateFolder
+from corral_native import cell, landlock
 from corral_native.cell import Step, Type
 
 # Read before the daemon raises it.
@@ -29,14 +31,17 @@ class Cell:
         self.pid = 0
         self.alive = True
         self.on_end: Callable[[], None] | None = None
+        self.private: PrivateFolder | None = None  # On a brokered host.
 
-    async def open(self, *, namespaces: bool) -> None:
-        """The caller closes the cell, also if this fails."""
+    async def open(self, host: Host | None) -> None:
+        """With no host it confines nothing. The caller closes the cell, also if this fails."""
+        if host and host.tier == "brokered":
+            self.private = PrivateFolder(host.scratch)
         with self._builder.far:
             self.pid = cell.start_program(self._builder.far)
         try:
             self._pidfd = os.pidfd_open(self.pid)
-            await self._set_up(namespaces)
+            await self._set_up(host)
         except BaseException:
             # No command has run, and a process that is stuck would not see its socket close.
             os.killpg(self.pid, signal.SIGKILL)
@@ -46,11 +51,15 @@ class Cell:
             raise
         self._poller.watch(self._reaper.fd, self._hear_reaper)
 
-    async def _set_up(self, namespaces: bool) -> None:
+    async def _set_up(self, host: Host | None) -> None:
+        if host and self.private:
+            values, text = (False, _DESCRIPTOR_LIMIT, landlock.scopes(host.abi)), self.private.path
+        else:
+            values, text = (bool(host), _DESCRIPTOR_LIMIT, 0), "mode=1777" if host else ""
         with setup_deadline() as progress:
             with self._reaper.far:
-                values, fds = (namespaces, _DESCRIPTOR_LIMIT), [self._reaper.far.fileno(), progress]
-                self._builder.send(Type.OPEN, values, cell.pack_strings(["mode=1777"]), fds)
+                fds = [self._reaper.far.fileno(), progress]
+                self._builder.send(Type.OPEN, values, cell.pack_strings([text]), fds)
             # With no word from the reaper, it is the builder that has the reason.
             done_or_raise(await self._reaper.receive() or await self._builder.receive())
 
@@ -77,6 +86,8 @@ class Cell:
             self._hang_up()
         if (fd := done_or_raise(answer).fd) is None:
             raise SetupError("the daemon has no descriptors left")
+        if self.private:
+            self.private.claim_listener(fd)
         return socket.socket(family, socket.SOCK_STREAM, 0, fd)
 
     def is_whole(self) -> bool:

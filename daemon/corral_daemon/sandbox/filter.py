@@ -1,109 +1,103 @@
-"""Compiles the seccomp filter, once.
+"""Compiles the seccomp filter, once for each kind of view.
 
-It is two programs, as libseccomp cannot say "allow, except": the list of calls, and the arguments
-that are refused. The kernel runs both and takes the stricter answer.
+It is up to three programs, as libseccomp cannot say "allow, except": the list of calls, the
+arguments that are refused, and what goes to the broker. The kernel takes the strictest answer.
 """
 
 import errno
 import functools
 import os
-import socket
-import termios
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 from corral_daemon.sandbox import syscalls
+from corral_daemon.sandbox.conditions import Above, Condition, Equals
+from corral_daemon.sandbox.notified import notified
+from corral_daemon.sandbox.refusals import refusals
+from corral_native.cell import Broker, Program
 
 # Elsewhere the arguments of clone differ, or socketcall hides those of socket.
 MACHINES = ("x86_64", "aarch64")
 
-_NEW_NAMESPACE = (0x20000, 0x2000000, 0x4000000, 0x8000000, 0x10000000, 0x20000000, 0x40000000)
-_CLONE_NEWTIME = 0x80  # To clone, this bit is part of the exit signal.
-_INT = 0xFFFF_FFFF  # The kernel ignores the upper half of an int, so the filter must too.
-_SOCKET_TYPE = 0xF
+_ALLOW, _NOTIFY, _ERRNO = 0x7FFF_0000, 0x7FC0_0000, 0x0005_0000
+_TRACED_REFUSALS = ("clone", "unshare")
+_CALL_NUMBERS = range(1024)
 
-
-class Equals(NamedTuple):
-    argument: int
-    value: int
-    mask: int = _INT
-
-
-class Differs(NamedTuple):
-    argument: int
-    value: int
-
-
-class Above(NamedTuple):
-    argument: int
-    value: int
-
-
-class Refused(NamedTuple):
-    call: str
-    error: int
-    when: tuple[Equals | Differs | Above, ...]
-    why: str
-
-
-def refusals(abi: int) -> Iterator[Refused]:
-    for flag in _NEW_NAMESPACE:
-        yield Refused("clone", errno.EPERM, (Equals(0, flag, flag),), "new namespaces")
-    for flag in (*_NEW_NAMESPACE, _CLONE_NEWTIME):
-        yield Refused("unshare", errno.EPERM, (Equals(0, flag, flag),), "new namespaces")
-    for request in (termios.TIOCSTI, termios.TIOCLINUX, termios.TIOCCONS, termios.TIOCSETD):
-        yield Refused("ioctl", errno.EPERM, (Equals(1, request),), "terminal injection")
-    yield Refused("prlimit64", errno.EPERM, (Equals(0, 1), Differs(2, 0)), "limiting the reaper")
-
-    # Others, such as vsock, reach past a network namespace.
-    families = {socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK}
-    why = "socket families other than Unix, IP and route netlink"
-    for family in range(max(families)):
-        if family not in families:
-            yield Refused("socket", errno.EAFNOSUPPORT, (Equals(0, family),), why)
-    yield Refused("socket", errno.EAFNOSUPPORT, (Above(0, max(families)),), why)
-    netlink = (Equals(0, socket.AF_NETLINK), Differs(2, socket.NETLINK_ROUTE))
-    yield Refused("socket", errno.EPROTONOSUPPORT, netlink, why)
-    yield Refused("socketpair", errno.EAFNOSUPPORT, (Differs(0, socket.AF_UNIX),), why)
-
-    if abi < 9:
-        # Landlock cannot tell the host's sockets from the session's. A connected pair is safe,
-        # unless it carries datagrams: those can be sent to any address.
-        why = "Unix sockets that could reach the host's"
-        yield Refused("socket", errno.EACCES, (Equals(0, socket.AF_UNIX),), why)
-        for kind in (socket.SOCK_DGRAM, socket.SOCK_RAW):
-            yield Refused("socketpair", errno.EACCES, (Equals(1, kind, _SOCKET_TYPE),), why)
+Rule = tuple[int, str | int, tuple[Condition, ...]]
 
 
 @functools.cache
-def programs(abi: int) -> tuple[int, ...]:
-    """Memory files holding the compiled programs, open for the life of the daemon."""
+def programs(abi: int, broker: Broker, machine: str = "NATIVE") -> tuple[int, ...]:
+    """Memory files that hold them, in the order of `Program`. They stay open for good."""
+    refused: list[Rule] = [(_ERRNO | r.error, r.call, r.when) for r in refusals(abi, broker)]
+    sent: list[Rule] = [(_NOTIFY, call, when) for call, when in notified(abi, broker)]
+    if Broker.TRACES in broker:
+        # A trace must hear of what is refused, so the broker answers in the filter's place.
+        allowed = {_number(call, machine) for call in _allowed()}
+        sent += [(_NOTIFY, number, ()) for number in _CALL_NUMBERS if number not in allowed]
+        sent += [(_NOTIFY, call, when) for _, call, when in refused if call in _TRACED_REFUSALS]
+        refused = [rule for rule in refused if rule[1] not in _TRACED_REFUSALS]
+    made = (_calls(machine), _compile(_ALLOW, refused, machine))
+    return (*made, _compile(_ALLOW, sent, machine)) if broker else made
+
+
+def loaded_by_view(broker: Broker) -> list[Program]:
+    if Broker.TRACES in broker:
+        return [Program.ARGUMENTS, Program.NOTIFY]
+    return [Program.ARGUMENTS, Program.CALLS, *([Program.NOTIFY] if broker else [])]
+
+
+@functools.lru_cache(maxsize=512)
+def name_of(number: int) -> str:
     import pyseccomp as seccomp
 
-    calls = seccomp.SyscallFilter(seccomp.ERRNO(errno.ENOSYS))
-    for names in syscalls.ALLOWED.values():
-        for name in names:
-            number = syscalls.NUMBERS.get(name) or seccomp.resolve_syscall(
-                seccomp.Arch.NATIVE, name
-            )
-            if number >= 0:
-                calls.add_rule(seccomp.ALLOW, number)
-
-    arguments = seccomp.SyscallFilter(seccomp.ALLOW)
-    for call, error, when, _ in refusals(abi):
-        arguments.add_rule(seccomp.ERRNO(error), call, *(_test(seccomp, test) for test in when))
-    return _export(seccomp, arguments), _export(seccomp, calls)
+    for name, known in syscalls.NUMBERS.items():
+        if known == number:
+            return name
+    try:
+        return os.fsdecode(seccomp.resolve_syscall(seccomp.Arch.NATIVE, number))
+    except ValueError:
+        return f"syscall_{number}"
 
 
-def _test(seccomp: Any, test: Equals | Differs | Above) -> Any:
-    if isinstance(test, Equals):
-        return seccomp.Arg(test.argument, seccomp.MASKED_EQ, test.mask, test.value)
-    return seccomp.Arg(test.argument, seccomp.GT if type(test) is Above else seccomp.NE, test.value)
+def _allowed() -> list[str]:
+    return [call for group in syscalls.ALLOWED.values() for call in group]
 
 
-def _export(seccomp: Any, program: Any) -> int:
+@functools.cache
+def _calls(machine: str) -> int:
+    return _compile(_ERRNO | errno.ENOSYS, [(_ALLOW, call, ()) for call in _allowed()], machine)
+
+
+def _number(call: str | int, machine: str) -> int:
+    """Negative if the machine has no such call."""
+    import pyseccomp as seccomp
+
+    if isinstance(call, int):
+        return call
+    arch = getattr(seccomp.Arch, machine)
+    return syscalls.NUMBERS.get(call) or int(seccomp.resolve_syscall(arch, call))
+
+
+def _compile(default: int, rules: Iterable[Rule], machine: str) -> int:
+    import pyseccomp as seccomp
+
+    program = seccomp.SyscallFilter(default)
+    if machine != "NATIVE":
+        program.add_arch(getattr(seccomp.Arch, machine))
+        program.remove_arch(seccomp.Arch.NATIVE)
     program.set_attr(seccomp.Attr.ACT_BADARCH, seccomp.KILL_PROCESS)
     program.set_attr(seccomp.Attr.CTL_OPTIMIZE, 2)  # A binary search, not a list.
+    for action, call, when in rules:
+        if _number(call, machine) >= 0:
+            # libseccomp takes this machine's numbers, and translates them.
+            program.add_rule(action, _number(call, "NATIVE"), *(_test(seccomp, t) for t in when))
     with open(os.memfd_create("corral-filter"), "wb") as file:
         program.export_bpf(file)
         return os.dup(file.fileno())
+
+
+def _test(seccomp: Any, test: Condition) -> Any:
+    if isinstance(test, Equals):
+        return seccomp.Arg(test.argument, seccomp.MASKED_EQ, test.mask, test.value)
+    return seccomp.Arg(test.argument, seccomp.GT if type(test) is Above else seccomp.NE, test.value)

@@ -1,14 +1,13 @@
 """The steps that build a view on a `namespaces` host: mounts, with Landlock behind them."""
 
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from corral_daemon.base.ostext import within
-from corral_daemon.sandbox import defaults, rights
 from corral_daemon.sandbox.git.mounts import mount_copies
+from corral_daemon.sandbox import defaults, filter, rights, zones
 from corral_daemon.sandbox.survey import Survey
 from corral_native import landlock
-from corral_native.cell import STAGE, Do, Mount, Step
+from corral_native.cell import STAGE, Broker, Do, Mount, Step, Zone
 
 # Devices still work on a read-only mount, and root cannot chmod the host's.
 _DEVICE = Mount.READ_ONLY | Mount.DEVICES | Mount.CREATE
@@ -26,9 +25,13 @@ _PRIVATE_RIGHTS = {
     "/dev": landlock.READ | landlock.USE_DEVICE,
     **dict.fromkeys(defaults.PRIVATE_FOLDERS, landlock.READ | landlock.WRITE),
 }
+_PRIVATE_ZONES = {
+    **dict.fromkeys(("/proc", "/dev"), Zone.DEVICE),
+    **dict.fromkeys(defaults.PRIVATE_FOLDERS, Zone.WRITABLE),
+}
 
 
-def view_steps(found: Survey, abi: int, filters: int) -> list[Step]:
+def view_steps(found: Survey, abi: int, broker: Broker) -> list[Step]:
     whole = Mount.RECURSIVE if "/" in found.write else Mount.RECURSIVE | Mount.READ_ONLY
     return [
         Step(Do.UNSHARE),
@@ -40,10 +43,25 @@ def view_steps(found: Survey, abi: int, filters: int) -> list[Step]:
         *_binds(found),
         *mount_copies(found.git_copies, found.write),
         *_masks(found),
-        Step(Do.ENTER_USER),
-        Step(Do.DROP),
-        *rights.landlock_steps(found, _PRIVATE_RIGHTS, abi),
-        *[Step(Do.FILTER)] * filters,
+        *_confinement(found, abi, broker),
+        *(Step(Do.FILTER, program) for program in filter.loaded_by_view(broker)),
+    ]
+
+
+def _confinement(found: Survey, abi: int, broker: Broker) -> list[Step]:
+    rules = rights.landlock_rules(found, _PRIVATE_RIGHTS)
+    leave = [Step(Do.ENTER), Step(Do.DROP)]
+    if not broker:
+        return [*leave, *rights.ruleset(rules, abi), Step(Do.ENFORCE)]
+    # The broker shares the domain, or Landlock would keep it from reading a command's memory.
+    # It works through the host's /proc, which no path in the view leads to.
+    rules.append(Step(Do.ALLOW_PROC, _PRIVATE_RIGHTS["/proc"]))
+    return [
+        *rights.ruleset(rules, abi),
+        Step(Do.ENFORCE),
+        *zones.zone_steps(found, _PRIVATE_ZONES, ["/"]),
+        Step(Do.BROKER, broker),
+        *leave,
     ]
 
 
@@ -53,7 +71,7 @@ def _binds(found: Survey) -> Iterator[Step]:
     wanted: dict[str, bool | None] = dict.fromkeys(shown)  # None: to be seen, as it is.
     wanted |= dict.fromkeys(found.write, True) | dict.fromkeys(found.read_only, False)
     # A mount point cannot be renamed, nor replaced.
-    pinned = _with_parents([*found.read_only, *found.masks, *found.links]) - found.masks.keys()
+    pinned = zones.with_parents([*found.read_only, *found.masks, *found.links]) - found.masks.keys()
 
     # Whether each mount is writable. None stands for a private folder, which hides the host's.
     mounts: dict[str, bool | None] = {"/": "/" in found.write, "/proc": False, "/dev": False}
@@ -72,15 +90,6 @@ def _binds(found: Survey) -> Iterator[Step]:
         mounts[path] = writable
         flags = (0 if writable else Mount.READ_ONLY) | (Mount.CREATE if above is None else 0)
         yield Step(Do.BIND, flags, path, path)
-
-
-def _with_parents(paths: Iterable[str]) -> set[str]:
-    found: set[str] = set()
-    for path in paths:
-        while path not in found:
-            found.add(path)
-            path = os.path.dirname(path)
-    return found
 
 
 def _masks(found: Survey) -> Iterator[Step]:

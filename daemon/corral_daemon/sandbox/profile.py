@@ -107,6 +107,7 @@ class Profile:
     git_commit: bool = False
     repository: Repository | None = None
     cache: str | None = None
+    trace: bool = False  # Report every denied operation, as it happens.
 
     read_only: tuple[Rule, ...] = ()
     deny: tuple[Rule, ...] = ()

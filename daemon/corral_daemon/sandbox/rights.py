@@ -1,31 +1,38 @@
 """The Landlock rules of a view."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 
-from corral_daemon.base.ostext import within
+from corral_daemon.base.ostext import within, within_any
 from corral_daemon.sandbox import defaults
 from corral_daemon.sandbox.survey import Survey
 from corral_native import landlock
 from corral_native.cell import Do, Step
 
 
-def landlock_steps(found: Survey, private: Mapping[str, int], abi: int) -> list[Step]:
-    known = landlock.rights(abi)
-    rules = [
-        *(
-            Step(Do.ALLOW, _narrowed(path, allowed, found), path)
-            for path, allowed in private.items()
-        ),
+def landlock_rules(found: Survey, private: Mapping[str, int]) -> list[Step]:
+    """For a view whose mounts protect what lies in its writable folders."""
+    settled = (*found.write, *defaults.PRIVATE_FOLDERS)
+    denied = [path for path in found.deny if not within_any(path, settled)]
+    return [
+        *(Step(Do.ALLOW, _narrowed(p, allowed, found), p) for p, allowed in private.items()),
         *(Step(Do.ALLOW, landlock.READ | landlock.WRITE, root) for root in found.write),
         *(Step(Do.ALLOW, landlock.READ | landlock.WRITE, git) for git in found.git_copies),
         *(Step(Do.ALLOW, landlock.CONNECT, path) for path in found.unix_sockets),
-        *_reading(found),
+        *(
+            Step(Do.ALLOW, landlock.READ_FOLDER, root)
+            for root in found.read
+            if not within_any(root, denied)
+        ),
+        *reading(found.read, denied, found.exceptions),
     ]
+
+
+def ruleset(rules: Iterable[Step], abi: int) -> list[Step]:
+    known = landlock.rights(abi)
     return [
         Step(Do.RULESET, known, "", "0"),
         *(Step(do, allowed & known, path, argument) for do, allowed, path, argument in rules),
-        Step(Do.ENFORCE),
     ]
 
 
@@ -49,21 +56,18 @@ def _narrowed(private: str, allowed: int, found: Survey) -> int:
     return allowed & ~landlock.CONNECT if shown else allowed
 
 
-def _reading(found: Survey) -> Iterator[Step]:
+def reading(roots: Iterable[str], denied: list[str], exceptions: Container[str]) -> Iterator[Step]:
     """Denied paths are left out, rather than only masked.
 
-    A running command then cannot read a credential that the host replaces or creates later.
+    A running command then cannot read a credential that the host replaces or creates later. The
+    folders on the way to them get no rule here, so cannot be listed.
     """
-    settled = (*found.write, *defaults.PRIVATE_FOLDERS)
-    denied = [path for path in found.deny if not any(within(path, root) for root in settled)]
-    for root in found.read:
-        if root not in found.exceptions and any(within(root, path) for path in denied):
+    for root in roots:
+        if root not in exceptions and within_any(root, denied):
             continue
         beneath = [path for path in denied if within(path, root)]
         if not beneath:
             yield Step(Do.ALLOW, landlock.READ, root)
-            continue
-        yield Step(Do.ALLOW, landlock.READ_FOLDER, root)
         for folder, names in _left_out(root, beneath).items():
             yield Step(Do.ALLOW_CHILDREN, landlock.READ, folder, "/".join(sorted(names)))
 

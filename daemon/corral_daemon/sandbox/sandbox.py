@@ -10,12 +10,13 @@ from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.ostext import within
 from corral_daemon.base.poller import Poller
-from corral_daemon.sandbox import filter, layout
+from corral_daemon.sandbox import brokered, filter, layout
 from corral_daemon.sandbox.cell import Cell
 from corral_daemon.sandbox.channel import SetupError
 from corral_daemon.sandbox.git.copies import Copies
 from corral_daemon.sandbox.host import Host
 from corral_daemon.sandbox.profile import Profile
+from corral_daemon.sandbox.reports import Reports
 from corral_daemon.sandbox.survey import Survey, survey
 from corral_daemon.sandbox.view import Keeper, View
 from corral_native.watch import Watch
@@ -84,16 +85,33 @@ class Sandbox:
             cell = await self._cell(confined=False)
             enforced = self._host.describe(profile)
             return View(cell, await cell.build_view([], []), watch, Survey(), enforced)
-        self._host.require()
+        host = self._host
+        host.require(profile)
         found = survey(profile, self._output_folder, watch)
         _check(profile, found)
-        if git := await self._git.mount(found.committable):
-            found.git_copies = git.paths
-        programs = filter.programs(self._host.abi)
-        steps = layout.view_steps(found, self._host.abi, len(programs))
-        cell = await self._cell(confined=True)
-        channel = await cell.build_view(steps, programs)
-        view = View(cell, channel, watch, found, self._host.describe(profile))
+        cell, broker = await self._cell(confined=True), host.broker_for(profile)
+        git = None
+        if cell.private:
+            for folder in brokered.folders_to_watch(found):
+                watch.add(folder, entries=True)
+            steps = brokered.view_steps(profile, found, host.abi, broker, cell.private.path)
+        else:
+            if git := await self._git.mount(found.committable):
+                found.git_copies = git.paths
+            steps = layout.view_steps(found, host.abi, broker)
+
+        fds, reports = filter.programs(host.abi, broker), None
+        if not broker:
+            channel = await cell.build_view(steps, fds)
+        else:
+            reports = Reports(self._poller, tracing=profile.trace)
+            try:
+                with reports.channel.far as far:
+                    channel = await cell.build_view(steps, [*fds, far.fileno()])
+            except BaseException:
+                reports.close()
+                raise
+        view = View(cell, channel, watch, found, host.describe(profile), reports)
         view.git = git
         return view
 
@@ -106,7 +124,7 @@ class Sandbox:
             await cell.aclose()
         self._cells[confined] = cell = Cell(self._poller)
         try:
-            await cell.open(namespaces=confined)
+            await cell.open(self._host if confined else None)
         except BaseException:
             await cell.aclose()
             raise

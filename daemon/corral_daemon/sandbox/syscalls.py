@@ -1,6 +1,6 @@
 """The system calls that a confined command may make. Any other gives ENOSYS.
 
-Names that an architecture lacks are skipped there. sandbox/filter.py narrows some by argument.
+Names that an architecture lacks are skipped there. sandbox/refusals.py narrows some by argument.
 """
 
 _GROUPS = {

@@ -10,6 +10,7 @@ from corral_daemon.base import limits
 from corral_daemon.sandbox.cell import Cell
 from corral_daemon.sandbox.channel import Channel, SetupError, setup_deadline
 from corral_daemon.sandbox.git.copies import Mounted
+from corral_daemon.sandbox.reports import Report, Reports
 from corral_daemon.sandbox.survey import Survey
 from corral_native.cell import Type
 from corral_native.watch import Watch
@@ -31,11 +32,18 @@ class Keeper:
         """Its tree is empty."""
         self.view.take_back(self, reusable=reusable)
 
+    def reports(self) -> list[Report]:
+        """What its command has been denied, where there is a broker to say."""
+        return self.view.reports.of(self.pid) if self.view.reports else []
+
+    def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            signal.pidfd_send_signal(self.pidfd, signal.SIGKILL)
+
     async def destroy(self) -> None:
         """Kill it and its whole tree, whatever a command has done to it."""
         with trio.CancelScope(shield=True):
-            with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self.pidfd, signal.SIGKILL)
+            self.kill()
             # Its socket closes before its children are handed to the reaper. This is after.
             with trio.move_on_after(limits.SWEEP_SECONDS):
                 await trio.lowlevel.wait_readable(self.pidfd)
@@ -49,7 +57,13 @@ class Keeper:
 
 class View:
     def __init__(
-        self, cell: Cell, channel: Channel, watch: Watch, found: Survey, enforced: dict[str, object]
+        self,
+        cell: Cell,
+        channel: Channel,
+        watch: Watch,
+        found: Survey,
+        enforced: dict[str, object],
+        reports: Reports | None = None,
     ) -> None:
         self.cell = cell
         self.found = found
@@ -58,21 +72,28 @@ class View:
         self._channel = channel
         self._watch = watch
         self._idle: list[Keeper] = []
-        self._lent = 0
+        self._lent: set[Keeper] = set()
+        self._forking = 0
+        self.reports = reports
+        if reports:
+            reports.on_broker_lost = self._kill_keepers
+        # The session's own temporary folder. A view with no sandbox leaves the client's.
+        self.tmp = cell.private.tmp if cell.private else "/tmp" if found.read else None
         self._retired = False
 
     def is_current(self) -> bool:
-        return self.cell.alive and not self._watch.changed()
+        return self.cell.alive and not (
+            self._watch.changed() or (self.reports and self.reports.stale)
+        )
 
     def idle_keeper(self) -> Keeper | None:
         if not self._idle:
             return None
-        self._lent += 1
-        return self._idle.pop()
+        return self._lend(self._idle.pop())
 
     async def new_keeper(self) -> Keeper:
         channel = Channel()
-        self._lent += 1
+        self._forking += 1
         try:
             with setup_deadline():
                 self._channel.introduce(Type.KEEPER, channel)
@@ -81,13 +102,27 @@ class View:
                 raise SetupError("the daemon has no descriptors left")
         except BaseException:
             channel.close()
-            self._lent -= 1
+            self._forking -= 1
             self._close_if_unused()
             raise
-        return Keeper(self, channel, hello.values[0], hello.fd)
+        self._forking -= 1
+        return self._lend(Keeper(self, channel, hello.values[0], hello.fd))
+
+    def _lend(self, keeper: Keeper) -> Keeper:
+        self._lent.add(keeper)
+        if self.reports:
+            self.reports.begin(keeper.pid)
+        return keeper
+
+    def _kill_keepers(self) -> None:
+        """Without their broker, commands could only fail in strange ways."""
+        for keeper in self._lent:
+            keeper.kill()
 
     def take_back(self, keeper: Keeper, *, reusable: bool) -> None:
-        self._lent -= 1
+        self._lent.discard(keeper)
+        if self.reports:
+            self.reports.end(keeper.pid)
         if reusable and not self._retired and len(self._idle) < limits.IDLE_KEEPERS:
             self._idle.append(keeper)
         else:
@@ -103,5 +138,7 @@ class View:
         self._close_if_unused()
 
     def _close_if_unused(self) -> None:
-        if self._retired and not self._lent:
+        if self._retired and not self._lent and not self._forking:
             self._channel.close()
+            if self.reports:
+                self.reports.close()

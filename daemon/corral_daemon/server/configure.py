@@ -48,6 +48,7 @@ async def make_context(given: dict[str, Any], session_id: str, shared: Shared) -
             raise Refusal("invalid_params", f"two environments have the id {wanted.id!r}")
         environment = await open_one(wanted)
         profile, place = environment.profile, environment.place
+        profile = replace(profile, trace=True) if settings.trace else profile
         if settings.restricted:
             profile = without_writes(profile, place)
         environments[wanted.id] = replace(

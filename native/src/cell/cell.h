@@ -38,21 +38,21 @@ char *next_string(struct message *message);
 size_t count_strings(const struct message *message);
 int take_descriptor(struct message *message, size_t index);
 void discard(struct message *message);
-bool try_send(struct header header, const char *text, int fd);
+bool send_on(int socket, struct header header, const char *text, int fd, int flags);
 void answer(struct header header, const char *text, int fd);
 void become_channel(int fd);
 int open_child_signals(void);
 bool wait_for_message(int child_signals, int timeout_ms);
 
 /* namespaces.c */
-void enter_user_namespace(int self, int other_namespaces);
+void enter_user_namespace(int proc, int other_namespaces);
 void enter_cell_namespaces(const char *tmp_options);
 void stage_pid_namespace(void);
-void fork_into_pid_namespace(void);
+int open_pid_namespace(void);
 
 /* privileges.c */
 void drop_privileges(uint32_t kept_capabilities);
-void load_filter(int program_fd);
+int load_filter(int program_fd, unsigned flags);
 
 /* mounts.c */
 int take_source(const char *path, unsigned flags);
@@ -63,9 +63,11 @@ int open_exactly(int folder, const char *path, int flags);
 
 /* landlock.c */
 int create_ruleset(uint64_t rights, uint64_t scopes);
+void add_rule(int ruleset, uint64_t rights, int fd);
 void allow_path(int ruleset, uint64_t rights, const char *path);
 void allow_children(int ruleset, uint64_t rights, const char *folder, const char *except);
 void enforce_ruleset(int ruleset);
+void enter_scopes(uint64_t scopes);
 
 /* tree.c */
 enum { SWEEP_MS = 20 }; /* An orphan is adopted in silence, so a sweep looks again this often. */
@@ -84,8 +86,18 @@ struct command {
 };
 bool spawn(struct message *request, struct command *command);
 
+/* leftovers.c */
+bool identify_file(int folder, const char *name, char *identity, size_t size);
+void remove_leftovers(const char *private_folder);
+
+/* broker/ */
+void add_zone(enum zone zone, const char *path);
+void make_stand_ins(int ruleset, const char *folder);
+void fork_from_broker(unsigned flags, const char *private_folder, int proc, struct message *build);
+void load_notifying_filter(int program_fd);
+
 /* The main loops, one a file. */
-noreturn void run_reaper(const char *proc, pid_t spared);
+void run_reaper(const char *proc, pid_t spared);
 noreturn void run_view(void);
 noreturn void run_keeper(void);
 noreturn void run_file_server(void);

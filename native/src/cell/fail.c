@@ -24,6 +24,7 @@ void step(const char *format, ...) {
 
 noreturn void die(void) {
     /* If the daemon has gone, there is nobody left to tell. */
-    try_send((struct header){.type = MSG_FAILED, .value = {errno, STAGE_SETUP}}, current, -1);
+    struct header failed = {.type = MSG_FAILED, .value = {errno, STAGE_SETUP}};
+    send_on(CHANNEL, failed, current, -1, 0);
     _exit(1);
 }

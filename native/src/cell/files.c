@@ -1,10 +1,9 @@
 /* A file server: does the file tools' work from inside the view, so that the kernel judges it
  * as it does a command's. The daemon trusts it no more than a command. */
 #include <fcntl.h>
-#include <linux/openat2.h>
 #include <stdio.h>
+#include <sys/prctl.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "cell.h"
@@ -13,15 +12,8 @@ static int serve(struct message *request) {
     const int32_t *value = request->header.value;
     const char *path = next_string(request);
     switch (request->header.type) {
-    case MSG_FILE_OPEN: {
-        /* A FIFO must not hang the server, and /proc/self/fd must not hand out its socket. */
-        struct open_how how = {
-            .flags = (uint32_t)value[0] | O_CLOEXEC | (value[0] & O_PATH ? 0 : O_NONBLOCK | O_NOCTTY),
-            .mode = (uint32_t)value[1],
-            .resolve = RESOLVE_NO_MAGICLINKS,
-        };
-        return (int)syscall(SYS_openat2, AT_FDCWD, path, &how, sizeof how);
-    }
+    case MSG_FILE_OPEN: /* A FIFO must not hang the server. */
+        return open(path, value[0] | O_CLOEXEC | O_NONBLOCK | O_NOCTTY, (mode_t)value[1]);
     case MSG_FILE_MKDIR:
         return mkdir(path, 0777);
     case MSG_FILE_REMOVE:
@@ -36,6 +28,7 @@ static int serve(struct message *request) {
 noreturn void run_file_server(void) {
     step("serve files");
     MUST(setsid());
+    MUST(prctl(PR_SET_DUMPABLE, 1)); /* So that a broker can read its paths. */
     for (struct message request; receive(&request); discard(&request)) {
         int result = serve(&request);
         if (result < 0) {

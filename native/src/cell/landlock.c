@@ -2,6 +2,7 @@
 #include <dirent.h>
 #include <fcntl.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -29,7 +30,7 @@ static int open_for_rule(int folder, const char *path, int flags) {
 }
 
 /* Closes `fd`. */
-static void add_rule(int ruleset, uint64_t rights, int fd) {
+void add_rule(int ruleset, uint64_t rights, int fd) {
     struct path_beneath_attr rule = {.rights = rights, .fd = fd};
     /* EBADFD: a mounted namespace or the like, which Landlock does not judge. */
     if (rights && syscall(SYSCALL_ADD_RULE, ruleset, RULE_PATH_BENEATH, &rule, 0) < 0 &&
@@ -38,13 +39,20 @@ static void add_rule(int ruleset, uint64_t rights, int fd) {
     MUST(close(fd));
 }
 
-void allow_path(int ruleset, uint64_t rights, const char *path) {
-    int fd = open_for_rule(AT_FDCWD, path, O_PATH);
+static void allow_entry(int ruleset, uint64_t rights, int folder, const char *path, int type) {
+    int fd = open_for_rule(folder, path, O_PATH);
+    struct stat status;
     if (fd < 0)
         return;
-    struct stat status;
-    MUST(fstat(fd, &status));
-    add_rule(ruleset, S_ISDIR(status.st_mode) ? rights : rights & FILE_RIGHTS, fd);
+    if (type == DT_UNKNOWN) {
+        MUST(fstat(fd, &status));
+        type = IFTODT(status.st_mode);
+    }
+    add_rule(ruleset, type == DT_DIR ? rights : rights & FILE_RIGHTS, fd);
+}
+
+void allow_path(int ruleset, uint64_t rights, const char *path) {
+    allow_entry(ruleset, rights, AT_FDCWD, path, DT_UNKNOWN);
 }
 
 static bool is_listed(const char *name, const char *names) {
@@ -71,9 +79,7 @@ void allow_children(int ruleset, uint64_t rights, const char *folder, const char
         const char *name = entry->d_name;
         if (entry->d_type == DT_LNK || is_listed(name, "./..") || is_listed(name, except))
             continue;
-        int child = open_for_rule(fd, name, O_PATH);
-        if (child >= 0)
-            add_rule(ruleset, rights & FILE_RIGHTS, child);
+        allow_entry(ruleset, rights, fd, name, entry->d_type);
     }
     if (errno)
         die();
@@ -84,4 +90,14 @@ void allow_children(int ruleset, uint64_t rights, const char *folder, const char
 void enforce_ruleset(int ruleset) {
     MUST(syscall(SYSCALL_RESTRICT_SELF, ruleset, 0));
     MUST(close(ruleset));
+}
+
+/* A domain around all of a session's views, so that signals pass between them and no further. */
+void enter_scopes(uint64_t scopes) {
+    step("enter a Landlock domain");
+    /* Every layer denies moves between folders unless it allows them. */
+    int ruleset = create_ruleset(RIGHT_REFER, scopes);
+    allow_path(ruleset, RIGHT_REFER, "/");
+    MUST(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
+    enforce_ruleset(ruleset);
 }

@@ -40,17 +40,24 @@ static void open_with_namespaces(int reaper_socket, const char *tmp_options) {
         stage_pid_namespace();
         drop_privileges(1u << CAP_KILL); /* Nobody may renice a process that has more rights. */
         run_reaper(STAGE "/proc", 0);
+        _exit(0); /* The kernel kills the rest. */
     }
 }
 
 /* With no PID namespace, the reaper gets the orphans by being everyone's ancestor. */
-static void open_without_namespaces(int reaper_socket) {
+static void open_without_namespaces(int reaper_socket, const char *private_folder, int scopes) {
     step("start the reaper");
     pid_t builder = MUST(fork());
     if (builder != 0) {
         become_channel(reaper_socket);
         run_reaper("/proc", builder);
+        end_all_children();
+        if (*private_folder)
+            remove_leftovers(private_folder);
+        _exit(0);
     }
+    if (scopes)
+        enter_scopes((uint64_t)scopes);
 }
 
 static void start_view(struct message *request) {
@@ -88,7 +95,7 @@ int main(void) {
     if (message.header.value[0])
         open_with_namespaces(message.fds[0], next_string(&message));
     else
-        open_without_namespaces(message.fds[0]);
+        open_without_namespaces(message.fds[0], next_string(&message), message.header.value[2]);
     report_progress_to(-1);
     discard(&message);
 

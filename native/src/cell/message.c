@@ -102,7 +102,7 @@ void discard(struct message *message) {
             MUST(close(message->fds[i]));
 }
 
-bool try_send(struct header header, const char *text, int fd) {
+bool send_on(int socket, struct header header, const char *text, int fd, int flags) {
     union control control = {0};
     struct iovec parts[] = {{&header, sizeof header}, {(char *)text, text ? strlen(text) : 0}};
     struct msghdr packet = {.msg_iov = parts, .msg_iovlen = COUNT(parts)};
@@ -115,12 +115,12 @@ bool try_send(struct header header, const char *text, int fd) {
         rights->cmsg_type = SCM_RIGHTS;
         memcpy(CMSG_DATA(rights), &fd, sizeof fd);
     }
-    return TEMP_FAILURE_RETRY(sendmsg(CHANNEL, &packet, MSG_NOSIGNAL)) >= 0;
+    return TEMP_FAILURE_RETRY(sendmsg(socket, &packet, flags | MSG_NOSIGNAL)) >= 0;
 }
 
 /* A daemon that has gone is no error here: the next receive finds it, and cleans up. */
 void answer(struct header header, const char *text, int fd) {
-    if (!try_send(header, text, fd) && errno != EPIPE && errno != ECONNRESET)
+    if (!send_on(CHANNEL, header, text, fd, 0) && errno != EPIPE && errno != ECONNRESET)
         die();
 }
 

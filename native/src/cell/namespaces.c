@@ -19,17 +19,17 @@ static void write_file(int folder, const char *name, const char *text) {
     MUST(close(fd));
 }
 
-/* `self` is this process's folder in a writable /proc. The user keeps their own ids. */
-void enter_user_namespace(int self, int other_namespaces) {
+/* `proc` is the host's /proc. The user keeps their own ids. */
+void enter_user_namespace(int proc, int other_namespaces) {
     char users[32], groups[32];
     snprintf(users, sizeof users, "%u %u 1", geteuid(), geteuid());
     snprintf(groups, sizeof groups, "%u %u 1", getegid(), getegid());
     step("create a user namespace");
     MUST(unshare(CLONE_NEWUSER | other_namespaces));
     step("map the user into a user namespace");
-    write_file(self, "setgroups", "deny");
-    write_file(self, "uid_map", users);
-    write_file(self, "gid_map", groups);
+    write_file(proc, "self/setgroups", "deny");
+    write_file(proc, "self/uid_map", users);
+    write_file(proc, "self/gid_map", groups);
 }
 
 static void start_loopback(void) {
@@ -50,10 +50,10 @@ static void stage(const char *path, const char *type, unsigned long flags, const
 }
 
 void enter_cell_namespaces(const char *tmp_options) {
-    step("open /proc/self");
-    int self = MUST(open("/proc/self", O_PATH | O_CLOEXEC));
-    enter_user_namespace(self, CLONE_NEWNS | CLONE_NEWNET | CLONE_NEWIPC);
-    MUST(close(self));
+    step("open /proc");
+    int proc = MUST(open("/proc", O_PATH | O_CLOEXEC));
+    enter_user_namespace(proc, CLONE_NEWNS | CLONE_NEWNET | CLONE_NEWIPC);
+    MUST(close(proc));
     start_loopback();
 
     /* A mount that the host makes later would arrive writable, so none may arrive. */
@@ -98,10 +98,4 @@ void stage_pid_namespace(void) {
     MUST(mount(STAGE "/proc/self/ns/pid", STAGE "/pid-namespace", NULL, MS_BIND, NULL));
 }
 
-/* The caller stays where it is. Only its children are born in the cell's PID namespace. */
-void fork_into_pid_namespace(void) {
-    step("join the PID namespace");
-    int fd = MUST(open(STAGE "/pid-namespace", O_RDONLY | O_CLOEXEC));
-    MUST(setns(fd, CLONE_NEWPID));
-    MUST(close(fd));
-}
+int open_pid_namespace(void) { return MUST(open(STAGE "/pid-namespace", O_RDONLY | O_CLOEXEC)); }

@@ -25,11 +25,12 @@ void drop_privileges(uint32_t kept_capabilities) {
     MUST(prctl(PR_SET_DUMPABLE, 0));
 }
 
-void load_filter(int program_fd) {
+/* Returns what the flags ask for, such as a listener. */
+int load_filter(int program_fd, unsigned flags) {
     step("load the seccomp filter");
     struct sock_filter code[BPF_MAXINSNS];
     size_t size = (size_t)MUST(pread(program_fd, code, sizeof code, 0));
     REQUIRE(size % sizeof code[0] == 0);
     struct sock_fprog program = {.len = (unsigned short)(size / sizeof code[0]), .filter = code};
-    MUST(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, &program));
+    return (int)MUST(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, &program));
 }

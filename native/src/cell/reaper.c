@@ -16,8 +16,8 @@ static void terminate(const char *proc, const struct message *request) {
         die();
 }
 
-/* `spared` is the builder, where that is a child. */
-noreturn void run_reaper(const char *proc, pid_t spared) {
+/* Returns when the daemon has gone. `spared` is the builder, where that is a child. */
+void run_reaper(const char *proc, pid_t spared) {
     step("find the children of a process in /proc (CONFIG_PROC_CHILDREN)");
     MUST(chdir(proc));
     MUST(access("thread-self/children", R_OK));
@@ -37,7 +37,7 @@ noreturn void run_reaper(const char *proc, pid_t spared) {
             continue;
         struct message request;
         if (!receive(&request))
-            break;
+            return;
         if (request.header.type == MSG_SWEEP) {
             ticket = request.header.value[0];
         } else {
@@ -46,8 +46,4 @@ noreturn void run_reaper(const char *proc, pid_t spared) {
         }
         discard(&request);
     }
-    /* When PID 1 exits, the kernel kills the rest. */
-    if (getpid() != 1)
-        end_all_children();
-    _exit(0);
 }

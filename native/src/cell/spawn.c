@@ -56,15 +56,21 @@ static __attribute__((noinline)) pid_t start(struct launch *launch) {
 }
 
 /* From the cell's own devpts, so that the name of the terminal means something inside. */
-static bool open_terminal(const struct header *request, struct command *command) {
-    struct winsize size = {
-        .ws_row = (unsigned short)request->value[3],
-        .ws_col = (unsigned short)request->value[4],
-    };
+static bool open_own_terminal(struct command *command) {
     int flags = O_RDWR | O_NOCTTY | O_CLOEXEC;
     return (command->master = open("/dev/ptmx", flags)) >= 0 && unlockpt(command->master) == 0 &&
-           ioctl(command->master, TIOCSWINSZ, &size) == 0 &&
-           (command->held[0] = ioctl(command->master, TIOCGPTPEER, flags)) >= 0 &&
+           (command->held[0] = ioctl(command->master, TIOCGPTPEER, flags)) >= 0;
+}
+
+static bool open_terminal(struct message *request, struct command *command) {
+    struct winsize size = {
+        .ws_row = (unsigned short)request->header.value[3],
+        .ws_col = (unsigned short)request->header.value[4],
+    };
+    if (request->fd_count)
+        command->held[0] = take_descriptor(request, 0);
+    return (request->fd_count || open_own_terminal(command)) &&
+           ioctl(command->held[0], TIOCSWINSZ, &size) == 0 &&
            ioctl(command->held[0], TIOCSCTTY, 0) == 0;
 }
 
@@ -88,7 +94,7 @@ static void start_program(struct message *request, struct command *command,
         launch->streams[0] = request->fd_count > 2 ? request->fds[2] : -1;
         launch->streams[1] = command->held[0] = take_descriptor(request, 0);
         launch->streams[2] = command->held[1] = take_descriptor(request, 1);
-    } else if (open_terminal(&request->header, command)) {
+    } else if (open_terminal(request, command)) {
         launch->streams[0] = launch->streams[1] = launch->streams[2] = command->held[0];
     } else {
         launch->error = errno;

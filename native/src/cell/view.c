@@ -20,15 +20,14 @@ struct step {
 struct build {
     struct message *request;
     struct step *steps;
-    size_t step_count, next_descriptor;
-    int self, ruleset;
+    size_t step_count;
+    int proc, pid_namespace, ruleset;
 };
 
 /* Sources come first because the steps cover them: a workspace may lie under /tmp. */
 static void unshare_and_take_sources(struct build *build) {
-    fork_into_pid_namespace();
     step("create a mount namespace");
-    build->self = MUST(open("/proc/self", O_PATH | O_CLOEXEC));
+    build->pid_namespace = open_pid_namespace();
     MUST(unshare(CLONE_NEWNS));
     for (struct step *s = build->steps; s < build->steps + build->step_count; s++) {
         if (s->type != STEP_BIND)
@@ -59,8 +58,11 @@ static void run_step(struct build *build, const struct step *s) {
         step("link %s", s->path);
         MUST(symlink(s->argument, s->path));
         return;
-    case STEP_ENTER_USER:
-        enter_user_namespace(build->self, 0);
+    case STEP_ENTER:
+        /* The view stays where it is. Only its children are born in the PID namespace. */
+        step("join the PID namespace");
+        MUST(setns(build->pid_namespace, CLONE_NEWPID));
+        enter_user_namespace(build->proc, 0);
         return;
     case STEP_DROP:
         drop_privileges(0);
@@ -77,12 +79,28 @@ static void run_step(struct build *build, const struct step *s) {
         step("allow what is in %s", s->path);
         allow_children(build->ruleset, s->number, s->path, s->argument);
         return;
+    case STEP_ALLOW_PROC:
+        add_rule(build->ruleset, s->number, MUST(dup(build->proc)));
+        return;
+    case STEP_STAND_INS:
+        step("make nameless files in %s", s->path);
+        make_stand_ins(build->ruleset, s->path);
+        return;
+    case STEP_ZONE:
+        add_zone((enum zone)s->number, s->path);
+        return;
+    case STEP_BROKER:
+        fork_from_broker((unsigned)s->number, s->path, build->proc, build->request);
+        return;
     case STEP_ENFORCE:
         step("enforce the Landlock ruleset");
         enforce_ruleset(build->ruleset);
         return;
     case STEP_FILTER:
-        load_filter(take_descriptor(build->request, build->next_descriptor++));
+        if (s->number == BUILD_NOTIFY)
+            load_notifying_filter(take_descriptor(build->request, BUILD_NOTIFY));
+        else
+            load_filter(take_descriptor(build->request, s->number), 0);
         return;
     }
     REQUIRE(false);
@@ -90,8 +108,9 @@ static void run_step(struct build *build, const struct step *s) {
 
 static void build_view(struct message *request) {
     REQUIRE(request->header.type == MSG_BUILD);
-    report_progress_to(take_descriptor(request, 0));
-    struct build build = {.request = request, .next_descriptor = 1, .self = -1, .ruleset = -1};
+    report_progress_to(take_descriptor(request, BUILD_PROGRESS));
+    struct build build = {.request = request, .pid_namespace = -1, .ruleset = -1};
+    build.proc = MUST(open("/proc", O_PATH | O_CLOEXEC));
     build.step_count = count_strings(request) / 4;
     if (!(build.steps = calloc(build.step_count + 1, sizeof *build.steps)))
         die();

@@ -24,12 +24,13 @@ enum message_type {
     MSG_FAILED,   /* errno, enum launch_stage; what failed */
 
     /* To the builder. */
-    MSG_OPEN,   /* use namespaces, descriptor limit; tmpfs options; reaper's socket, progress */
+    MSG_OPEN,   /* use namespaces, descriptor limit, Landlock scopes; with namespaces the tmpfs
+                   options, else the private folder if any; the reaper's socket, progress */
     MSG_VIEW,   /* ; ; the view's socket. The view answers, not the builder */
     MSG_SOCKET, /* family. Done: ; ; a TCP socket in the cell's network */
 
     /* To a view. */
-    MSG_BUILD,  /* ; four strings for each step; progress, then those that steps use */
+    MSG_BUILD,  /* ; four strings for each step; enum build_descriptor */
     MSG_KEEPER, /* ; ; the keeper's socket. The keeper's Done: its pid; ; its pidfd */
 
     /* To the reaper. */
@@ -38,13 +39,17 @@ enum message_type {
 
     /* To a keeper. */
     MSG_SPAWN,  /* enum spawn_mode, argc, umask, rows, columns; cwd, argv, environment;
-                   stdout, stderr, stdin if any. Done: ; ; the terminal's master, if any */
+                   stdout, stderr, stdin if any; or a terminal, if the daemon has opened one.
+                   Done: ; ; the terminal's master, if any */
     MSG_SIGNAL, /* signal */
 
     /* From a keeper. */
     MSG_ALTERED, /* Something changed the keeper. Nothing was started, and it exits */
     MSG_EXITED,  /* exit code, whether the tree is empty, CPU ms, peak KiB */
     MSG_EMPTY,   /* The last background process has gone */
+
+    /* From a broker, which sends MSG_ALTERED to ask for a new view. */
+    MSG_DENIED, /* enum denied, the keeper's pid, the system call; the target */
 
     /* To a file server. */
     MSG_FILE_OPEN,   /* flags, mode; path. Done: ; ; the file */
@@ -61,20 +66,67 @@ enum spawn_mode {
 
 enum launch_stage { STAGE_SETUP, STAGE_CWD, STAGE_EXEC };
 
+enum build_descriptor {
+    BUILD_PROGRESS,
+    BUILD_CALLS,     /* Seccomp programs: the calls that exist, */
+    BUILD_ARGUMENTS, /* the arguments that are refused, */
+    BUILD_NOTIFY,    /* and what goes to the broker. */
+    BUILD_REPORTS,   /* The broker's socket */
+};
+
 /* A step is its type, a number, a path and an argument. Steps run in order. */
 enum step_type {
-    STEP_UNSHARE = 1,    /* Enter the namespaces, and take the source of every later bind */
+    STEP_UNSHARE = 1,    /* Enter a mount namespace, and take the source of every later bind */
     STEP_RESTRICT_MOUNT, /* enum mount_flag, path */
     STEP_BIND,           /* enum mount_flag, target, source */
     STEP_TMPFS,          /* -, target, options */
     STEP_SYMLINK,        /* -, path, contents */
-    STEP_ENTER_USER,     /* A child user namespace, which owns none of the mounts */
+    STEP_ENTER,          /* The PID namespace, and a user namespace that owns none of the mounts */
     STEP_DROP,           /* Give up every capability, for good */
     STEP_RULESET,        /* Landlock rights to handle, -, scopes */
     STEP_ALLOW,          /* rights, path */
     STEP_ALLOW_CHILDREN, /* rights, folder, the names to leave out, joined by slashes */
+    STEP_ALLOW_PROC,     /* rights, on the host's /proc */
+    STEP_STAND_INS,      /* -, folder */
     STEP_ENFORCE,
-    STEP_FILTER,         /* Load the seccomp program in the next descriptor */
+    STEP_ZONE,           /* enum zone, path */
+    STEP_BROKER,         /* enum broker_flag, the private folder. The later steps run in a child */
+    STEP_FILTER,         /* enum build_descriptor */
+};
+
+enum broker_flag {
+    BROKER_ENFORCES = 1, /* There are no namespaces */
+    BROKER_CONNECTS = 2, /* Landlock alone would not keep the host's sockets closed */
+    BROKER_TRACES = 4,
+};
+
+enum zone {
+    /* A path and all beneath it. The first that matches counts. */
+    ZONE_CLOSED,
+    ZONE_READABLE,
+    ZONE_PROTECTED, /* Read-only, within a writable one */
+    ZONE_WRITABLE,  /* Through the broker */
+    ZONE_OWN,       /* Writable, and Landlock allows it too */
+    ZONE_DEVICE,
+    ZONE_SHARED,    /* The host's /tmp: only the session's own entries */
+    /* fnmatch patterns, among those. */
+    ZONE_COMMIT,
+    ZONE_NOT_COMMIT,
+    /* Marks on one exact path. */
+    ZONE_PINNED,   /* It may not be renamed or removed */
+    ZONE_LISTABLE, /* Landlock allows its entries one by one, and not the folder */
+    ZONE_SOCKET,   /* It may be connected to. `:80` is a port of the host's loopback */
+};
+
+enum denied {
+    DENIED_READ,
+    DENIED_WRITE,
+    DENIED_REPLACE, /* Making, removing or renaming it */
+    DENIED_EXECUTE,
+    DENIED_CONNECT,
+    DENIED_SIGNAL,
+    DENIED_IPC,
+    DENIED_SYSCALL,
 };
 
 enum mount_flag {

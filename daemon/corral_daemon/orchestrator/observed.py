@@ -1,0 +1,55 @@
+"""Turns what a broker reported into denials, whose evidence is exact."""
+
+import os
+from collections.abc import Iterator
+
+from corral_daemon.orchestrator.denials import MAX_DENIALS
+from corral_daemon.sandbox import defaults, filter
+from corral_daemon.sandbox.reports import Report
+from corral_daemon.sandbox.survey import Survey
+from corral_daemon.sandbox.verdict import Denial, Operation, smallest_grant
+from corral_native.cell import Denied
+
+_ON_PATHS: dict[Denied, Operation] = {
+    Denied.READ: "read",
+    Denied.WRITE: "write",
+    Denied.REPLACE: "write",
+    Denied.CONNECT: "connect",
+}
+# Programs try these first, and fall back on a call that works.
+_PROBES = ("clone3", "openat2")
+
+
+def all_denials(reports: list[Report], found: Survey) -> Iterator[Denial]:
+    for report in reports:
+        call, target = filter.name_of(report.call), report.target
+        evidence = f"the sandbox refused {call}()"
+        if report.operation is Denied.SYSCALL:
+            if call not in _PROBES:
+                yield Denial("syscall", call, evidence, None)
+        elif report.operation not in _ON_PATHS:
+            yield Denial(report.operation.name.lower(), target, evidence, None)
+        elif not target.startswith("/"):
+            yield Denial("connect", target, evidence, _grant_for_address(target))
+        else:
+            operation, replacing = _ON_PATHS[report.operation], report.operation is Denied.REPLACE
+            grant = smallest_grant(found, operation, target, replacing=replacing)
+            yield Denial(operation, target, evidence, grant)
+
+
+def likely_causes(reports: list[Report], found: Survey, output: bytes) -> list[Denial]:
+    """Of a failure. Programs try much that they can do without, and say nothing of it."""
+    named = [r for r in reports if os.fsencode(os.path.basename(r.target)) in output]
+    causes = named or [report for report in reports if not _is_routine(report)]
+    return list(all_denials(causes[-MAX_DENIALS:], found))
+
+
+def _is_routine(report: Report) -> bool:
+    if report.operation in (Denied.READ, Denied.CONNECT) and report.target.startswith("/"):
+        return True  # Optional settings, and caches such as nscd.
+    return "/__pycache__" in report.target or defaults.is_replaced(report.target)
+
+
+def _grant_for_address(target: str) -> dict[str, object] | None:
+    """Only the host's loopback can be opened to a program that does not use the proxy."""
+    return {"network": {"allow": [target]}} if target.startswith(("127.0.0.1:", "[::1]:")) else None

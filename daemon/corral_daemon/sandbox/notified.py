@@ -1,0 +1,45 @@
+"""The system calls that go to the broker. native/src/cell/broker/calls.c handles the same."""
+
+import fcntl
+import os
+import socket
+from collections.abc import Iterator
+
+from corral_daemon.sandbox.conditions import Condition, Differs, Equals
+from corral_native.cell import Broker
+
+_FILES = """
+    creat execve execveat mkdir mkdirat mknod mknodat symlink symlinkat link linkat rename renameat
+    renameat2 unlink unlinkat rmdir chmod fchmod fchmodat fchmodat2 chown lchown fchown fchownat
+    utime utimes futimesat utimensat truncate setxattr lsetxattr fsetxattr removexattr lremovexattr
+    fremovexattr
+"""
+_SHARED_WITH_THE_HOST = """
+    umask bind listen kill shmget shmat shmctl semget semop semtimedop semctl msgget msgsnd msgrcv
+    msgctl
+"""
+# By the argument that is a pid. 0 there means the caller.
+_ALTER_A_PROCESS = {
+    **dict.fromkeys(("prlimit64", "sched_setaffinity", "sched_setattr"), 0),
+    **dict.fromkeys(("sched_setparam", "sched_setscheduler"), 0),
+    **dict.fromkeys(("setpriority", "ioprio_set"), 1),
+}
+_SIGNALS = ("tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo", "pidfd_open")
+
+
+def notified(abi: int, broker: Broker) -> Iterator[tuple[str, tuple[Condition, ...]]]:
+    if broker:
+        yield "connect", ()
+    if broker & (Broker.ENFORCES | Broker.TRACES):
+        yield from ((call, ()) for call in _FILES.split())
+        # A descriptor that only names a file gives no access to it.
+        yield "open", (Equals(1, 0, os.O_PATH),)
+        yield "openat", (Equals(2, 0, os.O_PATH),)
+    if Broker.ENFORCES not in broker:
+        return
+    yield from ((call, ()) for call in _SHARED_WITH_THE_HOST.split())
+    yield from (("socket", (Equals(0, family),)) for family in (socket.AF_INET, socket.AF_INET6))
+    yield from ((call, (Differs(pid, 0),)) for call, pid in _ALTER_A_PROCESS.items())
+    if abi < 6:  # From there on, Landlock keeps these within the session.
+        yield from ((call, ()) for call in _SIGNALS)
+        yield "fcntl", (Equals(1, fcntl.F_SETOWN),)

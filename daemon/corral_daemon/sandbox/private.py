@@ -1,0 +1,36 @@
+"""The folder of a cell that has no namespaces: its TMPDIR, and what it has claimed on the host.
+
+The cell's reaper removes it. native/src/cell/broker/registry.c describes the claims.
+"""
+
+import contextlib
+import os
+import tempfile
+
+
+class PrivateFolder:
+    def __init__(self, scratch: str) -> None:
+        os.makedirs(scratch, 0o700, exist_ok=True)
+        self.path = tempfile.mkdtemp(prefix="", dir=scratch)
+        self.tmp = f"{self.path}/tmp"
+        os.mkdir(self.tmp, 0o700)
+        os.mkdir(f"{self.path}/claims", 0o700)
+
+    def open_terminal(self) -> tuple[int, int]:
+        """A master and its slave, which the broker lets the session open by name."""
+        master, slave = os.openpty()
+        self._claim("terminal", os.path.basename(os.ttyname(slave)), os.fstat(slave).st_ctime_ns)
+        return master, slave
+
+    def claim_listener(self, fd: int) -> None:
+        """Let the session connect to a socket of the daemon's."""
+        self._claim("listener", str(os.fstat(fd).st_ino), "-")
+
+    def _claim(self, kind: str, name: str, identity: object) -> None:
+        path = f"{self.path}/claims/{kind}/{name}"
+        # A claim that cannot be written only leaves the thing closed to the session.
+        with contextlib.suppress(OSError):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
+            os.symlink(str(identity), path)

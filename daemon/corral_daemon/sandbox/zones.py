@@ -1,0 +1,65 @@
+"""A profile as the broker is given it (native/src/cell/broker/zones.c)."""
+
+import os
+from collections.abc import Iterable, Mapping
+
+from corral_daemon.base.ostext import within, within_any
+from corral_daemon.sandbox.git.names import commit_patterns
+from corral_daemon.sandbox.survey import Survey
+from corral_native.cell import Do, Step, Zone
+
+
+def zone_steps(
+    found: Survey, fixed: Mapping[str, Zone], listable: Iterable[str], ports: Iterable[int] = ()
+) -> list[Step]:
+    """`fixed` is what the tier itself puts in every view."""
+    zones = dict(fixed)
+    for root in found.read:
+        if not within_any(root, found.write) and fixed.get(root) is not Zone.OWN:
+            zones[root] = Zone.READABLE
+    zones |= {root: Zone.WRITABLE for root in found.write if fixed.get(root) is not Zone.OWN}
+    zones |= {path: Zone.PROTECTED for path in found.read_only if within_any(path, found.write)}
+    zones |= dict.fromkeys(found.devices, Zone.DEVICE)
+
+    for path in closed(found):
+        beneath = [z for z in zones if within(z, path) and not within_any(z, found.exceptions)]
+        for other in beneath:
+            del zones[other]
+        zones[path] = Zone.CLOSED
+    for path in found.exceptions:
+        zones.setdefault(path, Zone.READABLE)
+
+    ranked = [(float(len(path)), zone, path) for path, zone in zones.items()]
+    for folder in found.committable:
+        allowed, refused = commit_patterns(folder)
+        ranked += [(len(folder) + 0.6, Zone.NOT_COMMIT, pattern) for pattern in refused]
+        ranked += [(len(folder) + 0.3, Zone.COMMIT, pattern) for pattern in allowed]
+    roots = [path for path, zone in zones.items() if zone in (Zone.WRITABLE, Zone.OWN)]
+    held = [*roots, *found.read_only, *found.masks, *found.links]
+    marks = {
+        Zone.PINNED: [path for path in with_parents(held) if within_any(path, roots)],
+        Zone.LISTABLE: listable,
+        Zone.SOCKET: [*found.unix_sockets, *(f":{port}" for port in ports)],
+    }
+    return [
+        *(Step(Do.ZONE, zone, path) for _, zone, path in sorted(ranked, reverse=True)),
+        *(Step(Do.ZONE, mark, path) for mark, paths in marks.items() for path in paths),
+    ]
+
+
+def closed(found: Survey) -> list[str]:
+    """The denied paths, less those that are absent from a writable folder: they can be made."""
+    return [
+        path
+        for path in found.deny
+        if path in found.masks or path in found.read_only or not within_any(path, found.write)
+    ]
+
+
+def with_parents(paths: Iterable[str]) -> set[str]:
+    found: set[str] = set()
+    for path in paths:
+        while path not in found:
+            found.add(path)
+            path = os.path.dirname(path)
+    return found

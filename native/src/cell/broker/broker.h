@@ -1,0 +1,167 @@
+/* The broker: answers the system calls that a view's seccomp filter sends it.
+ *
+ * A command can change its memory and its descriptors at any moment. So the broker judges its own
+ * copy of each argument, pins what a path leads to, and does the operation itself. It lets a call
+ * go on only where that is safe whatever the arguments have become: Landlock will judge it, or the
+ * decision rested on registers alone. */
+#pragma once
+#include <limits.h>
+#include <linux/seccomp.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "cell/cell.h"
+
+/* The broker's working folder is the host's /proc, and paths such as "self/fd/3" rely on it. */
+
+struct request {
+    uint64_t id;
+    pid_t tid;
+    int number;
+    uint64_t args[6];
+};
+
+/* What a handler returns: a result, a negative errno, or one of these. */
+enum { PROCEED = -10000, ANSWERED = -10001 };
+
+struct broker {
+    int listener;
+    /* Without this, namespaces and mounts confine the view. The broker then only performs
+     * `connect`, and reports what the kernel is about to refuse. */
+    bool enforcing;
+    bool connecting;
+    bool tracing;
+    time_t began;
+    int registry; /* The session's, if enforcing. */
+    pid_t view;
+    char name[32]; /* Unique to the session. */
+};
+extern struct broker broker;
+
+static inline long or_errno(long result) { return result < 0 ? -errno : result; }
+
+static inline void close_scoped(int *fd) {
+    if (*fd >= 0)
+        MUST(close(*fd));
+}
+#define SCOPED_FD __attribute__((cleanup(close_scoped))) int
+
+/* request.c */
+long read_memory(const struct request *request, uint64_t address, void *into, size_t size);
+long read_string(const struct request *request, uint64_t address, char *into, size_t size);
+bool is_waiting(const struct request *request);
+void respond(const struct request *request, long result);
+long respond_with_file(const struct request *request, int fd, bool close_on_exec);
+long replace_descriptor(const struct request *request, int fd, int number, bool close_on_exec);
+long deny(const struct request *request, enum denied operation, const char *target, int error);
+
+/* tasks.c */
+long read_status(pid_t tid, const char *field, int base);
+pid_t keeper_of(pid_t pid, int *depth);
+mode_t umask_of(pid_t tid);
+void forget_umasks(pid_t tid);
+
+/* zones.c */
+bool has_zone(enum zone zone, const char *path);
+enum zone zone_of(const char *path);
+enum zone zone_by_name(const char *path);
+bool is_pinned(const char *path);
+bool is_within(const char *path, const char *folder);
+const char *shared_entry(const char *path);
+
+/* places.c */
+struct place {
+    int folder; /* -1 if the path led straight to a file, as a descriptor's does. */
+    int file;   /* O_PATH. -1 if it does not exist, or was not asked for. */
+    char name[NAME_MAX + 2];
+    char path[PATH_MAX];
+    struct stat status; /* Of the file. */
+    bool unlinked;
+};
+enum { FOLLOW = 1, EMPTY_IS_FOLDER = 2 };
+void release_place(struct place *place);
+#define SCOPED_PLACE(name) \
+    __attribute__((cleanup(release_place))) struct place name; \
+    name.folder = name.file = -1
+long find(const struct request *request, int folder, const char *path, unsigned how,
+          struct place *place);
+long find_argument(const struct request *request, int folder, uint64_t address, unsigned how,
+                   struct place *place);
+enum zone zone_of_place(const struct place *place);
+bool is_writable(enum zone zone);
+typedef char link_name[32];
+const char *name_descriptor(link_name name, int fd);
+
+/* registry.c */
+void claim(const char *kind, const char *name, const char *identity);
+bool is_claimed(const char *kind, const char *name, const char *identity);
+void claim_number(const char *kind, unsigned long long number);
+bool is_number_claimed(const char *kind, unsigned long long number);
+void claim_if_shared(const struct place *place);
+void unclaim_if_shared(const struct place *place);
+bool owns_shared_entry(const char *path, size_t folder_length);
+void claim_terminal(int master);
+bool owns_terminal(const struct place *place);
+
+/* workers.c */
+struct job {
+    struct request request;
+    long (*run)(struct job *job);
+    int fds[2]; /* Closed afterwards. */
+    int number;
+    unsigned char bytes[128];
+    bool gives_file, close_on_exec; /* Its result is a descriptor for the caller. */
+};
+long run_aside(const struct job *job);
+void start_minder(void);
+
+/* standins.c */
+long on_exec(const struct request *request, int folder, uint64_t path);
+
+/* open.c */
+long on_open(const struct request *request, int folder, uint64_t path, int flags, mode_t mode);
+
+/* entries.c */
+struct path_argument {
+    int folder;
+    uint64_t address;
+};
+long on_mkdir(const struct request *request, struct path_argument path, mode_t mode);
+long on_mknod(const struct request *request, struct path_argument path, mode_t mode);
+long on_symlink(const struct request *request, uint64_t contents, struct path_argument path);
+long on_unlink(const struct request *request, struct path_argument path, int flags);
+long on_link(const struct request *request, struct path_argument from, struct path_argument to,
+             int flags);
+long on_rename(const struct request *request, struct path_argument from, struct path_argument to,
+               unsigned flags);
+
+/* metadata.c. A path whose address is 0 stands for the descriptor `folder` itself. */
+enum times_format { TIMESPECS, TIMEVALS, UTIMBUF };
+long on_chmod(const struct request *request, struct path_argument path, int flags, mode_t mode);
+long on_chown(const struct request *request, struct path_argument path, int flags, uid_t user,
+              gid_t group);
+long on_times(const struct request *request, struct path_argument path, int flags, uint64_t times,
+              enum times_format format);
+long on_truncate(const struct request *request, struct path_argument path, off_t length);
+long on_xattr(const struct request *request, struct path_argument path, int flags, bool removing);
+
+/* sockets.c */
+long on_socket(const struct request *request);
+long on_bind(const struct request *request);
+long on_listen(const struct request *request);
+long on_connect(const struct request *request);
+
+/* listeners.c */
+enum listeners { NOBODY, THE_SESSION, THE_HOST };
+enum listeners who_listens(uint16_t port);
+
+/* processes.c */
+long on_kill(const struct request *request, pid_t target);
+long on_process(const struct request *request, pid_t target);
+
+/* ipc.c */
+long on_ipc_get(const struct request *request, const char *kind);
+long on_ipc_use(const struct request *request, const char *kind);
+
+/* calls.c */
+long handle(const struct request *request);

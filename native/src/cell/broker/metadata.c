@@ -1,0 +1,107 @@
+/* Modes, owners, times, lengths and extended attributes. Landlock judges none of these on every
+ * kernel, so where the broker enforces, it never lets one proceed. */
+#include <fcntl.h>
+#include <linux/limits.h>
+#include <sys/time.h>
+#include <sys/xattr.h>
+#include <unistd.h>
+#include <utime.h>
+
+#include "broker.h"
+
+enum { UNCHANGED = -10002 }; /* Succeed, and do nothing. */
+
+/* 0 if the broker may change the file at `path`. Otherwise the answer to the call. */
+static long reach(const struct request *request, struct path_argument path, int flags,
+                  struct place *place) {
+    unsigned how = (flags & AT_SYMLINK_NOFOLLOW ? 0 : FOLLOW) |
+                   (flags & AT_EMPTY_PATH ? EMPTY_IS_FOLDER : 0);
+    long error = path.address ? find_argument(request, path.folder, path.address, how, place)
+                 : path.folder == AT_FDCWD ? -EFAULT
+                                           : find(request, path.folder, "", EMPTY_IS_FOLDER, place);
+    if (!error && place->file < 0)
+        error = -ENOENT;
+    if (!error && !is_writable(zone_of_place(place))) {
+        /* Its mode is right already, and a change would make it look like another terminal. */
+        if (broker.enforcing && owns_terminal(place))
+            return UNCHANGED;
+        error = deny(request, DENIED_WRITE, place->path, EACCES);
+    }
+    return broker.enforcing ? error : PROCEED;
+}
+
+static long outcome(long answer) { return answer == UNCHANGED ? 0 : answer; }
+
+long on_chmod(const struct request *request, struct path_argument path, int flags, mode_t mode) {
+    SCOPED_PLACE(place);
+    link_name name;
+    long answer = reach(request, path, flags, &place);
+    if (!answer && S_ISLNK(place.status.st_mode))
+        answer = -EOPNOTSUPP;
+    return outcome(answer ?: or_errno(chmod(name_descriptor(name, place.file), mode)));
+}
+
+long on_chown(const struct request *request, struct path_argument path, int flags, uid_t user,
+              gid_t group) {
+    SCOPED_PLACE(place);
+    return outcome(reach(request, path, flags, &place)
+                       ?: or_errno(fchownat(place.file, "", user, group, AT_EMPTY_PATH)));
+}
+
+static long read_times(const struct request *request, uint64_t address, enum times_format format,
+                       struct timespec times[2]) {
+    if (!address) {
+        times[0] = times[1] = (struct timespec){.tv_nsec = UTIME_NOW};
+        return 0;
+    }
+    if (format == TIMESPECS)
+        return read_memory(request, address, times, 2 * sizeof *times);
+    struct timeval values[2] = {0};
+    struct utimbuf seconds = {0};
+    long error = format == TIMEVALS ? read_memory(request, address, values, sizeof values)
+                                    : read_memory(request, address, &seconds, sizeof seconds);
+    if (format == UTIMBUF)
+        values[0].tv_sec = seconds.actime, values[1].tv_sec = seconds.modtime;
+    for (int i = 0; i < 2; i++) {
+        if (values[i].tv_usec < 0 || values[i].tv_usec >= 1000000)
+            return -EINVAL;
+        TIMEVAL_TO_TIMESPEC(&values[i], &times[i]);
+    }
+    return error;
+}
+
+long on_times(const struct request *request, struct path_argument path, int flags, uint64_t address,
+              enum times_format format) {
+    SCOPED_PLACE(place);
+    struct timespec times[2];
+    return outcome(reach(request, path, flags, &place)
+                       ?: read_times(request, address, format, times)
+                       ?: or_errno(utimensat(place.file, "", times, AT_EMPTY_PATH)));
+}
+
+long on_truncate(const struct request *request, struct path_argument path, off_t length) {
+    SCOPED_PLACE(place);
+    link_name name;
+    return outcome(reach(request, path, 0, &place)
+                       ?: or_errno(truncate(name_descriptor(name, place.file), length)));
+}
+
+/* Every form of these calls has the name second, then the value, its size and the flags. */
+long on_xattr(const struct request *request, struct path_argument path, int flags, bool removing) {
+    static char value[XATTR_SIZE_MAX];
+    SCOPED_PLACE(place);
+    link_name file;
+    char name[XATTR_NAME_MAX + 1];
+    long answer = reach(request, path, flags, &place)
+                      ?: read_string(request, request->args[1], name, sizeof name);
+    if (answer)
+        return outcome(answer == -ENAMETOOLONG ? -ERANGE : answer);
+    name_descriptor(file, place.file);
+    if (removing)
+        return or_errno(removexattr(file, name));
+    size_t size = request->args[3];
+    if (size > sizeof value)
+        return -E2BIG;
+    return read_memory(request, request->args[2], value, size)
+               ?: or_errno(setxattr(file, name, value, size, (int)request->args[4]));
+}

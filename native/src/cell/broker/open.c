@@ -1,0 +1,207 @@
+/* Opening files. */
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "broker.h"
+
+enum { RACED = -10002, ATTEMPTS = 8 };
+
+static bool changes(int flags) {
+    return (flags & O_ACCMODE) != O_RDONLY || flags & O_TRUNC;
+}
+
+/* Before ABI 3 Landlock judges truncation only as part of opening for writing. */
+static long leave_to_landlock(int flags) {
+    return flags & O_TRUNC && (flags & O_ACCMODE) == O_RDONLY && broker.enforcing ? -EACCES : PROCEED;
+}
+
+static long give(const struct request *request, long fd, int flags) {
+    return fd < 0 ? fd : respond_with_file(request, (int)fd, flags & O_CLOEXEC);
+}
+
+static long reopen(int file, int flags, mode_t mode) {
+    link_name name;
+    int kept = flags & ~(O_NOFOLLOW | O_CREAT);
+    return or_errno(open(name_descriptor(name, file), kept | O_CLOEXEC | O_NOCTTY, mode));
+}
+
+static long reopen_slowly(struct job *job) { return reopen(job->fds[0], job->number, 0); }
+
+/* A default ACL takes the place of the umask, so the kernel must be the one to apply it. */
+static void adopt_umask(const struct request *request) { umask(umask_of(request->tid)); }
+
+static long create(const struct request *request, struct place *place, int flags, mode_t mode) {
+    adopt_umask(request);
+    long fd = or_errno(openat(place->folder, place->name, flags | O_EXCL | O_CLOEXEC, mode));
+    if (fd >= 0)
+        claim_if_shared(place);
+    return fd == -EEXIST && !(flags & O_EXCL) ? RACED : give(request, fd, flags);
+}
+
+static long perform(const struct request *request, struct place *place, int flags, mode_t mode) {
+    if (place->file < 0)
+        return flags & O_CREAT ? create(request, place, flags, mode) : -ENOENT;
+    mode_t type = place->status.st_mode & S_IFMT;
+    if (flags & O_CREAT && (flags & O_EXCL || type == S_IFDIR))
+        return flags & O_EXCL ? -EEXIST : -EISDIR;
+    if (type != S_IFDIR && (flags & O_DIRECTORY || strchr(place->name, '/')))
+        return -ENOTDIR;
+    if (type == S_IFLNK)
+        return -ELOOP;
+    if ((flags & O_TMPFILE) == O_TMPFILE)
+        adopt_umask(request);
+    if (type == S_IFREG || type == S_IFDIR) {
+        /* Another process's lease would make this wait. */
+        long fd = reopen(place->file, flags | O_NONBLOCK, mode);
+        if (fd >= 0 && !(flags & O_NONBLOCK))
+            MUST(fcntl((int)fd, F_SETFL, flags & (O_APPEND | O_DIRECT | O_NOATIME)));
+        if (fd != -EWOULDBLOCK || flags & O_NONBLOCK)
+            return give(request, fd, flags);
+    } else if (flags & O_NONBLOCK || is_within(place->path, "/dev/pts")) {
+        return give(request, reopen(place->file, flags, 0), flags);
+    }
+    struct job job = {*request, reopen_slowly, {place->file, -1}, flags, {0}, true, flags & O_CLOEXEC};
+    place->file = -1;
+    return run_aside(&job);
+}
+
+static long refuse(const struct request *request, const struct place *place, int flags) {
+    bool creates = place->file < 0;
+    if (creates ? !(flags & O_CREAT) : flags & O_CREAT && flags & O_EXCL)
+        return creates ? -ENOENT : -EEXIST;
+    return deny(request, creates || changes(flags) ? DENIED_WRITE : DENIED_READ, place->path, EACCES);
+}
+
+/* Landlock cannot tell the session's processes from the host's, so it closes them all. */
+static long open_in_proc(const struct request *request, struct place *place, int flags) {
+    char *rest, own[PATH_MAX + 64];
+    pid_t pid = (pid_t)strtol(place->path + strlen("/proc/"), &rest, 10);
+    const char *link = place->path + strlen("/proc/");
+    if (!strcmp(link, "self") || !strcmp(link, "thread-self"))
+        pid = getpid(), rest = "";
+    else if (!strcmp(link, "mounts") || !strcmp(link, "net"))
+        pid = getpid(), rest = place->path + strlen("/proc");
+    if (pid <= 0)
+        return changes(flags) || place->file < 0 ? refuse(request, place, flags)
+                                                 : perform(request, place, flags, 0);
+
+    int depth = 0;
+    if (pid == getpid()) { /* The caller meant itself. */
+        pid = (pid_t)read_status(request->tid, "Tgid", 10);
+        int length = snprintf(own, sizeof own, "/task/%d", getpid());
+        if (is_within(rest, own))
+            pid = request->tid, rest += length;
+        depth = 4;
+    }
+    snprintf(own, sizeof own, "%d", pid);
+    /* Pinned before it is judged, so that its number cannot pass to another. */
+    SCOPED_FD process = open(own, O_PATH | O_CLOEXEC);
+    if (!depth)
+        keeper_of(pid, &depth);
+    if (process < 0 || depth < (changes(flags) ? 4 : 3))
+        return -ENOENT;
+    snprintf(own, sizeof own, ".%s", rest);
+    SCOPED_FD file = open_exactly(process, own, O_PATH);
+    struct stat status;
+    if (file < 0 || fstat(file, &status) < 0)
+        return errno == ELOOP ? leave_to_landlock(flags) : -errno;
+    /* A link here leads to an ordinary file, and the host's network settings are not its own. */
+    if (S_ISLNK(status.st_mode) || (changes(flags) && strstr(own, "/net/")))
+        return leave_to_landlock(flags);
+    return give(request, reopen(file, flags, 0), flags);
+}
+
+static long open_terminal(const struct request *request, int flags) {
+    long master = or_errno(open("/dev/ptmx", (flags & ~O_CREAT) | O_CLOEXEC | O_NOCTTY));
+    if (master >= 0)
+        claim_terminal((int)master);
+    return give(request, master, flags);
+}
+
+static long open_place(const struct request *request, struct place *place, int flags, mode_t mode) {
+    bool writes = changes(flags) || (flags & O_CREAT && place->file < 0);
+    enum zone zone = zone_of_place(place);
+    if (!broker.enforcing) {
+        if (zone == ZONE_CLOSED ? writes || !has_zone(ZONE_LISTABLE, place->path)
+                                : writes && !is_writable(zone) && zone != ZONE_DEVICE)
+            refuse(request, place, flags);
+        return PROCEED;
+    }
+    if (!writes && has_zone(ZONE_LISTABLE, place->path))
+        return perform(request, place, flags, mode);
+    if (zone != ZONE_CLOSED && is_within(place->path, "/proc"))
+        return open_in_proc(request, place, flags);
+    if (!strcmp(place->path, "/dev/ptmx") || !strcmp(place->path, "/dev/pts/ptmx"))
+        return open_terminal(request, flags);
+    if (owns_terminal(place))
+        return perform(request, place, flags, mode);
+    if ((flags & O_TMPFILE) == O_TMPFILE && zone_by_name(place->path) == ZONE_SHARED)
+        zone = ZONE_WRITABLE;
+    /* A device file in a writable folder is the host's doing, and no way to its device. */
+    if (place->file >= 0 && zone != ZONE_DEVICE &&
+        (S_ISCHR(place->status.st_mode) || S_ISBLK(place->status.st_mode)))
+        zone = ZONE_CLOSED;
+    switch (zone) {
+    case ZONE_WRITABLE:
+    case ZONE_COMMIT:
+        return perform(request, place, flags, mode);
+    case ZONE_OWN:
+    case ZONE_DEVICE:
+        return leave_to_landlock(flags);
+    case ZONE_PROTECTED:
+        return writes ? refuse(request, place, flags) : perform(request, place, flags, mode);
+    case ZONE_READABLE:
+        return writes ? refuse(request, place, flags) : PROCEED;
+    default:
+        return refuse(request, place, flags);
+    }
+}
+
+/* Most opens are of libraries and headers. A name cannot be trusted, but needs no trust here: all
+ * that it decides is that Landlock judges the call, with no help from the broker. */
+static bool landlock_suffices(const char *path, int flags) {
+    if (*path != '/' || strstr(path, "/..") || strstr(path, "//") || broker.tracing)
+        return false;
+    enum zone zone = zone_by_name(path);
+    if (zone == ZONE_DEVICE)
+        return true;
+    if (zone != ZONE_READABLE || changes(flags) || flags & O_CREAT || is_within(path, "/proc") ||
+        has_zone(ZONE_LISTABLE, path))
+        return false;
+    /* The system's own folders hold no link to the session's files, but for /etc/mtab. */
+    return is_within(path, "/usr") || is_within(path, "/lib") || is_within(path, "/sys") ||
+           !strcmp(path, "/etc/ld.so.cache");
+}
+
+/* As `ps` does, going through every number, rather than by way of /proc/self. */
+static bool names_broker(const char *path, const struct place *place) {
+    char own[32];
+    if (!broker.enforcing || !is_within(place->path, "/proc"))
+        return false;
+    snprintf(own, sizeof own, "/proc/%d", getpid());
+    return is_within(place->path, own) && strstr(path, own + strlen("/proc/"));
+}
+
+long on_open(const struct request *request, int folder, uint64_t address, int flags, mode_t mode) {
+    char path[PATH_MAX];
+    /* Landlock does not judge a file that is opened for neither reading nor writing. */
+    if ((flags & O_ACCMODE) == O_ACCMODE && broker.enforcing)
+        return -EACCES;
+    if (read_string(request, address, path, sizeof path) || landlock_suffices(path, flags))
+        return leave_to_landlock(flags);
+    bool follows = !(flags & O_NOFOLLOW) && !(flags & O_CREAT && flags & O_EXCL);
+    long result = RACED;
+    for (int attempt = 0; result == RACED && attempt < ATTEMPTS; attempt++) {
+        SCOPED_PLACE(place);
+        long error = find(request, folder, path, follows ? FOLLOW : 0, &place);
+        if (error == -EACCES && !broker.enforcing && zone_by_name(path) == ZONE_CLOSED && *path == '/')
+            deny(request, changes(flags) ? DENIED_WRITE : DENIED_READ, path, EACCES); /* A mask. */
+        if (!error && names_broker(path, &place))
+            return -ENOENT;
+        result = error ? leave_to_landlock(flags) : open_place(request, &place, flags, mode);
+    }
+    return result == RACED ? -EAGAIN : result;
+}

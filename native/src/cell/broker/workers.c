@@ -1,0 +1,118 @@
+/* Threads for the operations that may block, so that one command's wait holds up no other. */
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "broker.h"
+
+enum { MAX_WORKERS = 256, STACK_BYTES = 256 << 10, CHECK_MS = 50 };
+enum { INTERRUPT = SIGUSR1, WORKER_STARTED = SIGUSR2 };
+
+static struct worker {
+    bool busy;
+    pthread_t thread;
+    struct job job;
+} workers[MAX_WORKERS];
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_t minder;
+
+static void check(int error) {
+    if ((errno = error))
+        die();
+}
+
+static void *work(void *argument) {
+    struct worker *worker = argument;
+    sigset_t interrupt;
+    sigemptyset(&interrupt);
+    sigaddset(&interrupt, INTERRUPT);
+    check(pthread_sigmask(SIG_UNBLOCK, &interrupt, NULL));
+    long result = worker->job.run(&worker->job);
+    check(pthread_sigmask(SIG_BLOCK, &interrupt, NULL));
+    for (size_t i = 0; i < COUNT(worker->job.fds); i++)
+        close_scoped(&worker->job.fds[i]);
+    if (worker->job.gives_file && result >= 0)
+        result = respond_with_file(&worker->job.request, (int)result, worker->job.close_on_exec);
+    respond(&worker->job.request, result);
+    check(pthread_mutex_lock(&lock));
+    worker->busy = false;
+    check(pthread_mutex_unlock(&lock));
+    return NULL;
+}
+
+static int start_thread(pthread_t *thread, void *(*run)(void *), void *argument) {
+    pthread_attr_t attributes;
+    check(pthread_attr_init(&attributes));
+    check(pthread_attr_setstacksize(&attributes, STACK_BYTES));
+    check(pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED));
+    int error = pthread_create(thread, &attributes, run, argument);
+    check(pthread_attr_destroy(&attributes));
+    return error;
+}
+
+/* Takes over the job's descriptors. */
+long run_aside(const struct job *job) {
+    check(pthread_mutex_lock(&lock));
+    struct worker *worker = workers;
+    while (worker < workers + MAX_WORKERS && worker->busy)
+        worker++;
+    bool started = false;
+    if (worker < workers + MAX_WORKERS) {
+        worker->job = *job;
+        started = worker->busy = start_thread(&worker->thread, work, worker) == 0;
+    }
+    check(pthread_mutex_unlock(&lock));
+    if (started) {
+        check(pthread_kill(minder, WORKER_STARTED));
+        return ANSWERED;
+    }
+    for (size_t i = 0; i < COUNT(job->fds); i++)
+        close_scoped(&(int){job->fds[i]});
+    return -EAGAIN;
+}
+
+/* A caller that waits for the broker takes only fatal signals, so this passes on the others. */
+static bool wants_to_stop_waiting(const struct request *request) {
+    long blocked = read_status(request->tid, "SigBlk", 16);
+    long pending = read_status(request->tid, "SigPnd", 16) | read_status(request->tid, "ShdPnd", 16);
+    return !is_waiting(request) || pending & ~blocked & ~(1L << (SIGCHLD - 1));
+}
+
+/* True if any is at work. */
+static bool interrupt_abandoned(void) {
+    bool any = false;
+    check(pthread_mutex_lock(&lock));
+    for (struct worker *worker = workers; worker < workers + MAX_WORKERS; worker++) {
+        any |= worker->busy;
+        if (worker->busy && wants_to_stop_waiting(&worker->job.request))
+            check(pthread_kill(worker->thread, INTERRUPT));
+    }
+    check(pthread_mutex_unlock(&lock));
+    return any;
+}
+
+/* Also ends the broker when its view has gone. */
+static void *mind(void *unused) {
+    sigset_t wanted;
+    sigemptyset(&wanted);
+    sigaddset(&wanted, SIGCHLD);
+    sigaddset(&wanted, WORKER_STARTED);
+    const struct timespec pause = {.tv_nsec = CHECK_MS * 1000000};
+    for (bool working = false; MUST(waitpid(broker.view, NULL, WNOHANG)) == 0;) {
+        int signal = sigtimedwait(&wanted, NULL, working ? &pause : NULL);
+        if (signal < 0 && errno != EAGAIN && errno != EINTR)
+            die();
+        working = signal == WORKER_STARTED || interrupt_abandoned();
+    }
+    _exit(0);
+    return unused;
+}
+
+static void do_nothing(int signal) { (void)signal; }
+
+void start_minder(void) {
+    MUST(sigaction(INTERRUPT, &(struct sigaction){.sa_handler = do_nothing}, NULL));
+    check(start_thread(&minder, mind, NULL));
+}

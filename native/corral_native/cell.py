@@ -46,6 +46,7 @@ class Type(IntEnum):
 
 class SpawnMode(IntEnum):
     PIPES = lib.SPAWN_PIPES
+    BRIEFLY = lib.SPAWN_BRIEFLY
     TERMINAL = lib.SPAWN_TERMINAL
     FILE_SERVER = lib.SPAWN_FILE_SERVER
 

@@ -8,6 +8,9 @@ class Peer(Protocol):
     def emit(self, call_id: str, type: str, fields: dict[str, Any]) -> None:
         """Send an event, if a client is there."""
 
+    def hold_beginnings(self) -> None:
+        """The daemon will wake again within milliseconds: events of a start can wait for that."""
+
     def output_prefix(self, call_id: str, process_id: int, stream: str) -> bytes:
         """The start of an `exec.output` frame, up to its offset and data."""
 

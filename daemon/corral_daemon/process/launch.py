@@ -3,25 +3,34 @@
 import os
 from typing import NamedTuple
 
+import trio
+
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
+from corral_daemon.base.peer import Peer
 from corral_daemon.process.command import Command, launch_error
 from corral_daemon.sandbox.sandbox import Sandbox
 from corral_daemon.sandbox.view import Keeper
 from corral_native import cell
-from corral_native.cell import SpawnMode, Type
+from corral_native.cell import Message, SpawnMode, Type
 
 _ROOM_FOR_TMPDIR = 256
+_BRIEF_SECONDS = 1
 
 
 class Launched(NamedTuple):
     keeper: Keeper
     outputs: list[int]  # stdout, and stderr unless it is merged.
     input: int | None
+    exited: Message | None = None  # The keeper's word, if the command is over already.
 
 
-async def launch(sandbox: Sandbox, command: Command) -> Launched:
-    """If this fails or is cancelled, nothing of the command is left."""
+async def launch(sandbox: Sandbox, command: Command, peer: Peer | None = None) -> Launched:
+    """If this raises, nothing of the command is left.
+
+    For a model's command this also waits some milliseconds for the exit, and has `peer` hold back
+    its events meanwhile.
+    """
     own = [f"PWD={command.cwd}", f"CORRAL_TOOL_CALL_ID={command.call_id}"]
     strings = cell.pack_strings([command.cwd, *command.argv, *own]) + command.variables
     if len(strings) > cell.MAX_STRINGS - _ROOM_FOR_TMPDIR:
@@ -32,17 +41,32 @@ async def launch(sandbox: Sandbox, command: Command) -> Launched:
         tmp = b""
         if keeper.view.tmp and b"\0TMPDIR=" not in b"\0" + command.variables:
             tmp = cell.pack_strings([f"TMPDIR={keeper.view.tmp}"])
-        if launched := await _try(keeper, command, strings + tmp):
+        if launched := await _try(keeper, command, strings + tmp, peer):
             return launched
     raise Refusal("launch_failed", "another command keeps killing or altering the keepers")
 
 
-async def _try(keeper: Keeper, command: Command, strings: bytes) -> Launched | None:
+async def _try(
+    keeper: Keeper, command: Command, strings: bytes, peer: Peer | None
+) -> Launched | None:
     """None if the keeper certainly did not start the command."""
     ours: list[int] = []
     try:
-        sent = _send(keeper, command, strings, ours)
-        answer = await keeper.channel.receive() if sent else None
+        brief = command.for_model and not (command.tty or command.stdin or command.stream)
+        brief &= command.timeout is None or command.timeout > _BRIEF_SECONDS
+        brief &= keeper.view.git is None  # Its commits must reach the host before its exit does.
+        sent = _send(keeper, command, strings, ours, brief)
+        if brief and peer:
+            peer.hold_beginnings()
+        try:
+            answer = await keeper.channel.receive() if sent else None
+        except trio.Cancelled:
+            # It may have been running for a while, and is owed a SIGTERM and its output. The
+            # caller meets the cancellation again at its next wait.
+            with trio.move_on_after(limits.GRACE_SECONDS, shield=True) as patience:
+                answer = await keeper.channel.receive()
+            if patience.cancelled_caught:
+                raise
     except BaseException as error:
         _close(ours)
         await keeper.destroy()
@@ -50,6 +74,8 @@ async def _try(keeper: Keeper, command: Command, strings: bytes) -> Launched | N
             raise Refusal("launch_failed", f"cannot start a process: {error.strerror}") from None
         raise
 
+    if brief and answer and answer.type == Type.EXITED:
+        return Launched(keeper, ours, None, answer)
     if command.tty:
         master = ours[0] if ours else answer and answer.fd
         if answer and answer.type == Type.DONE and isinstance(master, int):
@@ -70,7 +96,7 @@ async def _try(keeper: Keeper, command: Command, strings: bytes) -> Launched | N
     raise Refusal("launch_failed", "the command's terminal was lost as it started")
 
 
-def _send(keeper: Keeper, command: Command, strings: bytes, ours: list[int]) -> bool:
+def _send(keeper: Keeper, command: Command, strings: bytes, ours: list[int], brief: bool) -> bool:
     theirs: list[int] = []
     try:
         if command.tty and keeper.view.cell.private:
@@ -87,7 +113,9 @@ def _send(keeper: Keeper, command: Command, strings: bytes, ours: list[int]) -> 
                 ours.append(write)
                 theirs.append(read)
         fds = theirs[:1] + theirs if command.for_model and not command.tty else theirs
-        mode = SpawnMode.TERMINAL if command.tty else SpawnMode.PIPES
+        mode = (
+            SpawnMode.BRIEFLY if brief else SpawnMode.TERMINAL if command.tty else SpawnMode.PIPES
+        )
         values = (mode, len(command.argv), command.umask, command.rows, command.cols)
         sent = keeper.channel.send(Type.SPAWN, values, strings, fds)
     finally:

@@ -79,9 +79,14 @@ class Process:
         self.stdin: Writer | None = None
         if launched.input is not None:
             self.stdin = Writer(launched.input, around.nursery, terminal=command.tty)
-        around.poller.watch(self._keeper.channel.fd, self._hear_keeper)
-        if command.timeout is not None:
-            around.nursery.start_soon(self._enforce_timeout, command.timeout)
+        if launched.exited:
+            self._heed(launched.exited)
+        if not self.gone.is_set():
+            around.poller.watch(self._keeper.channel.fd, self._hear_keeper)
+            for reader in self._readers:
+                reader.listen()
+        if command.timeout is not None and self.exit_code is None:
+            around.nursery.start_soon(self._enforce_timeout, command.timeout - self.wall_time)
 
     @property
     def wall_time(self) -> float:
@@ -146,7 +151,7 @@ class Process:
                 await self.gone.wait()
 
     async def _enforce_timeout(self, seconds: float) -> None:
-        with trio.move_on_after(seconds):
+        with trio.move_on_after(max(seconds, 0)):
             await self.exited.wait()
         if self.exit_code is None:
             self.timed_out = not self._terminated

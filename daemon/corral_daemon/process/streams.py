@@ -43,9 +43,8 @@ class Reader:
         self._peer = peer
         self._prefix = prefix
         self._sent = 0
-        self._resume()
 
-    def _resume(self) -> None:
+    def listen(self) -> None:
         if self._fd >= 0:
             self._poller.watch(self._fd, self._pump)
 
@@ -53,7 +52,7 @@ class Reader:
         listening = self.output.pump(self._fd)
         while self._prefix and self._sent < self.output.size:
             frame, self._sent = self.output.frame(self._prefix, self._sent)
-            listening &= self._peer.stream(frame, self._resume)
+            listening &= self._peer.stream(frame, self.listen)
         if not listening:
             self._poller.forget(self._fd)
         self._on_data()

@@ -45,7 +45,7 @@ class ProcessTable:
         self._starting += 1
         try:
             self._make_room()
-            launched = await launch(self._sandbox, command)
+            launched = await launch(self._sandbox, command, self._around.peer)
         except BaseException as error:
             del self._ids[id]
             fields = {

@@ -1,4 +1,4 @@
-"""One client: reads its frames, and runs each request as a task of its own."""
+"""One client: reads its frames, and runs its requests side by side."""
 
 import logging
 import select
@@ -12,6 +12,7 @@ import trio
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.ostext import convert
+from corral_daemon.base.poller import Poller
 from corral_daemon.server import wire
 from corral_daemon.server.outbox import Outbox
 
@@ -30,6 +31,9 @@ class Method(NamedTuple):
     urgent: bool = False
 
 
+_Request = tuple[object, Method, Any]
+
+
 class Connection:
     def __init__(
         self,
@@ -37,12 +41,17 @@ class Connection:
         outbox: Outbox,
         methods: dict[str, Method],
         lasting: trio.Nursery,
+        poller: Poller,
     ) -> None:
         self.outbox = outbox
         self.open = True
         self._socket = client
         self._methods = methods
         self._lasting = lasting
+        self._poller = poller
+        self._decoder = wire.Decoder()
+        self._readers = 0  # How many there have been. Only the latest reads.
+        self._serving = trio.CancelScope()
         self._in_flight = 0
         self._last_id = 0
         self._asked: dict[int, Callable[[object, object], None]] = {}
@@ -61,13 +70,10 @@ class Connection:
     async def serve(self) -> None:
         """Returns when the client has gone, or has broken the framing."""
         try:
-            async with trio.open_nursery() as nursery:
-                try:
-                    await self._read(nursery)
-                except Refusal as refusal:
-                    self.outbox.put(wire.error(None, refusal))
-                self.open = False  # Cancelling takes time, and results must not go to nobody.
-                nursery.cancel_scope.cancel()
+            with self._serving:
+                async with trio.open_nursery() as self._requests:
+                    self._start_reader()
+                    await trio.sleep_forever()
         finally:
             self.open = False
             self.outbox.close()
@@ -80,41 +86,76 @@ class Connection:
             self.open = not poll.poll(0)
         return self.open
 
-    async def _read(self, nursery: trio.Nursery) -> None:
-        decoder = wire.Decoder()
-        while data := await self._receive():
-            for index, message in enumerate(decoder.feed(data)):
+    def _start_reader(self) -> None:
+        self._poller.forget(self._socket.fileno())
+        self._readers += 1
+        self._lasting.start_soon(self._read, self._readers, name="reader")
+
+    async def _read(self, number: int) -> None:
+        try:
+            while self._readers == number:
+                await trio.lowlevel.wait_readable(self._socket)
+                try:
+                    data = self._socket.recv(_RECEIVE_BYTES)
+                except BlockingIOError:
+                    continue
+                if not data:
+                    break
+                if request := await self._take_all(data):
+                    # Starting a task costs a tenth of a command. So this one runs the request, and
+                    # another takes over the reading only if the client says more meanwhile.
+                    self._poller.watch(self._socket.fileno(), self._start_reader)
+                    await self._run(*request)
+                    if self._readers == number:
+                        self._poller.forget(self._socket.fileno())
+        except Refusal as refusal:
+            self.outbox.put(wire.error(None, refusal))
+        except OSError:
+            pass  # The client has gone.
+        except Exception:
+            log.exception("a connection failed")
+        if self._readers == number:
+            self.open = False  # Cancelling takes time, and results must not go to nobody.
+            self._serving.cancel()
+
+    async def _take_all(self, data: bytes) -> _Request | None:
+        """Starts the requests in `data`. If the last outlives the connection, it is returned."""
+        request = None
+        try:
+            for index, message in enumerate(self._decoder.feed(data)):
+                if request:
+                    self._lasting.start_soon(self._run, *request, name="request")
+                    request = None
                 if index:
                     # The request before this one gets to start first: a cancel finds its call.
                     await trio.lowlevel.checkpoint()
                 if self.outbox.backlog > limits.REPLY_BACKLOG:
                     await self.outbox.wait_for_room(limits.REPLY_BACKLOG)
-                self._take(message, nursery)
+                request = self._take(message)
+        except Refusal:
+            if request:
+                self._lasting.start_soon(self._run, *request, name="request")
+            raise
+        if request and index:
+            await trio.lowlevel.checkpoint()
+        return request
 
-    async def _receive(self) -> bytes:
-        while True:
-            await trio.lowlevel.wait_readable(self._socket)
-            try:
-                return self._socket.recv(_RECEIVE_BYTES)
-            except BlockingIOError:
-                continue
-            except OSError:
-                return b""
-
-    def _take(self, message: list[Any], nursery: trio.Nursery) -> None:
+    def _take(self, message: list[Any]) -> _Request | None:
         if message[0] == wire.RESPONSE:
             if type(message[1]) is int and (on_answer := self._asked.pop(message[1], None)):
                 on_answer(*message[2:])
-            return
+            return None
         id = message[1] if message[0] == wire.REQUEST else _NO_ANSWER
         try:
-            method, params = self._parse(*message[-2:])
+            method, params = self._parse(message[-2], message[-1])
         except Refusal as refusal:
             self._answer(id, refusal)
-            return
+            return None
         self._in_flight += 1
-        owner = self._lasting if method.outlives else nursery
-        owner.start_soon(self._run, id, method, params, name="request")
+        if method.outlives:
+            return id, method, params
+        self._requests.start_soon(self._run, id, method, params, name="request")
+        return None
 
     def _parse(self, name: object, params: object) -> tuple[Method, Any]:
         method = self._methods.get(name) if isinstance(name, str) else None

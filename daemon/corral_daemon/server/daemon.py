@@ -43,7 +43,7 @@ class Daemon:
         self._source = source
         self._idle_seconds = idle_seconds
         self._began = time.monotonic()
-        self._flusher = Flusher()
+        self._flusher = Flusher(shared.audit)
         self._connections: set[Connection] = set()
         self._sessions = Sessions(shared, self._note_activity)
         self._running = trio.CancelScope()
@@ -60,8 +60,6 @@ class Daemon:
 
     async def run(self, on_ready: Callable[[], None]) -> None:
         """Returns once every session is closed. The caller then cancels what is left."""
-        # In this order: a client that has its result finds the call in the log.
-        trio.lowlevel.add_instrument(self._shared.audit)
         trio.lowlevel.add_instrument(self._flusher)
         self._note_activity()
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
@@ -103,7 +101,9 @@ class Daemon:
     def _take(self, client: socket.socket) -> trio.Event:
         client.setblocking(False)
         outbox = Outbox(client, self._shared.poller, self._flusher)
-        connection = Connection(client, outbox, self._methods, self._shared.nursery)
+        connection = Connection(
+            client, outbox, self._methods, self._shared.nursery, self._shared.poller
+        )
         self._connections.add(connection)
         self._note_activity()
         ended = trio.Event()

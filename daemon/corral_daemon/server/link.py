@@ -13,6 +13,8 @@ from corral_daemon.base.portable import portable
 from corral_daemon.server import wire
 from corral_daemon.server.connection import Connection
 
+_BEGINNINGS = ("call.start", "exec.begin")
+
 
 class Link:
     def __init__(self, session_id: str, connection: Connection) -> None:
@@ -58,7 +60,11 @@ class Link:
     def emit(self, call_id: str, type: str, fields: dict[str, Any]) -> None:
         if self.connection:
             event = {"session": self._session_id, "call_id": call_id, "type": type, **fields}
-            self.connection.outbox.put(wire.event(event))
+            self.connection.outbox.put(wire.event(event), urgent=type not in _BEGINNINGS)
+
+    def hold_beginnings(self) -> None:
+        if self.connection:
+            self.connection.outbox.hold()
 
     def output_prefix(self, call_id: str, process_id: int, stream: str) -> bytes:
         return wire.output_prefix(

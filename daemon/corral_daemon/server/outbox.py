@@ -9,6 +9,7 @@ import trio
 
 from corral_daemon.base import limits
 from corral_daemon.base.poller import Poller
+from corral_daemon.orchestrator.audit import AuditLog
 
 _FLAGS = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 _BATCH = 512
@@ -17,30 +18,43 @@ _BATCH = 512
 class Flusher(trio.abc.Instrument):
     """Sends just before the daemon sleeps, so that a call's events and result are one write."""
 
-    def __init__(self) -> None:
+    def __init__(self, audit: AuditLog) -> None:
         self.waiting: set[Outbox] = set()
+        self.held: set[Outbox] = set()  # For one sleep.
+        self._audit = audit
 
     def before_io_wait(self, timeout: float) -> None:
+        if self.waiting or not self.held:
+            self._audit.before_io_wait(timeout)  # First: who has a result finds it in the log.
         while self.waiting:
             self.waiting.pop().flush()
+        self.waiting, self.held = self.held, self.waiting
 
 
 class Outbox:
     def __init__(self, client: socket.socket, poller: Poller, flusher: Flusher) -> None:
-        self._socket = client
+        self._socket = client.dup()  # The poller takes one callback for each descriptor.
         self._poller = poller
         self._flusher = flusher
         self._frames: deque[bytes | memoryview] = deque()
+        self._urgent = False
         self._blocked = False
         self._closed = False
         self._paused: dict[Callable[[], None], None] = {}
         self.backlog = 0
 
-    def put(self, frame: bytes | memoryview) -> None:
+    def put(self, frame: bytes | memoryview, *, urgent: bool = True) -> None:
         if not self._closed:
+            self._urgent |= urgent
             self._frames.append(frame)
             self.backlog += len(frame)
             self._flusher.waiting.add(self)
+
+    def hold(self) -> None:
+        """More is about to come, so spare the client a wake-up for what is not urgent."""
+        if not self._urgent:
+            self._flusher.waiting.discard(self)
+            self._flusher.held.add(self)
 
     def has_room(self, limit: int, resume: Callable[[], None]) -> bool:
         """If not, `resume` is called once the client has caught up, or has gone."""
@@ -57,6 +71,7 @@ class Outbox:
 
     def flush(self) -> None:
         """Wakes no task, as trio has already decided how long to sleep."""
+        self._urgent = False
         if self._blocked:
             return
         self._send()
@@ -97,9 +112,12 @@ class Outbox:
             resume()
 
     def close(self) -> None:
+        if self._closed:
+            return
         self._send()
         self._closed = True
         self._poller.forget(self._socket.fileno())
+        self._socket.close()
         self._frames.clear()
         self.backlog = 0
         self._resume()

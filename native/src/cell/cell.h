@@ -81,6 +81,7 @@ bool inherited_changed(void);
 /* spawn.c */
 struct command {
     pid_t pid;
+    bool announced; /* Whether the daemon has been told that it started */
     int master;  /* The terminal's master, or -1 */
     int held[2]; /* Its output's write ends, kept open until the tree is empty */
 };

@@ -1,6 +1,7 @@
 /* A keeper: runs one command at a time, and adopts all that the command leaves behind, so that
  * "no children" means "the whole tree has gone". */
 #include <signal.h>
+#include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
@@ -8,6 +9,8 @@
 #include <unistd.h>
 
 #include "cell.h"
+
+enum { BRIEF_SLICE_MS = 5, BRIEF_SLICES = 5, BRIEF_BYTES = 16384 };
 
 struct usage {
     int64_t cpu_us;
@@ -56,12 +59,23 @@ static void pass_signal(pid_t group) {
     discard(&message);
 }
 
-static void keep(const struct command *command, int child_signals) {
+/* Waking the daemon costs more than starting a command does, so a brief one wakes it only once.
+ * It reads no output until then, so a filling pipe cuts the wait short. */
+static void announce_if_slow(struct command *command, int *slices) {
+    int unread;
+    MUST(ioctl(command->held[0], FIONREAD, &unread));
+    if (++*slices == BRIEF_SLICES || unread > BRIEF_BYTES) {
+        answer((struct header){.type = MSG_DONE}, NULL, -1);
+        command->announced = true;
+    }
+}
+
+static void keep(struct command *command, int child_signals) {
     struct usage usage = {0};
-    int code = -1;
+    int code = -1, slices = 0;
     pid_t group = command->pid;
     for (bool empty = false, reported = false; !empty;) {
-        if (wait_for_message(child_signals, -1))
+        if (wait_for_message(child_signals, command->announced ? -1 : BRIEF_SLICE_MS))
             pass_signal(group);
         empty = reap(command, &code, &usage);
         if (code >= 0 && !empty && group && kill(-group, 0) < 0 && errno == ESRCH)
@@ -72,9 +86,11 @@ static void keep(const struct command *command, int child_signals) {
                 .value = {code, empty, (int32_t)(usage.cpu_us / 1000), (int32_t)usage.peak_kib},
             };
             answer(exited, NULL, -1);
-            reported = true;
+            reported = command->announced = true;
         } else if (empty) {
             answer((struct header){.type = MSG_EMPTY}, NULL, -1);
+        } else if (!command->announced) {
+            announce_if_slow(command, &slices);
         }
     }
     for (size_t i = 0; i < COUNT(command->held); i++)

@@ -115,7 +115,7 @@ static void start_file_server(struct message *request, struct command *command,
         launch->error = errno;
 }
 
-/* Answers the request. False if nothing was started. */
+/* False if nothing was started, which the daemon has then been told. */
 bool spawn(struct message *request, struct command *command) {
     *command = (struct command){.master = -1, .held = {-1, -1}};
     struct launch launch = {.stage = STAGE_SETUP};
@@ -131,8 +131,9 @@ bool spawn(struct message *request, struct command *command) {
         for (size_t i = 0; i < COUNT(command->held); i++)
             if (command->held[i] >= 0)
                 MUST(close(command->held[i]));
-    } else {
+    } else if (request->header.value[0] != SPAWN_BRIEFLY) {
         answer((struct header){.type = MSG_DONE}, NULL, command->master);
+        command->announced = true;
     }
     if (command->master >= 0)
         MUST(close(command->master));

@@ -60,6 +60,7 @@ enum message_type {
 
 enum spawn_mode {
     SPAWN_PIPES,
+    SPAWN_BRIEFLY, /* Pipes. If the command is soon over, its Exited comes with no Done before it */
     SPAWN_TERMINAL,
     SPAWN_FILE_SERVER, /* Its one descriptor is the server's socket */
 };

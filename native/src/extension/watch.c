@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 struct watched {
@@ -12,6 +13,9 @@ struct watched {
     /* Held open so that the inode's number cannot pass to a replacement. -1 if absent. */
     int pin;
     bool entries;
+    /* Its folder is watched, and any change to the name would show in that folder's time. */
+    bool name_is_covered;
+    bool settled;
     struct stat status;
     char path[];
 };
@@ -22,23 +26,51 @@ struct watch {
 
 struct watch *watch_new(void) { return calloc(1, sizeof(struct watch)); }
 
+static struct watched *find(const struct watch *watch, const char *path, size_t length) {
+    struct watched *item = watch->first;
+    while (item && (strncmp(item->path, path, length) || item->path[length]))
+        item = item->next;
+    return item;
+}
+
+static bool name_is_covered(const struct watch *watch, const char *path) {
+    size_t length = (size_t)(strrchr(path, '/') - path);
+    const struct watched *folder = find(watch, path, length ?: 1);
+    return !path[1] || (folder && folder->entries && folder->settled);
+}
+
 int watch_add(struct watch *watch, const char *path, bool entries) {
-    struct watched *item = calloc(1, sizeof *item + strlen(path) + 1);
-    if (!item)
+    struct watched *item = find(watch, path, strlen(path));
+    if (item) {
+        item->entries |= entries;
+        return 0;
+    }
+    if (*path != '/')
+        return EINVAL;
+    if (!(item = calloc(1, sizeof *item + strlen(path) + 1)))
         return ENOMEM;
     strcpy(item->path, path);
     item->entries = entries;
+    item->name_is_covered = name_is_covered(watch, path);
     item->next = watch->first;
     watch->first = item;
     item->pin = open(path, O_PATH | O_NOFOLLOW | O_CLOEXEC);
     if (item->pin < 0)
         return errno == EMFILE || errno == ENFILE || errno == ENOMEM ? errno : 0;
-    return fstat(item->pin, &item->status) < 0 ? errno : 0;
+    time_t before = time(NULL);
+    if (fstat(item->pin, &item->status) < 0)
+        return errno;
+    /* Times are coarse: a change soon after the last one may leave the same time. */
+    item->settled = item->status.st_ctim.tv_sec < before - 2;
+    return 0;
 }
 
 static bool changed(const struct watched *item) {
     struct stat now;
-    if (lstat(item->path, &now) < 0)
+    bool covered = item->name_is_covered && item->pin >= 0;
+    if (covered && !item->entries && S_ISDIR(item->status.st_mode))
+        return false;
+    if ((covered ? fstat(item->pin, &now) : lstat(item->path, &now)) < 0)
         return item->pin >= 0;
     const struct stat *then = &item->status;
     /* A file keeps its inode when it is rewritten (a .git pointer), or unlinked and linked again,

@@ -197,6 +197,8 @@ async def _send(process: Process, data: bytes, close: bool, seconds: float) -> i
 
 async def _wait(process: Process, seconds: float, *, for_tree: bool = False) -> None:
     """Wait for the exit or, `for_tree`, for the last background process."""
+    if process.gone.is_set():
+        return
     with trio.move_on_after(max(seconds, 0)) as scope:
         await process.exited.wait()
         if not process.gone.is_set():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import NO_USER_NAMESPACES, PYTHON, UNPRIVILEGED
+from harness import PYTHON, UNPRIVILEGED
 
 SECRET = "canary-7f3a"
 

@@ -5,9 +5,12 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from corral_daemon.sandbox import filter, syscalls
+from corral_daemon.sandbox import syscalls
+from corral_daemon.sandbox.conditions import Above, Condition, Equals
 from corral_daemon.sandbox.host import Host
+from corral_daemon.sandbox.notified import notified
 from corral_daemon.sandbox.profile import Profile, ProfileTable
+from corral_daemon.sandbox.refusals import refusals
 from corral_daemon.sandbox.survey import Survey
 from corral_daemon.sandbox.verdict import judge, private_folder
 
@@ -65,26 +68,26 @@ def _state_of_denied(found: Survey, path: str) -> str:
     return "lifted" if is_open else "active"
 
 
-def system_calls(host: Host) -> Entry:
+def system_calls(host: Host, profile: Profile) -> Entry:
+    broker = host.broker_for(profile)
     return {
         "allowed": {group: list(names) for group, names in syscalls.ALLOWED.items()},
         "refused": [
             {
                 "call": refused.call,
                 "when": " and ".join(map(_condition, refused.when)),
-                "error": errno.errorcode[refused.error],
+                "error": errno.errorcode.get(refused.error, "ignored"),
                 "why": refused.why,
             }
-            for refused in filter.refusals(host.abi)
+            for refused in refusals(host.abi, broker)
         ],
+        "brokered": sorted({call for call, _ in notified(host.abi, broker)}),
         "otherwise": "ENOSYS",
     }
 
 
-def _condition(test: filter.Equals | filter.Differs | filter.Above) -> str:
-    if not isinstance(test, filter.Equals):
-        return (
-            f"arg{test.argument} {'>' if isinstance(test, filter.Above) else '!='} {test.value:#x}"
-        )
-    mask = "" if test == filter.Equals(test.argument, test.value) else f" & {test.mask:#x}"
+def _condition(test: Condition) -> str:
+    if not isinstance(test, Equals):
+        return f"arg{test.argument} {'>' if isinstance(test, Above) else '!='} {test.value:#x}"
+    mask = "" if test == Equals(test.argument, test.value) else f" & {test.mask:#x}"
     return f"arg{test.argument}{mask} == {test.value:#x}"

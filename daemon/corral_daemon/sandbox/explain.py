@@ -1,10 +1,9 @@
 """The verdict on a path as a command would spell it, or on a host."""
 
 import os
-import socket
 from typing import Any, NamedTuple
 
-from corral_daemon.sandbox import defaults, filter
+from corral_daemon.sandbox import defaults
 from corral_daemon.sandbox.host import Host
 from corral_daemon.sandbox.hosts import HostRule, is_literal
 from corral_daemon.sandbox.profile import Profile
@@ -30,7 +29,7 @@ class Explanation(NamedTuple):
 
 def explain_path(found: Survey, host: Host, operation: Operation, written: str) -> Explanation:
     path, stopped = _walk(found, written)
-    if operation == "connect" and not _has_unix_sockets(host):
+    if operation == "connect" and host.abi < 9 and not host.notifies:
         why = f"named Unix sockets are off, as Landlock ABI {host.abi} cannot tell them apart"
         return Explanation(path, Verdict(False, why))
     if stopped and (closed := closed_by(found, path)):
@@ -43,11 +42,6 @@ def explain_path(found: Survey, host: Host, operation: Operation, written: str) 
     if verdict.allowed:
         return Explanation(path, verdict, private=private_folder(found, path) is not None)
     return Explanation(path, verdict, smallest_grant(found, operation, path))
-
-
-def _has_unix_sockets(host: Host) -> bool:
-    whole_family = ("socket", (filter.Equals(0, socket.AF_UNIX),))
-    return all((each.call, each.when) != whole_family for each in filter.refusals(host.abi))
 
 
 def _walk(found: Survey, written: str) -> tuple[str, bool]:

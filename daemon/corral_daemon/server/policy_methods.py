@@ -88,7 +88,7 @@ class PolicyMethods:
             "cache": profile.cache,
             "requirements": list(filter(os.path.exists, context.terms.requirements.files)),
             "rules": describe.rules(profile, _survey(profile), _tables(context, environment)),
-            "syscalls": describe.system_calls(host) if profile.confined else None,
+            "syscalls": describe.system_calls(host, profile) if profile.confined else None,
         }
 
     async def _explain(self, connection: Connection, params: Explain) -> Json:

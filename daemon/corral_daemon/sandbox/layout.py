@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from corral_daemon.base.ostext import within
-from corral_daemon.sandbox.git.mounts import mount_copies
 from corral_daemon.sandbox import defaults, filter, rights, zones
+from corral_daemon.sandbox.git.mounts import mount_copies
 from corral_daemon.sandbox.survey import Survey
 from corral_native import landlock
 from corral_native.cell import STAGE, Broker, Do, Mount, Step, Zone

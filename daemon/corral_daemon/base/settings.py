@@ -24,6 +24,7 @@ class EnvironmentSettings(Table, frozen=True):
 
 class Features(Table, frozen=True):
     shell: bool = True
+    apply_patch: bool = True
     view_image: bool = True
     update_plan: bool = True
     mcp_resources: bool = True
@@ -36,6 +37,7 @@ class Provider(Table, frozen=True):
     """What the model and its API can do."""
 
     model: str = ""
+    freeform: bool = True
     tool_search: bool = True
     web_search: bool = False
     images: bool = True

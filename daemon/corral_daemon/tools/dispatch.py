@@ -119,18 +119,17 @@ class Dispatcher:
             return Outcome(f"{call.key.name} failed: {refusal.message}", status)
 
     async def _run_tool(self, invocation: Invocation, tool: Tool, order: Gate | None) -> Outcome:
+        exclusive = not tool.parallel or bool(tool.alone and tool.alone(invocation))
         # Its place in its own response comes first, or later calls would overtake it as it waits.
         if order:
-            await invocation.enter_gate(order, exclusive=not tool.parallel)
+            await invocation.enter_gate(order, exclusive=exclusive)
         if tool.ready:
             await tool.ready()
-        await invocation.enter_gate(self._gate, exclusive=not tool.parallel)
+        await invocation.enter_gate(self._gate, exclusive=exclusive)
         if not invocation.step.context.hooks:
             return await tool.run(invocation)
         invocation.hooks = self._hooks
-        if tool.pre_hooks and (blocked := await self._hooks.before(invocation, tool)):
-            return blocked
-        return await self._hooks.after(invocation, tool, await tool.run(invocation))
+        return await self._hooks.around(invocation, tool)
 
     async def _abort(self, invocation: Invocation) -> Outcome:
         if invocation.unchecked:  # It is too late to abort, and there is nothing to tear down.

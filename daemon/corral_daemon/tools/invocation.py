@@ -57,6 +57,22 @@ class Invocation:
         if self.scope.cancel_called:  # As it was let in, or before it ever had to wait.
             await trio.lowlevel.checkpoint_if_cancelled()
 
+    async def run_alone(self) -> None:
+        """For a call that a hook has rewritten into one that cannot share the session's gate."""
+        if self._held and not self._exclusive:
+            gate = self._held.pop()
+            gate.leave()  # Two that each kept their share would wait for one another.
+            await self.enter_gate(gate, exclusive=True)
+
+    async def run_as(self, tool: Tool, input: Any, arguments: Any) -> Outcome:
+        """For a call that turns out to be one to `tool`, whose hooks must see it too."""
+        own = self.tool, self.input, self.arguments
+        self.tool, self.input, self.arguments = tool, input, arguments
+        try:
+            return await (self.hooks.around(self, tool) if self.hooks else tool.run(self))
+        finally:
+            self.tool, self.input, self.arguments = own
+
     def leave_gate(self) -> None:
         """A tool calls this early when all that it has left to do is wait."""
         while self._held:

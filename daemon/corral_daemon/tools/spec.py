@@ -131,6 +131,8 @@ class Tool:
     origin: str = "core"
     namespace_description: str = ""
     parallel: bool = False
+    # For a parallel tool: whether this one call must run alone after all.
+    alone: "Callable[[Invocation], bool] | None" = None
     read_only: bool = False
     for_reviewers: bool = False  # Whether a restricted session has it.
     hook_view: HookView | None = None

@@ -40,8 +40,8 @@ def _rewritten(tool: Tool, payload: Any, updated: Any) -> Any:
 
 
 def _replaced(outcome: Outcome, text: str) -> Outcome:
-    # The model must not get the original by another way. The client keeps what a command did.
-    details = {name: value for name, value in outcome.details.items() if name == "exec"}
+    # The model must not get the original by another way. The client keeps what was done.
+    details = {name: value for name, value in outcome.details.items() if name in ("exec", "patch")}
     return Outcome(text, Status.BLOCKED, details)
 
 
@@ -62,6 +62,12 @@ class Hooks:
         self._errands = errands
         # What the model has read of commands that still run, by the id of the call that began each.
         self._unseen: dict[str, str] = {}
+
+    async def around(self, invocation: Invocation, tool: Tool) -> Outcome:
+        """Run the tool between its hooks."""
+        if tool.pre_hooks and (blocked := await self.before(invocation, tool)):
+            return blocked
+        return await self.after(invocation, tool, await tool.run(invocation))
 
     async def before(self, invocation: Invocation, tool: Tool) -> Outcome | None:
         """May rewrite the invocation. An outcome means that the call is blocked."""

@@ -14,11 +14,12 @@ from corral_daemon.base.errors import Refusal
 from corral_daemon.sandbox.channel import Channel, SetupError
 from corral_daemon.sandbox.profile import Profile
 from corral_daemon.sandbox.sandbox import Sandbox
-from corral_daemon.sandbox.view import Keeper
+from corral_daemon.sandbox.view import Keeper, View
 from corral_native.cell import SpawnMode, Type, pack_strings
 
-RENAME_NOREPLACE, RENAME_EXCHANGE = 1, 2
+_RENAME_NOREPLACE = 1
 _AT_REMOVEDIR = 0x200
+_PATH_MAX = 4096
 
 
 class Files:
@@ -27,8 +28,15 @@ class Files:
     An operation that has begun is never cancelled, so the caller always knows what was done.
     """
 
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: Channel, view: View, profile: Profile) -> None:
         self._channel = channel
+        self.survey = view.found if profile.confined else None
+        self.enforced = view.enforced
+
+    @property
+    def broken(self) -> bool:
+        """The server has gone. The operation that found that out may have been done, or not."""
+        return self._channel.closed
 
     async def open(self, path: str, flags: int = os.O_RDONLY, mode: int = 0) -> BinaryIO:
         """Regular files only."""
@@ -55,8 +63,15 @@ class Files:
     async def remove(self, path: str, *, folder: bool = False) -> None:
         await self._ask(Type.FILE_REMOVE, (_AT_REMOVEDIR if folder else 0,), path)
 
-    async def rename(self, source: str, target: str, flags: int = 0) -> None:
-        await self._ask(Type.FILE_RENAME, (flags,), source, target)
+    async def move(self, source: str, target: str) -> None:
+        """Never over another file."""
+        try:
+            await self._ask(Type.FILE_RENAME, (_RENAME_NOREPLACE,), source, target)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            # NFS and some FUSE file systems lack the flag. By now the kernel has seen no target.
+            await self._ask(Type.FILE_RENAME, (0,), source, target)
 
     async def _descriptor(self, path: str, flags: int, mode: int) -> int:
         if (fd := await self._ask(Type.FILE_OPEN, (flags, mode), path)) is None:
@@ -66,6 +81,8 @@ class Files:
     async def _ask(self, type: Type, values: tuple[int, ...], *paths: str) -> int | None:
         if any("\0" in path for path in paths):
             raise OSError(errno.EINVAL, "A path cannot hold a NUL character", paths[0])
+        if any(len(os.fsencode(path)) >= _PATH_MAX for path in paths):
+            raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG), paths[0])
         answer = None
         with trio.move_on_after(limits.FILE_SECONDS, shield=True):
             if self._channel.send(type, values, pack_strings(paths)):
@@ -92,7 +109,7 @@ async def open_files(sandbox: Sandbox, profile: Profile, umask: int) -> AsyncIte
             if answer and answer.type == Type.FAILED:
                 raise SetupError(f"could not fork: {os.strerror(answer.values[0])}")
             if answer and answer.type == Type.DONE:
-                yield Files(channel)
+                yield Files(channel, keeper.view, profile)
                 return
         finally:
             if channel:

@@ -1,0 +1,128 @@
+"""Decides whether a patch may write its files, and with which grant.
+
+Unlike a command, a patch names its paths beforehand, so the question comes first and there is no
+retry. The kernel still has the last word.
+"""
+
+import os
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from corral_daemon.base import limits
+from corral_daemon.base.errors import Refusal
+from corral_daemon.base.ostext import within
+from corral_daemon.base.visible import visible
+from corral_daemon.orchestrator.approvals import Question, rejected
+from corral_daemon.orchestrator.denials import MAX_DENIALS
+from corral_daemon.orchestrator.grants import Grant
+from corral_daemon.orchestrator.orchestrator import Orchestrator
+from corral_daemon.orchestrator.policy import Action, Situation
+from corral_daemon.orchestrator.terms import Caller
+from corral_daemon.process.environment import Environment
+from corral_daemon.sandbox.profile import merge_grants
+from corral_daemon.sandbox.survey import Survey
+from corral_daemon.sandbox.verdict import Denial, judge, smallest_grant
+
+_SUMMARY_LINES = 400
+
+
+class Write(NamedTuple):
+    path: str  # Absolute, with its links resolved.
+    removes: bool = False
+
+
+@dataclass
+class Ruling:
+    environment: Environment
+    paths: list[str]
+    denials: list[Denial]
+    situations: list[Situation]  # None: it may go ahead.
+    grant: Grant | None = None
+    hopeless: bool = False  # No answer could allow it.
+    readable: bool = True  # Whether the patch can be checked before it is asked about.
+
+
+class _PatchQuestion(Question):
+    def summary(self) -> str:
+        patch = self.details["patch"]
+        lines = [visible(line.expandtabs()) for line in patch[:_SUMMARY_LINES]]
+        if len(patch) > len(lines):
+            lines.append(f"… and {len(patch) - len(lines)} more lines")
+        return "\n".join([super().summary(), "Patch:", *(f"  {line}" for line in lines)])
+
+
+def denial_of(found: Survey, write: Write) -> Denial | None:
+    verdict, replacing = judge(found, "write", write.path), False
+    if write.removes and not (folder := judge(found, "write", os.path.dirname(write.path))).allowed:
+        verdict, replacing = folder, True
+    if verdict.allowed:
+        return None
+    grant = smallest_grant(found, "write", write.path, replacing=replacing)
+    return Denial("write", write.path, verdict.rule, grant)
+
+
+class FileChanges:
+    def __init__(self, orchestrator: Orchestrator) -> None:
+        self._orchestrator = orchestrator
+        self._approved: dict[str, None] = {}  # Paths, for the rest of the session.
+
+    def judge(
+        self, caller: Caller, environment: Environment, found: Survey | None, writes: list[Write]
+    ) -> Ruling:
+        """`found` is None where there is no sandbox."""
+        actions = caller.terms.actions
+        ruling = Ruling(environment, list(dict.fromkeys(write.path for write in writes)), [], [])
+        if found and (denials := [each for write in writes if (each := denial_of(found, write))]):
+            ruling.denials, ruling.situations = denials, [Situation.GRANT]
+            ruling.readable = all(judge(found, "read", each.target).allowed for each in denials)
+            self._find_grant(caller, ruling)
+            ruling.hopeless = not ruling.grant or actions[Situation.GRANT] is Action.REFUSE
+            for denial in ruling.denials[: 8 * MAX_DENIALS]:
+                fields = {"operation": "write", "target": denial.target, "grant": denial.grant}
+                self._orchestrator.audit.add("denial", caller.call_id, fields)
+        if actions[Situation.PATCH] is not Action.RUN and ruling.paths - self._approved.keys():
+            ruling.situations.append(Situation.PATCH)
+        return ruling
+
+    async def approve(self, caller: Caller, ruling: Ruling, cwd: str, patch: str) -> None:
+        """Returns only with a yes."""
+        if ruling.denials and not ruling.grant:
+            raise rejected("rejected: the sandbox does not allow it")
+        reason = "The patch would change these files."
+        if ruling.grant:
+            reason = "The patch would change these files, in the sandbox, with this grant added."
+        question = _PatchQuestion(ruling.situations, reason, ruling.environment, cwd)
+        question.grant, question.key = ruling.grant, ("patch", hash(tuple(ruling.paths)))
+        lines = [line.removesuffix("\r") for line in patch.strip().split("\n")]
+        question.details = {"paths": ruling.paths, "patch": lines}
+        approvals = self._orchestrator.approvals
+        try:
+            await approvals.obtain(caller, question)
+        except Refusal as refusal:
+            if not (ruling.hopeless and refusal.code == "rejected"):
+                raise
+            inside = all(within(each.target, ruling.environment.cwd) for each in ruling.denials)
+            why = "is blocked by read-only sandbox" if inside else "outside of the project"
+            raise rejected(f"rejected: writing {why}; rejected by user approval settings") from None
+        if approvals.is_remembered(question.key):
+            self._approved |= dict.fromkeys(ruling.paths)
+            while len(self._approved) > limits.REMEMBERED_APPROVALS:
+                del self._approved[next(iter(self._approved))]
+
+    def record(self, caller: Caller, ruling: Ruling, cwd: str, *, sandboxed: bool) -> None:
+        """Before the first write. With no sandbox, nothing is written unrecorded."""
+        audit = self._orchestrator.audit
+        fields = {"paths": ruling.paths, "cwd": cwd, "grant": ruling.grant, "sandboxed": sandboxed}
+        fields["profile"] = ruling.environment.profile.name
+        (audit.add if sandboxed else audit.commit)("patch", caller.call_id, fields)
+
+    def _find_grant(self, caller: Caller, ruling: Ruling) -> None:
+        if not all(denial.grant for denial in ruling.denials):
+            return
+        wanted = merge_grants(denial.grant for denial in ruling.denials)
+        try:
+            ruling.grant = self._orchestrator.grants.check(caller.terms, ruling.environment, wanted)
+        except Refusal as refusal:
+            ruling.denials = [
+                denial._replace(evidence=refusal.message, grant=None) for denial in ruling.denials
+            ]

@@ -19,6 +19,7 @@ from corral_daemon.server.connection import Connection, Method
 from corral_daemon.server.listener import Listener, is_own_user
 from corral_daemon.server.outbox import Flusher, Outbox
 from corral_daemon.server.params import Params
+from corral_daemon.server.patch_methods import PatchMethods
 from corral_daemon.server.policy_methods import PolicyMethods
 from corral_daemon.server.process_methods import ProcessMethods
 from corral_daemon.server.session_methods import SessionMethods
@@ -54,6 +55,7 @@ class Daemon:
             **SessionMethods(self._sessions).table(),
             **ToolMethods(self._sessions).table(),
             **AgentMethods(self._sessions).table(),
+            **PatchMethods(self._sessions).table(),
             **PolicyMethods(self._sessions).table(),
             **ProcessMethods(self._sessions).table(),
         }

@@ -18,6 +18,8 @@ from corral_daemon.handlers.extensions.tools import ExtensionTools
 from corral_daemon.handlers.mcp.resources import ResourceTools
 from corral_daemon.handlers.mcp.servers import Servers
 from corral_daemon.handlers.mcp.tools import McpTools
+from corral_daemon.handlers.patch.tools import PatchTools
+from corral_daemon.handlers.patch.tracker import Tracker
 from corral_daemon.handlers.shell.tools import ShellTools
 from corral_daemon.handlers.view_image import ViewImage
 from corral_daemon.orchestrator.approvals import Approvals
@@ -77,6 +79,7 @@ class Session:
             self.processes, self._sandbox, self._network, approvals, grants, audit
         )
         self.program_calls = ProgramCalls()
+        self.patches = Tracker()
 
         lifecycle = Lifecycle(
             self.link, [AuditListener(audit), shared.stats, self.agent, self._extensions]
@@ -91,8 +94,10 @@ class Session:
 
     def _sources(self) -> list[ToolSource]:
         """In the order of registration: the first with a name keeps it."""
+        patch = PatchTools(self.orchestrator, self.link, self.patches)
         return [
-            ShellTools(self.orchestrator, self.processes).tools,
+            patch.intercepting(ShellTools(self.orchestrator, self.processes).tools),
+            patch.tools,
             ResourceTools(self._mcp, self._spills.open).tools,
             ConversationTools(self.link).tools,
             ViewImage(self.orchestrator).tools,

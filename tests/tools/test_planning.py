@@ -5,7 +5,7 @@ import pytest
 
 from harness import RpcError
 
-CORE = ["exec_command", "write_stdin", "update_plan", "view_image"]
+CORE = ["exec_command", "write_stdin", "apply_patch", "update_plan", "view_image"]
 HOSTED = {"web_search": True}
 
 
@@ -135,7 +135,7 @@ def test_several_environments_add_an_argument(open_session, session, kit, worksp
 
 
 def test_feature_switches(open_session, kit):
-    off = {"shell": False, "view_image": False, "update_plan": False}
+    off = {"shell": False, "apply_patch": False, "view_image": False, "update_plan": False}
     assert kit.names(open_session(features=off)) == []
     asking = open_session(features={**off, "request_user_input": True})
     assert kit.names(asking) == ["request_user_input"]
@@ -158,7 +158,9 @@ def test_tool_search_comes_with_a_deferred_tool_and_displaces_a_namesake(open_se
     alone = open_session(dynamic_tools=[namesake])
     assert alone.call("step.open")["tools"][-1]["type"] == "function"
     both = open_session(dynamic_tools=[namesake, deferred], strict_collisions=True)
-    assert [entry["type"] for entry in both.call("step.open")["tools"][4:]] == ["tool_search"]
+    assert [entry["type"] for entry in both.call("step.open")["tools"][len(CORE) :]] == [
+        "tool_search"
+    ]
     assert [e["state"] for e in kit.explain(both, "tool_search")] == ["listed", "collision"]
     barred = open_session(dynamic_tools=[deferred], allowed_tools=["exec_command"])
     assert kit.names(barred) == ["exec_command"]
@@ -176,7 +178,7 @@ def test_namespaces_merge(open_session, kit):
         for name, about in (("c", " "), ("a", "First."), ("b", "Second."))
     ]
     session = open_session(dynamic_tools=[tools[0], kit.tool("between"), *tools[1:]])
-    merged, between = session.call("step.open")["tools"][4:]
+    merged, between = session.call("step.open")["tools"][len(CORE) :]
     assert (merged["type"], merged["name"], merged["description"]) == ("namespace", "n", "First.")
     assert [entry["name"] for entry in merged["tools"]] == ["a", "b", "c"]
     assert between == {
@@ -219,7 +221,9 @@ def test_web_search_is_listed_and_never_dispatched(open_session, kit):
     assert kit.names(open_session(web_search="live")) == CORE
     tools = [kit.tool("web_search")]
     supplied = open_session(provider=HOSTED, dynamic_tools=tools, strict_collisions=True)
-    assert [entry["type"] for entry in supplied.call("step.open")["tools"][4:]] == ["function"]
+    assert [entry["type"] for entry in supplied.call("step.open")["tools"][len(CORE) :]] == [
+        "function"
+    ]
 
 
 def test_explain_covers_tools_that_are_not_there(open_session, kit):

@@ -13,10 +13,11 @@ from rich.table import Table
 import code_mode
 import latency
 import output
+import patch
 import tools
 from measure import Figure, Timing, prepared
 
-SUITES = {module.__name__: module.measure for module in (latency, output, tools, code_mode)}
+SUITES = {module.__name__: module.measure for module in (latency, output, tools, code_mode, patch)}
 
 
 def _print(timings: dict[str, Timing], figures: list[Figure]) -> None:

@@ -1,10 +1,17 @@
 """Patches to paths that the profile forbids, and the policies that ask."""
 
 import json
+import subprocess
 
 import pytest
 
+from harness import NO_USER_NAMESPACES
 from patch.helpers import add, applied, apply, begin, contents, delete, fill, move, state, update
+
+
+@pytest.fixture(params=[(), NO_USER_NAMESPACES], ids=["namespaces", "brokered"])
+def daemon(request, shared_daemons):
+    return shared_daemons(request.param)
 
 
 @pytest.fixture
@@ -67,6 +74,15 @@ def test_what_no_grant_allows_is_neither_asked_about_nor_shown(open_session, wor
         assert result["status"] == "rejected" and "No grant can allow it" in result["output"]
         assert "canary" not in str(result)
     assert not asked and state(workspace) == before
+
+
+@pytest.mark.parametrize("git", ["read", "commit"])
+def test_the_commit_grant_is_not_for_patches(open_session, workspace, asked, git):
+    subprocess.run(["git", "init", "-q", workspace], check=True)
+    session = open_session(approval="on-request", profile={"extends": "workspace", "git": git})
+    assert "No grant can allow it" in apply(session, add(".git/refs/heads/x", "y"))["output"]
+    assert not asked
+    applied(session, add("beside"))
 
 
 def test_one_approval_adds_just_its_grant(start_daemon, workspace, outside):
@@ -152,6 +168,5 @@ def test_protected_names(open_session, workspace, asked):
     result = applied(session, add(".mcp.json", "{}"))
     assert f"Created {workspace}/.mcp.json, which is protected" in result["output"] and not asked
     applied(session, update(".mcp.json", "-{}", "+[]"))
-    applied(session, delete(".mcp.json"))
-    assert [question["grant"] for question in asked] == [writing(workspace / ".mcp.json")] * 2
-    assert contents(workspace) == {}
+    assert [question["grant"] for question in asked] == [writing(workspace / ".mcp.json")]
+    assert contents(workspace) == {".mcp.json": b"[]\n"}

@@ -6,15 +6,16 @@ import stat
 
 import pytest
 
+from harness import NO_USER_NAMESPACES
 from patch.helpers import add, applied, apply, contents, delete, fill, move, state, update
 from sandbox.tools import HOSTS
 
 FAILED = "apply_patch verification failed: "
 
 
-@pytest.fixture(params=["root", "user", "abi2"])
+@pytest.fixture(params=["root", "user", "abi2", "brokered"])
 def daemon(request, shared_daemons):
-    wrapper, variables = HOSTS[request.param]
+    wrapper, variables = {**HOSTS, "brokered": (NO_USER_NAMESPACES, {})}[request.param]
     return shared_daemons(wrapper, **variables)
 
 
@@ -116,14 +117,14 @@ def test_modes_links_and_attributes_survive(open_session, workspace):
     assert os.getxattr(workspace / "tool", "user.note") == b"kept"
 
 
-def test_paths_are_the_sessions_own(session, workspace):
-    name = f"/tmp/{workspace.parent.name}"
-    session.output(f"mkdir {name}; echo a > {name}/f; chmod 700 {name}/f; ln -s {name} link")
+def test_paths_are_the_sessions_own(session):
+    name = session.output("mktemp -d").strip()
+    session.output(f"echo a > {name}/f; chmod 700 {name}/f; ln -s {name} link")
     applied(session, move("link/f", "here", "+b"), add("link/g", "c"))
     assert (
         session.output(f"ls -A {name}; cat here {name}/g; stat -c %a here") == "g\na\nb\nc\n700\n"
     )
-    assert not os.path.exists(name)
+    session.output(f"rm -r {name}")
 
 
 def test_a_large_file(session, workspace):

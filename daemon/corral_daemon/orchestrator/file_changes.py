@@ -55,9 +55,14 @@ def denial_of(found: Survey, write: Write) -> Denial | None:
     verdict, replacing = judge(found, "write", write.path), False
     if write.removes and not (folder := judge(found, "write", os.path.dirname(write.path))).allowed:
         verdict, replacing = folder, True
+    if any(within(write.path, folder) for folder in found.committable):
+        # The write might reach only the session's private copy, and be reported as done.
+        return Denial("write", write.path, "the commit grant is for git, not for patches", None)
     if verdict.allowed:
         return None
     grant = smallest_grant(found, "write", write.path, replacing=replacing)
+    if grant and "git" in grant:
+        grant = None
     return Denial("write", write.path, verdict.rule, grant)
 
 

@@ -9,90 +9,74 @@ import re
 import stat
 from collections.abc import Iterator
 
+from corral_daemon.base.ostext import within
+from corral_daemon.orchestrator.complaints import Complaint, complaints
+from corral_daemon.orchestrator.rules.reading import Reading
 from corral_daemon.sandbox.survey import Survey
 from corral_daemon.sandbox.verdict import Denial, Operation, judge, smallest_grant
 
-_PHRASES = (
-    b"ermission denied",
-    b"ead-only file system",
-    b"peration not permitted",
-    b"EACCES",
-    b"EROFS",
-)
-_ERROR = re.compile(
-    r"(?i)(?P<read_only>read-only file system|\bEROFS\b)"
-    r"|permission denied|operation not permitted|\bEACCES\b"
-)
-_ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_QUOTED = re.compile(r"(?<!\w)['‘`\"]([^'’`\"\n]+)['’`\"]")
-_BARE = re.compile(r"(?:(?<=\s)|(?<=://)|^)(?:\.{0,2}/|[\w.-]+/)[^\s:,'\"()]+")
-_WRITING = re.compile(
-    r"(?i)creat|writ|touch|mkdir|remov|unlink|delet|renam|\bmove|sav(e|ing)|lock|chang|setting"
-)
-_REPLACING = re.compile(r"(?i)remov|unlink|delet|renam|\bmove|^(rm|mv|rmdir):")
-_CHANGE_FOLDER = re.compile(r"(?:\bcd|\s-C)\s+(?:'([^']+)'|\"([^\"$`]+)\"|([^\s;&|$`]+))")
-_LOOK_BACK = 3
-_MAX_LINES = 64
-_MAX_LINE = 4096
 MAX_DENIALS = 8
+_MAX_FOLDERS = 8
+_HOME = re.compile(r"^(?:~|\$HOME|\$\{HOME\})(?=/|$)")
+_TAKES_FOLDER = ("git", "make", "tar", "ninja", "env", "go")  # After -C.
 
 
 def read_denials(output: bytes, cwd: str, script: str, found: Survey) -> list[Denial]:
-    if not any(phrase in output for phrase in _PHRASES):
-        return []
-    lines = [line[:_MAX_LINE] for line in _ESCAPE.sub("", os.fsdecode(output)).splitlines()]
-    moves = ["".join(groups) for groups in _CHANGE_FOLDER.findall(script[:_MAX_LINE])[:4]]
-    folders = [*(os.path.join(cwd, move) for move in reversed(moves)), cwd]
-    errors = [(i, match) for i, line in enumerate(lines) if (match := _ERROR.search(line))]
     denials: dict[tuple[str, str], Denial] = {}
-    for index, error in errors[-_MAX_LINES:]:
-        # Some programs name the path a line or two above the reason.
-        own = list(_paths(lines[index], error.start()))
-        above = [] if own else lines[max(index - _LOOK_BACK, 0) : index]
-        named = own or [path for line in reversed(above) for path in _QUOTED.findall(line)]
-        evidence = " ".join(line.strip() for line in (*above, lines[index]) if line.strip())
-        for name in named[:4]:
-            path = _locate(name, folders)
-            if denial := path and _denial(path, evidence, bool(error["read_only"]), found):
-                denials.setdefault((denial.operation, denial.target), denial)
-                break
+    visited: list[str] | None = None
+    for complaint in complaints(output, script):
+        visited = _folders(cwd, script) if visited is None else visited
+        for denial in _denials(complaint, complaint.folders or visited, found):
+            denials.setdefault((denial.operation, denial.target), denial)
     return list(denials.values())[:MAX_DENIALS]
 
 
-def _paths(line: str, error_at: int) -> Iterator[str]:
-    """The likeliest first. The first field is the program's own name, if others follow."""
-    if quoted := _QUOTED.findall(line):
-        yield from reversed(quoted)
-        return
-    fields = [field.strip() for field in line[:error_at].split(": ") if field.strip()]
-    if bare := _BARE.findall(": ".join(fields[1:] or fields) + " " + line[error_at:]):
-        if fields and fields[-1].startswith("/") and " " in fields[-1]:
-            yield fields[-1]
-        yield from reversed(bare)
-    elif len(fields) > 1 and not re.match(r"line \d+$", fields[-1]):
-        yield fields[-1].rpartition(" ")[2] if fields[-1].startswith("cannot ") else fields[-1]
+def _folders(cwd: str, script: str) -> list[str]:
+    """Where a relative path may have been meant, in order. Empty if that cannot be told."""
+    folders, at = [cwd], cwd
+    for words, _, _ in Reading(script).commands:
+        if moves := words[0] in ("cd", "pushd"):
+            named = words[-1] if len(words) > 1 else "~"
+        elif words[0] in _TAKES_FOLDER and "-C" in words[:-1]:
+            named = words[words.index("-C") + 1]
+        else:
+            continue
+        named = _HOME.sub(lambda _: os.path.expanduser("~"), named)
+        if "$" in named or "`" in named or len(folders) > _MAX_FOLDERS:
+            return []
+        if os.path.isdir(folder := os.path.join(at, named)):
+            folders.append(folder)
+            at = folder if moves else at
+    return folders
 
 
-def _locate(name: str, folders: list[str]) -> str | None:
-    if "\0" in name:
-        return None
-    folder = next((folder for folder in folders if os.path.isdir(folder)), folders[-1])
-    return os.path.realpath(os.path.join(folder, name))
+def _denials(complaint: Complaint, folders: list[str], found: Survey) -> Iterator[Denial]:
+    for name in complaint.names:
+        if "\0" in name:
+            continue
+        paths = [name] if os.path.isabs(name) else [os.path.join(at, name) for at in folders]
+        # Rather a folder that has the file, or the way to it, than one that has neither.
+        paths.sort(key=lambda p: (not os.path.lexists(p), not os.path.isdir(os.path.dirname(p))))
+        if denial := next(filter(None, (_denial(path, complaint, found) for path in paths)), None):
+            yield denial
+            if complaint.act != "replace":  # A rename changes both of its folders.
+                return
 
 
-def _denial(path: str, evidence: str, read_only: bool, found: Survey) -> Denial | None:
-    operation: Operation
-    if not read_only and _is_socket(path):
-        operation = "connect"
-    elif read_only or _WRITING.search(evidence.replace(path, "")):
-        operation = "write"
+def _denial(path: str, complaint: Complaint, found: Survey) -> Denial | None:
+    replacing = complaint.act == "replace"
+    folder, name = os.path.split(path)
+    if replacing and os.path.islink(path):  # It is the link that would go.
+        path = os.path.join(os.path.realpath(folder), name)
     else:
-        operation = "read"
-    verdict = judge(found, operation, path)
-    if verdict.allowed or not _user_could(operation, path):
+        path = os.path.realpath(path)
+    operation: Operation = "read" if complaint.act == "open" else "write"
+    if not replacing and _is_socket(path):
+        operation = "connect"
+    if judge(found, operation, path).allowed or not _user_could(operation, path, replacing):
         return None
-    grant = smallest_grant(found, operation, path, replacing=bool(_REPLACING.search(evidence)))
-    return Denial(operation, path, evidence[:500], grant)
+    grant = smallest_grant(found, operation, path, replacing=replacing)
+    return Denial(operation, path, complaint.evidence[:500], grant)
 
 
 def _is_socket(path: str) -> bool:
@@ -102,12 +86,12 @@ def _is_socket(path: str) -> bool:
         return False
 
 
-def _user_could(operation: Operation, path: str) -> bool:
+def _user_could(operation: Operation, path: str, replacing: bool) -> bool:
     """If not, it would have failed with no sandbox too, and no grant would help."""
-    if operation != "write":
+    if operation == "read":
         return os.access(path, os.R_OK)
-    if os.access(path, os.W_OK):
-        return True
+    if (os.path.exists(path) and not replacing) or within(path, "/dev"):
+        return os.access(path, os.W_OK)
     while not os.path.exists(path := os.path.dirname(path)):
         continue
     return os.access(path, os.W_OK)

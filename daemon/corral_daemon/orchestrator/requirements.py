@@ -13,14 +13,16 @@ from corral_daemon.base.settings import Settings, Table
 from corral_daemon.base.userfiles import Parsed, invalid, parse_toml
 from corral_daemon.orchestrator import policy
 from corral_daemon.orchestrator.rules import PrefixRule
+from corral_daemon.sandbox import defaults
 from corral_daemon.sandbox.hosts import HostRule
-from corral_daemon.sandbox.place import Place, absolute
+from corral_daemon.sandbox.place import Place, absolute, unexpanded
 from corral_daemon.sandbox.profile import WORKSPACE, GrantTable, Profile, Rule
 
 PATH = "/etc/corral/requirements.toml"
 
 
 class _File(Table, frozen=True):
+    version: Literal[1] = 1
     profiles: tuple[Literal["read-only", "workspace", "danger-full-access"], ...] | None = None
     approvals: (
         tuple[Literal["never", "on-request", "on-failure", "untrusted", "granular"], ...] | None
@@ -43,6 +45,11 @@ def _parse(path: str, text: str) -> _File:
             HostRule.parse(host, path)
     except ValueError as error:
         raise invalid(path, f"ceiling.network.allow: {error}") from None
+    for text in file.deny:
+        if not text or defaults.is_replaced(os.path.normpath(text)):
+            raise invalid(path, f"deny: {text!r} is empty, or is the sandbox's own")
+        if (problem := unexpanded(text)) and not os.path.lexists(os.path.join("/", text)):
+            raise invalid(path, f"deny: {problem}")
     if any(rule.decision == "allow" for rule in file.rules):
         raise invalid(path, "rules: a requirement's decision is `prompt` or `forbidden`")
     rules = tuple(msgspec.structs.replace(rule, origin=path) for rule in file.rules)
@@ -97,6 +104,12 @@ class Requirements:
         return profile
 
 
+def _settled(path: str, place: Place) -> str:
+    """A link in the workspace is not followed: a command could have made it."""
+    path = os.path.normpath(path)
+    return path if within(path, place.workspace) else os.path.realpath(path)
+
+
 def _excess(file: _File, profile: Profile, place: Place) -> Iterator[str]:
     if not profile.confined:
         listed = "danger-full-access" in (file.profiles or ())
@@ -105,13 +118,14 @@ def _excess(file: _File, profile: Profile, place: Place) -> Iterator[str]:
         return
     if not file.caps_profiles or "danger-full-access" in (file.profiles or ()):
         return
-    if file.profiles is not None and profile.base not in file.profiles:
+    # Each built-in profile stands for the narrower ones too.
+    if file.profiles is not None and {profile.base, "workspace"}.isdisjoint(file.profiles):
         yield f"the profile {profile.base}, only {', '.join(file.profiles)}"
     ceiling = file.ceiling or GrantTable()
 
     def beyond(path: str, allowed: tuple[OsText, ...]) -> bool:
         tops = (absolute(text, place.workspace, place.homes[-1]) for text in allowed)
-        return not any(within(path, os.path.realpath(top)) for top in tops)
+        return not any(within(path, _settled(top, place)) for top in tops)
 
     for path, origin in profile.write:
         if origin != WORKSPACE and beyond(path, ceiling.files.write):

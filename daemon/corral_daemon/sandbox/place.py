@@ -35,6 +35,15 @@ def _account_home() -> tuple[str, ...]:
         return ()
 
 
+def unexpanded(text: str) -> str | None:
+    """Why `text` looks like more than a path. Taken as it stands, it would protect nothing."""
+    if any(mark in text for mark in "*?[{$") or (text[:1] == "~" and text[:2] not in ("~", "~/")):
+        return f"{text!r}: patterns and variables are not expanded"
+    if text != text.strip() or "\\" in text:
+        return f"{text!r} has a backslash, or a space at one end"
+    return None
+
+
 def absolute(text: str, workspace: str, home: str) -> str:
     """A path as a profile writes it. Links and `..` are left for the caller to resolve."""
     path = home + text[1:] if text == "~" or text.startswith("~/") else text

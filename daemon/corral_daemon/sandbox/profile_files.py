@@ -40,6 +40,8 @@ def layers(wanted: str | Mapping[str, Any]) -> tuple[str, dict[str, ProfileTable
             raise invalid(f"{origin}: extends: more than {_MAX_DEPTH} profiles deep")
         tables[path] = _read(path, wanted, origin)
         origin, wanted = path, tables[path].extends
+    if os.path.lexists(ignored := _locate(wanted, origin)):
+        raise invalid(f"{ignored}: {wanted} is a built-in profile; give this one another name")
     return wanted, dict(reversed(tables.items()))
 
 
@@ -48,8 +50,8 @@ def _named_folder() -> str:
 
 
 def _locate(name: str, origin: str) -> str:
-    if "\0" in name:
-        raise invalid(f"{origin}: a profile's name cannot hold a NUL")
+    if not name or "\0" in name:
+        raise invalid(f"{origin}: a profile's name is empty, or holds a NUL")
     if "/" not in name and not name.endswith(".toml"):
         return os.path.join(_named_folder(), f"{name}.toml")
     # Never from the workspace, where a command could have written it.

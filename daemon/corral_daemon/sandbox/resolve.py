@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from corral_daemon.base.ostext import convert, within
 from corral_daemon.sandbox import defaults
 from corral_daemon.sandbox.built_in import built_in
 from corral_daemon.sandbox.hosts import HostRule
-from corral_daemon.sandbox.place import Place, absolute
+from corral_daemon.sandbox.place import Place, absolute, unexpanded
 from corral_daemon.sandbox.profile import (
     EVERYTHING,
     WORKSPACE,
@@ -25,6 +25,7 @@ from corral_daemon.sandbox.profile import (
 from corral_daemon.sandbox.profile_files import INLINE, invalid, layers
 
 _GRANT = "grant"
+_MAX_LINKS = 40
 
 
 def resolve(wanted: str | Mapping[str, Any], place: Place) -> Profile:
@@ -33,7 +34,7 @@ def resolve(wanted: str | Mapping[str, Any], place: Place) -> Profile:
     for origin, table in tables.items():
         profile = _apply(profile, table, origin, place)
     if profile.confined:
-        _check(profile, place)
+        _check(profile, profile.write, place)
     return profile
 
 
@@ -74,7 +75,8 @@ def with_grant(profile: Profile, grant: Mapping[str, Any], place: Place) -> Prof
     write = tuple(path for path in files.write if not _plainly(profile, "write", path))
     table = msgspec.structs.replace(table, files=msgspec.structs.replace(files, write=write))
     wider = replace(_widen(profile, table, _GRANT, place), read=_union(profile.read, read))
-    _check(wider, place)
+    # A path that was granted earlier may have gone since, which is no fault of this grant.
+    _check(wider, _without(wider.write, profile.write), place)
     return wider
 
 
@@ -88,6 +90,8 @@ def _grant_table(wanted: Any) -> GrantTable:
 def _plainly(profile: Profile, operation: str, path: str) -> bool:
     """Whether the profile allows this, with no exception that could apply."""
     roots = profile.write if operation == "write" else profile.read + profile.write
+    if any(path == root for root, _ in roots) and all(path != p for p, _ in profile.read_only):
+        return True  # Naming it has lifted whatever a grant could.
     closed = profile.credentials + (profile.read_only if operation == "write" else ())
     hidden = [folder for folder in defaults.PRIVATE_FOLDERS if within(path, folder)]
     return (
@@ -103,29 +107,38 @@ def _rules(written: Iterable[str], origin: str, place: Place) -> tuple[Rule, ...
         if not text:
             raise invalid(f"{origin}: a path is empty")
         path = absolute(text, place.workspace, place.home)
-        if not os.path.lexists(path):
-            # Taken as it stands, it would silently protect nothing.
-            if any(mark in text for mark in "*?") or (text[0] in "~$" and text[:2] != "~/"):
-                raise invalid(f"{origin}: {text!r}: patterns and variables are not expanded")
-            if text != text.strip() or "\\" in text:
-                raise invalid(f"{origin}: {text!r} has a backslash, or a space at one end")
+        if (problem := unexpanded(text)) and not os.path.lexists(path):
+            raise invalid(f"{origin}: {problem}")
         rules.append(Rule(path if "/../" in f"{path}/" else os.path.normpath(path), origin))
     return tuple(rules)
 
 
-def _opening(written: Iterable[str], origin: str, base: Profile, place: Place) -> tuple[Rule, ...]:
+def _opening(
+    written: Iterable[str], origin: str, writable: Iterable[Rule], place: Place
+) -> tuple[Rule, ...]:
     """Paths that widen the sandbox. A link where commands write may be one that they left."""
-    rules = []
-    for path, _ in _rules(written, origin, place):
-        real = os.path.realpath(path)
-        for root in (place.workspace, *(rule.path for rule in base.write)):
-            if within(os.path.normpath(path), root) and real != os.path.normpath(path):
-                raise invalid(
-                    f"{origin}: {path} goes through a link that a command could have made. "
-                    f"If {real} is what you mean, name that"
-                )
-        rules.append(Rule(real, origin))
-    return tuple(rules)
+    rules = _rules(written, origin, place)
+    real = tuple(Rule(os.path.realpath(path), origin) for path, _ in rules)
+    roots = [place.workspace, *(rule.path for rule in writable)]
+    for (path, _), (target, _) in zip(rules, real, strict=True):
+        if any(within(folder, root) for folder in _link_folders(path) for root in roots):
+            raise invalid(
+                f"{origin}: {path} goes through a link that a command could have made. "
+                f"If {target} is what you mean, name that"
+            )
+    return real
+
+
+def _link_folders(path: str) -> Iterator[str]:
+    """The real folder of each link on the way to `path`."""
+    at, todo, links = "/", path.split("/")[::-1], 0
+    while todo and links < _MAX_LINKS:
+        folder, at = at, os.path.normpath(os.path.join(at, todo.pop()))
+        if os.path.islink(at):
+            yield folder
+            target, links = os.readlink(at), links + 1
+            todo += target.split("/")[::-1]
+            at = "/" if target.startswith("/") else folder
 
 
 def _hosts(written: Iterable[str], origin: str) -> tuple[HostRule, ...]:
@@ -145,8 +158,12 @@ def _union(rules: tuple[Rule, ...], more: tuple[Rule, ...]) -> tuple[Rule, ...]:
 
 
 def _widen(base: Profile, table: GrantTable | ProfileTable, origin: str, place: Place) -> Profile:
+    named = (absolute(text, place.workspace, place.home) for text in table.files.write)
+    writable = [*base.write, *(Rule(os.path.realpath(path), origin) for path in named)]
+
     def paths(key: str, written: Iterable[str]) -> tuple[Rule, ...]:
-        return _opening(written, origin if origin == _GRANT else f"{origin}: {key}", base, place)
+        where = origin if origin == _GRANT else f"{origin}: {key}"
+        return _opening(written, where, writable, place)
 
     write = paths("files.write", table.files.write)
     devices = paths("files.devices", table.files.devices)
@@ -183,7 +200,7 @@ def _apply(base: Profile, table: ProfileTable, origin: str, place: Place) -> Pro
     profile = _widen(base, table, origin, place)
     read = profile.read
     if files.read is not None:
-        named = _opening(files.read, f"{origin}: files.read", profile, place)
+        named = _opening(files.read, f"{origin}: files.read", profile.write, place)
         read = _union(tuple(rule for rule in read if rule.origin != EVERYTHING), named)
     read_only = _rules(files.read_only, f"{origin}: files.read_only", place)
     if origin != INLINE:  # Or a command could write itself a wider one for the next session.
@@ -197,7 +214,7 @@ def _apply(base: Profile, table: ProfileTable, origin: str, place: Place) -> Pro
     )
 
 
-def _check(profile: Profile, place: Place) -> None:
+def _check(profile: Profile, write: tuple[Rule, ...], place: Place) -> None:
     named = (profile.write, profile.read, profile.read_only, profile.deny, profile.unix_sockets)
     if sum(map(len, (*named, profile.devices))) > limits.PROFILE_PATHS:
         raise invalid(f"a profile may name at most {limits.PROFILE_PATHS} paths")
@@ -209,9 +226,9 @@ def _check(profile: Profile, place: Place) -> None:
             raise invalid(f"{origin}: {path} is not a device under /dev")
         if within(path, "/dev/pts") or (os.path.exists(path) and _is_disk(path)):
             raise invalid(f"{origin}: {path} would give away the host's disks or terminals")
-    for path, origin in profile.write:
+    for path, origin in write:
         if not os.path.exists(path):
-            raise invalid(f"{origin}: {path} does not exist")
+            raise invalid(f"{origin}: {path} does not exist; make it, or name the folder above it")
         if defaults.is_replaced(path) or within(path, "/sys"):
             raise invalid(f"{origin}: {path} belongs to the kernel, and cannot be made writable")
         if origin == WORKSPACE and any(within(os.path.realpath(h), path) for h in place.homes):

@@ -5,7 +5,8 @@ from typing import Any
 
 def visible(text: str) -> str:
     """As it is or, if it holds anything unprintable, in the shell's exact $'...' quoting."""
-    if text.isprintable():
+    # Text that is already spelled like that must not pass for what it spells.
+    if text.isprintable() and not text.startswith("$'"):
         return text
     return "$'" + "".join(map(_escaped, text)) + "'"
 

@@ -3,68 +3,26 @@
 import contextlib
 import json
 import logging
-import shlex
 from collections.abc import Hashable
-from dataclasses import dataclass, field
 from typing import Any
+
+import trio
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.peer import Peer
-from corral_daemon.base.visible import all_visible, visible
 from corral_daemon.orchestrator import rules
 from corral_daemon.orchestrator.audit import Audit
-from corral_daemon.orchestrator.grants import Grant, Grants
-from corral_daemon.orchestrator.policy import Action, Situation
+from corral_daemon.orchestrator.grants import Grants
+from corral_daemon.orchestrator.policy import Action
+from corral_daemon.orchestrator.question import Question
 from corral_daemon.orchestrator.terms import Caller
-from corral_daemon.process.environment import Environment
+
+__all__ = ["Approvals", "Question", "rejected"]
 
 log = logging.getLogger(__name__)
 
 _APPROVALS = ("approved", "approved_for_session", "approved_always")
-
-
-@dataclass
-class Question:
-    situations: list[Situation]  # The first is the weightiest.
-    reason: str
-    environment: Environment
-    cwd: str
-    command: list[str] | None = None
-    grant: Grant | None = None
-    justification: str | None = None
-    prefix: list[str] | None = None  # What `approved_always` saves, besides the grant.
-    key: Hashable = None  # What `approved_for_session` remembers, besides the grant.
-    details: dict[str, Any] = field(default_factory=dict)  # For the client and not the log.
-
-    def fields(self) -> dict[str, Any]:
-        return {
-            "kind": self.situations[0],
-            "reason": self.reason,
-            "command": self.command,
-            "cwd": self.cwd,
-            "grant": self.grant,
-            "justification": self.justification,
-            "prefix_rule": self.prefix,
-        }
-
-    def summary(self) -> str:
-        """All of it, ready to print."""
-        words = (word if word.isprintable() else None for word in self.command or ())
-        quoted = [
-            shlex.quote(word) if word is not None else visible(raw)
-            for word, raw in zip(words, self.command or (), strict=True)
-        ]
-        lines = {
-            "Command": " ".join(quoted),
-            "Folder": visible(self.cwd),
-            "Grant": self.grant and json.dumps(self.grant),
-            "Input": visible(self.details.get("input", "")),
-            "Files": ", ".join(map(visible, self.details.get("paths", ()))),
-            "The model says": visible(self.justification or ""),
-        }
-        shown = [f"{name}: {text}" for name, text in lines.items() if text]
-        return "\n".join([visible(self.reason), *shown])
 
 
 def rejected(message: str) -> Refusal:
@@ -77,6 +35,11 @@ class Approvals:
         self._audit = audit
         self._grants = grants
         self._remembered: dict[Hashable, None] = {}
+        self._waiting: dict[object, dict[str, Any]] = {}
+
+    def waiting(self) -> list[dict[str, Any]]:
+        """The requests that the client has yet to answer."""
+        return list(self._waiting.values())
 
     def is_remembered(self, key: Hashable) -> bool:
         return key in self._remembered
@@ -87,12 +50,14 @@ class Approvals:
         if any(terms.actions[situation] is Action.REFUSE for situation in question.situations):
             self._record(caller, question, "denied", "policy")
             raise rejected(
-                f"approval policy is {terms.policy}; reject command — {question.reason} "
+                f"approval policy is {terms.policy.title()}; reject command — {question.reason} "
                 "That needs an approval, which this session cannot ask for."
             )
         try:
             async with caller.standing_aside() if in_call else contextlib.nullcontext():
                 decision, by, message = await self._ask(caller, question)
+            # A cancel that came just before the answer outranks it.
+            await trio.lowlevel.checkpoint_if_cancelled()
         except BaseException:
             self._record(caller, question, "cancelled", "client")
             raise
@@ -104,18 +69,22 @@ class Approvals:
         if decision != "approved":
             self._remember(question)
         if decision == "approved_always":
-            self._save(caller, question)
+            await self._save(caller, question)
 
     async def _ask(self, caller: Caller, question: Question) -> tuple[str, str, str]:
         """The decision, who made it, and what to tell the model if it is no."""
-        if hook := await caller.consult_hooks(question.justification or question.reason):
+        granting = f" {json.dumps(question.grant)}" if question.grant else ""
+        if hook := await caller.consult_hooks(question.justification or question.reason + granting):
             decision = "approved" if hook.allow else "denied"
             return decision, "hook", f"rejected by PermissionRequest hook: {hook.reason}"
-        params = all_visible(question.fields() | question.details) | {"summary": question.summary()}
+        params = question.request()
+        self._waiting[entry := object()] = {"call_id": caller.call_id, **params}
         try:
             answer = await self._peer.request(caller.call_id, "approval.request", params)
         except Refusal as refusal:
             return "denied", "client", f"rejected, as nobody could approve it: {refusal.message}"
+        finally:
+            del self._waiting[entry]
         decision = str(answer.get("decision") if isinstance(answer, dict) else answer)
         if decision not in (*_APPROVALS, "denied", "abort") or not isinstance(answer, dict):
             return "denied", "client", f"rejected, as the client's decision was {decision!r:.100}"
@@ -134,14 +103,17 @@ class Approvals:
             if len(self._remembered) > limits.REMEMBERED_APPROVALS:
                 del self._remembered[next(iter(self._remembered))]
 
-    def _save(self, caller: Caller, question: Question) -> None:
+    async def _save(self, caller: Caller, question: Question) -> None:
         environment = question.environment
-        try:
+
+        def save() -> None:
             if question.grant:
                 rules.save_grant(environment.cwd, environment.profile.name, question.grant)
             if question.prefix:
-                unsandboxed = Situation.ESCALATION in question.situations
-                rules.save_prefix(question.prefix, unsandboxed=unsandboxed)
+                rules.save_prefix(question.prefix, unsandboxed=not question.sandboxed)
+
+        try:
+            await trio.to_thread.run_sync(save)  # It takes a lock, and evaluates the file.
             caller.terms.reload_rules()
         except (Refusal, OSError) as error:
             # The yes stands, and holds for this session.

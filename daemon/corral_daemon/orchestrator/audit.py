@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import logging
 import os
+import stat
 from datetime import UTC, datetime
 from typing import Any
 
@@ -29,6 +30,7 @@ class AuditLog(trio.abc.Instrument):
     def __init__(self, path: str) -> None:
         self._path = path
         self._fd: int | None = None
+        self._opened: os.stat_result | None = None
         self._waiting: list[dict[str, Any]] = []
         self._lost = 0
 
@@ -65,25 +67,36 @@ class AuditLog(trio.abc.Instrument):
 
     def _append(self, data: bytes) -> None:
         if self._fd is not None:
-            status = os.fstat(self._fd)
-            if status.st_size >= limits.AUDIT_BYTES:
+            status = self._status()
+            if status and status.st_size >= limits.AUDIT_BYTES:
                 self._rotate(self._fd)
-            if status.st_size >= limits.AUDIT_BYTES or not status.st_nlink:
+            if not status or status.st_size >= limits.AUDIT_BYTES:
                 self._close()
         if self._fd is None:
             os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
             self._fd = os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
-            size = os.fstat(self._fd).st_size
+            self._opened = status = os.fstat(self._fd)
+            if stat.S_ISREG(status.st_mode) and status.st_mode & 0o077:
+                os.fchmod(self._fd, 0o600)
+            size = status.st_size
             if size and os.pread(self._fd, 1, size - 1) != b"\n":
                 data = b"\n" + data  # A torn line must not take the next one with it.
         while data:
             data = data[os.write(self._fd, data) :]
 
+    def _status(self) -> os.stat_result | None:
+        """None if the open file is no longer the one at the path."""
+        try:
+            status = os.stat(self._path)
+        except FileNotFoundError:
+            return None
+        return status if self._opened and os.path.samestat(status, self._opened) else None
+
     def _rotate(self, fd: int) -> None:
         # Another daemon may be at it, or may have done it.
         with contextlib.suppress(BlockingIOError, FileNotFoundError):
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.path.samestat(os.fstat(fd), os.stat(self._path)):
+            if self._status():
                 for number in range(limits.AUDIT_FILES - 1, 0, -1):
                     with contextlib.suppress(FileNotFoundError):
                         os.rename(f"{self._path}.{number}", f"{self._path}.{number + 1}")

@@ -1,5 +1,7 @@
 """What a session has been granted, and so the profile that its commands really get."""
 
+import contextlib
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -17,12 +19,17 @@ Grant = dict[str, Any]
 
 class Grants:
     def __init__(self) -> None:
-        self._remembered: dict[tuple[str, str], list[Grant]] = {}
-        self._profiles: WeakKeyDictionary[Environment, Profile] = WeakKeyDictionary()
+        self._remembered: dict[tuple[str, str, str], list[Grant]] = {}
+        # Each with the number of remembered grants that are in it.
+        self._profiles: WeakKeyDictionary[Environment, tuple[Profile, int]] = WeakKeyDictionary()
 
     def profile(self, terms: Terms, environment: Environment) -> Profile:
-        if (profile := self._profiles.get(environment)) is None:
-            self._profiles[environment] = profile = self._build(terms, environment)
+        known = self._profiles.get(environment)
+        profile, count = known or (_with_rules(terms, environment), 0)
+        grants = () if terms.restricted else self._remembered.get(_key(environment), ())
+        if not known or count < len(grants):
+            profile = _with_grants(profile, grants[count:], terms, environment)
+            self._profiles[environment] = profile, len(grants)
         return profile
 
     def check(self, terms: Terms, environment: Environment, wanted: Any) -> Grant:
@@ -37,32 +44,40 @@ class Grants:
         return _widen(self.profile(terms, environment), grant, terms, environment)
 
     def remember(self, environment: Environment, grant: Grant) -> None:
-        grants = self._remembered.setdefault((environment.name, environment.cwd), [])
+        grants = self._remembered.setdefault(_key(environment), [])
         if grant not in grants:
             if len(grants) >= limits.PROFILE_PATHS:
                 raise Refusal("limit", f"a session remembers {limits.PROFILE_PATHS} grants")
             grants.append(grant)
-            self._profiles.clear()
 
-    def _build(self, terms: Terms, environment: Environment) -> Profile:
-        profile = environment.profile
-        if not profile.confined:
-            return profile
-        if denied := terms.rules.denied_hosts:
-            rules = (HostRule.parse(host, "a network_rule") for host in denied)
-            profile = replace(profile, denied_hosts=(*profile.denied_hosts, *rules))
-        if terms.restricted:
-            return profile
-        for grant in (
-            *({"network": {"allow": [host]}} for host in terms.rules.allowed_hosts),
-            *terms.rules.grants(environment.cwd, profile.name),
-            *self._remembered.get((environment.name, environment.cwd), ()),
-        ):
-            try:
-                profile = _widen(profile, grant, terms, environment)
-            except Refusal:
-                continue  # Its path has gone, or it is no longer allowed: it grants nothing.
+
+def _key(environment: Environment) -> tuple[str, str, str]:
+    """A session that is switched to `read-only` must not keep what it was granted before."""
+    return environment.name, environment.cwd, environment.profile.name
+
+
+def _with_rules(terms: Terms, environment: Environment) -> Profile:
+    profile = environment.profile
+    if not profile.confined:
         return profile
+    if denied := terms.rules.denied_hosts:
+        rules = (HostRule.parse(host, "a network_rule") for host in denied)
+        profile = replace(profile, denied_hosts=(*profile.denied_hosts, *rules))
+    if terms.restricted:
+        return profile
+    hosts = [{"network": {"allow": [host]}} for host in terms.rules.allowed_hosts]
+    saved = terms.rules.grants(environment.cwd, profile.name)
+    return _with_grants(profile, [*hosts, *saved], terms, environment)
+
+
+def _with_grants(
+    profile: Profile, grants: Iterable[Grant], terms: Terms, environment: Environment
+) -> Profile:
+    for grant in grants:
+        # If its path has gone, or it is no longer allowed, it grants nothing.
+        with contextlib.suppress(Refusal):
+            profile = _widen(profile, grant, terms, environment)
+    return profile
 
 
 def _widen(profile: Profile, grant: Grant, terms: Terms, environment: Environment) -> Profile:

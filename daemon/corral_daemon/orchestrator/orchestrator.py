@@ -1,5 +1,6 @@
 """The one way from "run this" to a process: rules, approval, an attempt, and at most one retry."""
 
+import os
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
@@ -7,13 +8,14 @@ from functools import partial
 from typing import Any
 
 from corral_daemon.base.errors import Refusal
+from corral_daemon.base.visible import visible
 from corral_daemon.orchestrator import rules
 from corral_daemon.orchestrator.approvals import Approvals, Question, rejected
 from corral_daemon.orchestrator.attempt import Attempt
 from corral_daemon.orchestrator.audit import Audit
 from corral_daemon.orchestrator.grants import Grant, Grants
 from corral_daemon.orchestrator.policy import Action, Situation
-from corral_daemon.orchestrator.terms import Caller
+from corral_daemon.orchestrator.terms import Caller, Terms
 from corral_daemon.process.command import Command
 from corral_daemon.process.environment import Environment
 from corral_daemon.process.process import Process
@@ -28,7 +30,6 @@ from corral_daemon.sandbox.sandbox import Sandbox
 _REASONS = {
     Situation.ESCALATION: "The command would run with no sandbox.",
     Situation.GRANT: "The command would run in the sandbox, with this grant added.",
-    Situation.DANGEROUS: "The command forces a removal (rm -f).",
     Situation.COMMAND: "No rule allows this command.",
 }
 
@@ -74,13 +75,17 @@ class Orchestrator:
         terms, environment = caller.terms, request.environment
         profile = self.grants.profile(terms, environment)
         request.escalate &= profile.confined
-        if request.escalate:
-            request.grant = None
-            profile = terms.requirements.cap_profile(unconfined(environment.cwd), environment.place)
-        elif request.grant is not None:
-            grant = self.grants.check(terms, environment, request.grant)
-            wider = self.grants.widened(terms, environment, grant)
-            request.grant, profile = (None, profile) if wider == profile else (grant, wider)
+        try:
+            if request.escalate:
+                request.grant, profile = None, _escalated(terms, environment)
+                # The person must see the folder that it will really run in.
+                request.command.cwd = os.path.realpath(request.command.cwd)
+            elif request.grant is not None:
+                grant = self.grants.check(terms, environment, request.grant)
+                wider = self.grants.widened(terms, environment, grant)
+                request.grant, profile = (None, profile) if wider == profile else (grant, wider)
+        except Refusal as refusal:
+            raise rejected(refusal.message) if refusal.code == "forbidden" else refusal from None
         if question := self._question(caller, request):
             await self.approvals.obtain(caller, question)
             if not request.escalate:  # Other grants may have been remembered meanwhile.
@@ -88,30 +93,28 @@ class Orchestrator:
         return await self._attempt(caller, request, profile, 1)
 
     async def may_retry(self, caller: Caller, request: Request, failed: Process) -> bool:
-        """Ask whether a command that the sandbox stopped may run again, with what it lacked."""
+        """Ask whether a command that the sandbox stopped may run again, with what it lacked.
+
+        False if there is nothing to ask. If the answer is no, this raises.
+        """
         terms, environment = caller.terms, request.environment
         # The user has had the question about any host, while its connection waited.
         denials = [d for d in failed.command.denials if d.grant and d.target.startswith("/")]
         if not (failed.exit_code and denials) or terms.actions[Situation.RETRY] is not Action.ASK:
             return False
-        try:
-            grant = self.grants.check(terms, environment, merge_grants(d.grant for d in denials))
-            what = ", ".join(f"{denial.operation} {denial.target}" for denial in denials)
-            question = Question(
-                [Situation.RETRY],
-                f"The sandbox denied: {what}. The command has run once, and will run a second "
-                "time from its start, in the sandbox, with this grant added.",
-                environment,
-                request.command.cwd,
-                request.command.argv,
-                grant,
-                details={"denials": [denial._asdict() for denial in denials]},
-            )
-            await self.approvals.obtain(caller, question)
-        except Refusal as refusal:
-            if refusal.code in ("aborted", "audit_failed"):
-                raise
-            return False
+        grant = self.grants.check(terms, environment, merge_grants(d.grant for d in denials))
+        what = ", ".join(f"{denial.operation} {visible(denial.target)}" for denial in denials)
+        question = Question(
+            [Situation.RETRY],
+            f"The sandbox denied: {what}. The command has run once, and will run a second "
+            "time from its start, in the sandbox, with this grant added.",
+            environment,
+            request.command.cwd,
+            request.command.argv,
+            grant,
+            details={"denials": [denial._asdict() for denial in denials]},
+        )
+        await self.approvals.obtain(caller, question)
         request.grant = merge_grants([request.grant, grant])
         return True
 
@@ -123,6 +126,8 @@ class Orchestrator:
     async def approve_input(self, caller: Caller, process: Process, text: str) -> None:
         """One approval must not turn into an unsandboxed shell for whatever comes next."""
         command = process.command
+        if process.gone.is_set() or process.stdin is None:
+            return  # It would go nowhere.
         if (environment := command.escalated_from) and not self.approvals.is_remembered(
             key := ("input", process.id, command.call_id)
         ):
@@ -149,22 +154,24 @@ class Orchestrator:
         if judged.decision == "forbidden":
             raise rejected(judged.reason)
 
-        situations = []
-        if request.escalate and not (judged.unsandboxed and terms.policy != "never"):
-            situations.append(Situation.ESCALATION)
-        if judged.decision == "prompt":
-            situations.append(Situation.RULE)
-        if judged.dangerous and script is not None:
-            situations.append(Situation.DANGEROUS)
-        if judged.decision is None and terms.actions[Situation.COMMAND] is not Action.RUN:
-            situations.append(Situation.COMMAND)
+        environment = request.environment
+        situations = _situations(terms, judged, request)
         if not situations and not request.grant:
             return None
+        if terms.policy == "never" and situations == [Situation.DANGEROUS]:
+            raise rejected(
+                f"command rejected: {judged.reason}, which needs an approval that this session "
+                "cannot ask for. Leave out the force flag."
+            )
 
-        key = (tuple(command.argv), command.cwd, command.tty, request.escalate)
-        if terms.policy != "never" and self.approvals.is_remembered(key):
+        place = (environment.name, environment.profile.name, command.cwd)
+        key = (tuple(command.argv), place, command.tty, tuple(situations))
+        # An old yes answers a question. It does not overrule a policy that has stopped asking.
+        if self.approvals.is_remembered(key) and all(
+            terms.actions[situation] is Action.ASK for situation in situations
+        ):
             situations = []
-        question = Question(situations, "", request.environment, command.cwd, command.argv)
+        question = Question(situations, "", environment, command.cwd, command.argv)
         if situations:
             question.key = key
             if Situation.RULE not in situations:  # The rule would outrank what is saved.
@@ -172,7 +179,9 @@ class Orchestrator:
                 question.prefix = rules.propose_prefix(words, request.prefix_rule)
         if request.grant:
             situations.insert(0, Situation.GRANT)
-        question.reason = " ".join(_REASONS.get(each, judged.reason) for each in situations)
+        question.reason = " ".join(
+            dict.fromkeys(_REASONS.get(s) or f"{judged.reason.rstrip('.')}." for s in situations)
+        )
         question.grant, question.justification = request.grant, request.justification
         return question if situations else None
 
@@ -207,3 +216,32 @@ class Orchestrator:
                 self._processes.kill_soon(request.command)
             return False
         return True
+
+
+def _escalated(terms: Terms, environment: Environment) -> Profile:
+    """No sandbox, but still the variables that the profile sets and drops."""
+    profile = replace(
+        unconfined(environment.cwd),
+        dropped_variables=environment.profile.dropped_variables,
+        set_variables=environment.profile.set_variables,
+    )
+    return terms.requirements.cap_profile(profile, environment.place)
+
+
+def _situations(terms: Terms, judged: rules.Judgement, request: Request) -> list[Situation]:
+    """Those that no rule has answered, the weightiest first."""
+    situations = []
+    if request.escalate and not (
+        judged.unsandboxed and terms.actions[Situation.ESCALATION] is Action.ASK
+    ):
+        situations.append(Situation.ESCALATION)
+    if judged.decision == "prompt":
+        situations.append(Situation.RULE)
+    if judged.dangerous and request.script is not None:
+        situations.append(Situation.DANGEROUS)
+    # An `allow` rule counts on the sandbox, for redirects and all that it cannot see.
+    allowed = judged.decision == "allow" and request.environment.profile.confined
+    unruled = not (situations or allowed or judged.unsandboxed)
+    if unruled and terms.actions[Situation.COMMAND] is not Action.RUN:
+        situations.append(Situation.COMMAND)
+    return situations

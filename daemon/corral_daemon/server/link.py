@@ -2,7 +2,8 @@
 
 import reprlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import trio
@@ -21,9 +22,14 @@ class Link:
         self._session_id = session_id
         self.connection: Connection | None = connection
         self.missed: deque[dict[str, Any]] = deque(maxlen=limits.MISSED_RESULTS)
+        # For each dispatch in flight: the results that wait for the rest.
+        self._held: dict[object, list[dict[str, Any]]] = {}
         self._changed = trio.lowlevel.ParkingLot()
 
     def attach(self, connection: Connection) -> None:
+        for results in self._held.values():
+            self.missed.extend(results)
+            results.clear()
         self.connection = connection
         self._changed.unpark_all()
 
@@ -82,6 +88,25 @@ class Link:
             return True
         self.connection.outbox.put(frame)
         return self.connection.outbox.has_room(limits.STREAM_BACKLOG, resume)
+
+    @contextmanager
+    def gathering(self, connection: Connection) -> Iterator[Callable[[dict[str, Any]], None]]:
+        """Takes a dispatch's results one by one, so that none is lost if `connection` closes."""
+        results: list[dict[str, Any]] = []
+
+        def take(result: dict[str, Any]) -> None:
+            results.append(result)
+            while results and not connection.open:
+                self.redirect(results.pop(0))
+
+        self._held[take] = results
+        try:
+            yield take
+        finally:
+            del self._held[take]
+            if not connection.open:
+                for result in results:
+                    self.redirect(result)
 
     def redirect(self, result: dict[str, Any]) -> None:
         """For a result whose own connection has closed."""

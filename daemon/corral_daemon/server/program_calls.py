@@ -1,5 +1,6 @@
 """Calls to process.start that have not launched yet, and may be waiting for an approval."""
 
+import time
 from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field
 import trio
 
 from corral_daemon.base.errors import Refusal
+from corral_daemon.orchestrator.audit import Audit
 from corral_daemon.orchestrator.terms import Terms
 
 
@@ -27,22 +29,39 @@ class ProgramCall:
 
 
 class ProgramCalls:
-    def __init__(self) -> None:
+    def __init__(self, audit: Audit) -> None:
+        self._audit = audit
         self._calls: dict[str, ProgramCall] = {}
 
     @contextmanager
     def track(self, call_id: str, terms: Terms) -> Iterator[ProgramCall]:
-        if call_id in self._calls:
-            raise Refusal("duplicate_call", f"call {call_id!r} is already running")
-        self._calls[call_id] = call = ProgramCall(call_id, terms)
+        with self._recorded(call_id):
+            if call_id in self._calls:
+                raise Refusal("duplicate_call", f"call {call_id!r} is already running")
+            self._calls[call_id] = call = ProgramCall(call_id, terms)
+            try:
+                with call.scope:
+                    yield call
+            finally:
+                del self._calls[call_id]
+                call.done.set()
+            if call.scope.cancelled_caught:
+                raise Refusal("aborted", "aborted by user")
+
+    @contextmanager
+    def _recorded(self, call_id: str) -> Iterator[None]:
+        """The call is complete once its process has started. The exit has a record of its own."""
+        began, status = time.monotonic(), "aborted"
         try:
-            with call.scope:
-                yield call
+            yield
+            status = "completed"
+        except Exception as error:
+            code = error.code if isinstance(error, Refusal) else ""
+            status = code if code in ("rejected", "aborted") else "failed"
+            raise
         finally:
-            del self._calls[call_id]
-            call.done.set()
-        if call.scope.cancelled_caught:
-            raise Refusal("aborted", "aborted by user")
+            fields = {"status": status, "seconds": round(time.monotonic() - began, 6)}
+            self._audit.add("outcome", call_id, fields)
 
     async def cancel(self, call_id: str) -> bool:
         """False if there is no such call."""

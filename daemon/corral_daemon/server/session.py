@@ -78,7 +78,7 @@ class Session:
         self.orchestrator = Orchestrator(
             self.processes, self._sandbox, self._network, approvals, grants, audit
         )
-        self.program_calls = ProgramCalls()
+        self.program_calls = ProgramCalls(audit)
         self.patches = Tracker()
 
         lifecycle = Lifecycle(

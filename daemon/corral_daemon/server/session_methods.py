@@ -40,6 +40,10 @@ class SessionMethods:
             "processes": listing(session),
             "results": results,
             "calls": list(session.dispatcher.running),
+            "approvals": [
+                {"session": session.id, **request}
+                for request in session.orchestrator.approvals.waiting()
+            ],
         }
 
     async def _close(self, connection: Connection, params: InSession) -> Json:

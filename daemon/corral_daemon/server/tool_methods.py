@@ -77,10 +77,8 @@ class ToolMethods:
             for call in router.calls_in(params.items)
         ]
         session.dispatcher.admit(*invocations)
-        results = await session.dispatcher.run_all(invocations)
-        if not connection.open:
-            for result in results:
-                session.link.redirect(result)
+        with session.link.gathering(connection) as finished:
+            results = await session.dispatcher.run_all(invocations, finished)
         return {"items": router.items_of(results), "results": results}
 
     async def _call(self, connection: Connection, params: ToolCall) -> Json:

@@ -68,12 +68,15 @@ class Dispatcher:
             self._finish(invocation, outcome or Outcome("aborted", Status.ABORTED))
         return outcome
 
-    async def run_all(self, invocations: list[Invocation]) -> list[Json]:
+    async def run_all(
+        self, invocations: list[Invocation], finished: Callable[[Json], None] = lambda _: None
+    ) -> list[Json]:
         results: dict[Invocation, Json] = {}
         order = Gate()
 
         async def run_one(invocation: Invocation) -> None:
             results[invocation] = await self.run(invocation, order)
+            finished(results[invocation])
             # Not cancelled, yet aborted: the user answered a request with `abort`.
             if (
                 results[invocation]["status"] is Status.ABORTED

@@ -57,7 +57,7 @@ def _denial_note(denial: Json, may_ask: bool) -> str:
         return f"{what} No grant can allow it."
     grant = json.dumps(denial["grant"])
     if not may_ask:
-        return f"{what} This session cannot ask for more; the user could grant {grant}."
+        return f"{what} You cannot ask for it; the user could grant {grant}."
     return (
         f'{what} To ask for it, call again with sandbox_permissions "with_additional_permissions" '
         f"and additional_permissions {grant}."

@@ -23,7 +23,7 @@ class ExecArguments(msgspec.Struct):
     yield_time_ms: Count = 10_000
     timeout_ms: Count = 10_000
     max_output_tokens: Count = MAX_OUTPUT_TOKENS
-    sandbox_permissions: Permissions = "use_default"
+    sandbox_permissions: Permissions | None = None
     additional_permissions: dict[str, Any] | None = None
     justification: str | None = None
     prefix_rule: list[str] | None = None
@@ -33,7 +33,7 @@ class ExecArguments(msgspec.Struct):
         adds = self.sandbox_permissions == "with_additional_permissions"
         if adds != bool(self.additional_permissions):
             raise ValueError("additional_permissions and with_additional_permissions go together")
-        if self.justification and self.sandbox_permissions == "use_default":
+        if self.justification and self.sandbox_permissions is None:
             raise ValueError("justification needs sandbox_permissions")
 
 

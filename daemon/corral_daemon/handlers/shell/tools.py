@@ -1,5 +1,6 @@
 """Runs exec_command and write_stdin."""
 
+import json
 import math
 import os
 import signal
@@ -10,6 +11,7 @@ from functools import partial
 import trio
 
 from corral_daemon.base.errors import Refusal
+from corral_daemon.base.visible import visible
 from corral_daemon.handlers.shell import shells, specs
 from corral_daemon.handlers.shell.report import aborted_text, report, report_aborted
 from corral_daemon.handlers.shell.specs import MAX_OUTPUT_TOKENS, ExecArguments, WriteArguments
@@ -72,25 +74,35 @@ class ShellTools:
         if arguments.login and environment.login is None:
             await shells.snapshot_login(self._processes, environment, invocation.call.call_id)
         request = _request(invocation, environment)
-        invocation.process = process = await self._orchestrator.start(invocation, request)
+        try:
+            invocation.process = process = await self._orchestrator.start(invocation, request)
+        except Refusal as refusal:
+            if refusal.message.startswith("approval policy is"):  # Models know it with no prefix.
+                return Outcome(refusal.message, Status.REJECTED)
+            raise
         seconds = _clamp(arguments.yield_time_ms, 250, 30_000)
         if request.command.timeout is not None:
             seconds = math.inf
         await _wait(process, seconds)
-        if process.command.denials and await self._may_retry(invocation, request, process):
-            await process.kill()  # Whatever the first run left in the background.
-            self._processes.forget(process)
-            invocation.process = process = await self._orchestrator.retry(invocation, request)
-            await _wait(process, seconds)
-        return self._report(invocation, process, process.wall_time)
-
-    async def _may_retry(self, invocation: Invocation, request: Request, failed: Process) -> bool:
         try:
-            return await self._orchestrator.may_retry(invocation, request, failed)
-        except Refusal:
-            await failed.kill()
-            self._processes.forget(failed)
-            raise
+            again = process.command.denials and await self._orchestrator.may_retry(
+                invocation, request, process
+            )
+        except Refusal as refusal:
+            if refusal.code == "aborted":
+                return await self._tear_down(invocation)
+            note = f"Not run again with more permissions: {visible(refusal.message)}"
+            return self._report(invocation, process, process.wall_time, note, refused=True)
+        if not again:
+            return self._report(invocation, process, process.wall_time)
+        await process.kill()  # Whatever the first run left in the background.
+        self._processes.forget(process)
+        invocation.process = process = await self._orchestrator.retry(invocation, request)
+        await _wait(process, seconds)
+        note = (
+            f"The sandbox stopped a first run. This is a second, with {json.dumps(request.grant)}"
+        )
+        return self._report(invocation, process, process.wall_time, note)
 
     async def _tear_down(self, invocation: Invocation) -> Outcome:
         if (process := invocation.process) is None:
@@ -125,12 +137,17 @@ class ShellTools:
         return outcome
 
     def _report(
-        self, invocation: Invocation, process: Process, seconds: float, *notes: str
+        self,
+        invocation: Invocation,
+        process: Process,
+        seconds: float,
+        *notes: str,
+        refused: bool = False,
     ) -> Outcome:
         if process.gone.is_set():
             self._processes.forget(process)
         process.end_reported = process.exit_code is not None
-        may_ask = _may_ask(invocation.step.context)
+        may_ask = not refused and _may_ask(invocation.step.context)
         outcome = report(process, seconds, _budget(invocation), notes, may_ask=may_ask)
         script = {"command": process.command.argv[-1]}
         outcome.hook_subject = HookSubject(

@@ -107,6 +107,7 @@ class Session(_Face[session.Session]):
     explain = _blocking(session.Session.explain)
     agents = _blocking(session.Session.agents)
     receive = _blocking(session.Session.receive)
+    grant = _blocking(session.Session.grant)
     update = _blocking(session.Session.update)
     close = _blocking(session.Session.close)
 

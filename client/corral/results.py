@@ -1,11 +1,13 @@
 """What the daemon answers, as typed values. docs/protocol.md describes the fields."""
 
 import os
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
 Stream = Literal["stdout", "stderr"]
+Decision = Literal["approved", "approved_for_session", "approved_always", "denied", "abort"]
 
 
 class _Record:
@@ -32,6 +34,35 @@ class Denial(_Record):
     target: str
     evidence: str
     grant: dict[str, Any] | None
+
+
+@dataclass
+class ApprovalRequest(_Record):
+    """What a person is asked. Its text has control characters escaped, and is safe to print.
+
+    `summary` shows all of it. `cancelled` is set once no answer is wanted any more.
+    """
+
+    session: str
+    call_id: str
+    kind: Literal[
+        "command", "patch", "dangerous", "rule", "escalation", "grant", "retry", "network", "input"
+    ]
+    summary: str
+    decisions: list[Decision]
+    reason: str
+    command: list[str] | None
+    cwd: str
+    sandboxed: bool
+    grant: dict[str, Any] | None
+    justification: str | None
+    prefix_rule: list[str] | None
+    denials: list[Denial] | None
+    input: str | None
+    paths: list[str] | None
+    cancelled: threading.Event | None  # None in `Resumed.approvals`.
+
+    _converters: ClassVar = {"denials": _each(Denial.from_wire)}
 
 
 @dataclass
@@ -174,6 +205,9 @@ class Exit(_Record):
     timed_out: bool
     wall_time: float
     background: bool
+    denials: list[Denial]
+
+    _converters: ClassVar = {"denials": _each(Denial.from_wire)}
 
 
 @dataclass
@@ -193,15 +227,20 @@ class ProcessInfo(_Record):
 
 @dataclass
 class Resumed(_Record):
-    """What a session held when it was taken over: `results` were missed, `calls` still run."""
+    """What a session held when it was taken over: `results` were missed, `calls` still run.
+
+    `approvals` were open, and are asked again.
+    """
 
     processes: list[ProcessInfo]
     results: list[CallResult]
     calls: list[str]
+    approvals: list[ApprovalRequest]
 
     _converters: ClassVar = {
         "processes": _each(ProcessInfo.from_wire),
         "results": _each(CallResult.from_wire),
+        "approvals": _each(ApprovalRequest.from_wire),
     }
 
 

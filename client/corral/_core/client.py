@@ -7,7 +7,7 @@ from .. import _own_process
 from ..results import ProcessInfo, Resumed, Status
 from . import params
 from .connection import Connection, Handler, Listener
-from .duties import Duties, Face, OnAgent, OnInput
+from .duties import Duties, Face, OnAgent, OnApproval, OnInput
 from .resource import Resource, opening
 from .session import Session
 from .toolbox import Tools, table_of
@@ -35,17 +35,19 @@ class Client(Resource):
         umask: int | None = None,
         tools: Tools = (),
         on_event: Listener | None = None,
+        on_approval: OnApproval | None = None,
         on_input: OnInput | None = None,
         on_agent: OnAgent | None = None,
         **settings: Any,
     ) -> Session:
         """Opens a session on the workspace `cwd`. `env` and `umask` default to this process's.
 
-        `tools` run in this process. `on_input` answers the model's questions to the user, and
-        `on_agent` runs one turn of an agent that the model has spawned.
+        `tools` run in this process. `on_approval` decides what needs approval, and makes
+        `on-request` the default policy. `on_input` answers the model's questions to the user,
+        and `on_agent` runs one turn of an agent that the model has spawned.
         """
         table = table_of(self._connection, tools)
-        duties = Duties(self._connection, table, on_input, on_agent, self._face)
+        duties = Duties(self._connection, table, on_approval, on_input, on_agent, self._face)
         settings["cwd"] = cwd
         settings["env"] = os.environb if env is None else env
         settings["umask"] = _own_process.umask() if umask is None else umask
@@ -65,12 +67,13 @@ class Client(Resource):
         *,
         tools: Tools = (),
         on_event: Listener | None = None,
+        on_approval: OnApproval | None = None,
         on_input: OnInput | None = None,
         on_agent: OnAgent | None = None,
     ) -> Session:
         """Takes over a lingering session. Its `resumed` says what happened meanwhile."""
         table = table_of(self._connection, tools)
-        duties = Duties(self._connection, table, on_input, on_agent, self._face)
+        duties = Duties(self._connection, table, on_approval, on_input, on_agent, self._face)
         # Its events and requests may come before the answer.
         relieved = self._connection.delegate(session, duties if duties.any else None)
         replaced = self._connection.listen(session, on_event)

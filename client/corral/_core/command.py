@@ -11,13 +11,16 @@ from .connection import Connection, Message, Params
 TIMED_OUT = 124
 # The shortest that the daemon allows. After it, `process.wait` waits with no limit on the time.
 FIRST_YIELD_MS = 250
+# The longest. A command that has yielded is never retried, so this is for sessions that ask.
+RETRY_YIELD_MS = 30_000
 # A one-shot command must have a timeout.
 NO_TIMEOUT_MS = 2**31 - 1
 
 
 class Command:
-    def __init__(self, connection: Connection, session: str, call_id: str) -> None:
+    def __init__(self, connection: Connection, session: str, call_id: str, asks: bool) -> None:
         self._connection = connection
+        self._asks = asks
         self._session = session
         self._call_id = call_id
         self._process_id: int | None = None
@@ -28,7 +31,10 @@ class Command:
         return await self._tool("exec_command", {**arguments, "timeout_ms": timeout_ms})
 
     async def run(self, arguments: Params, timeout: float | None) -> ExecResult:
-        first = await self._tool("exec_command", {**arguments, "yield_time_ms": FIRST_YIELD_MS})
+        yield_ms = RETRY_YIELD_MS if self._asks else FIRST_YIELD_MS
+        if timeout is not None:
+            yield_ms = round(max(0, min(yield_ms, timeout * 1000)))
+        first = await self._tool("exec_command", {**arguments, "yield_time_ms": yield_ms})
         if first.exit_code is not None or first.process_id is None:
             return first
         self._process_id = first.process_id

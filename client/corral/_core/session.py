@@ -61,7 +61,7 @@ class Session(Resource):
             async with self.step() as step:
                 self._one_shot = all(tool.get("name") != "write_stdin" for tool in step.tools)
         call_id = call_id or params.new_call_id()
-        command = Command(self._connection, self.id, call_id)
+        command = Command(self._connection, self.id, call_id, self._duties.asks)
         if self._commands.setdefault(call_id, command) is not command:
             raise CorralError("duplicate_call", f"the call {call_id} is still running")
         try:
@@ -172,7 +172,7 @@ class Session(Resource):
         """Changes settings, from the next step on. `tools` replaces all the dynamic tools."""
         table = None if tools is None else table_of(self._connection, tools)
         fields = {**self._duties.declare(params.settings(settings), table), "session": self.id}
-        if table:
+        if self._duties.any or table:
             self._connection.delegate(self.id, self._duties)
 
         def keep(answer: object) -> list[Message]:
@@ -182,6 +182,11 @@ class Session(Resource):
 
         keep(await self._connection.call("session.update", fields, undo=keep))
         self._one_shot = fields.get("one_shot", self._one_shot)
+
+    async def grant(self, grant: Mapping[str, Any], *, environment_id: str | None = None) -> None:
+        """Widens the sandbox for every later command, as in `{"files": {"write": ["/data"]}}`."""
+        fields = params.given(session=self.id, grant=dict(grant), environment_id=environment_id)
+        await self._connection.call("session.grant", fields)
 
     async def agents(self) -> list[AgentInfo]:
         """All the agents that descend from this session's root, and the root itself."""

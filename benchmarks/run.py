@@ -10,6 +10,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
+import authority
 import code_mode
 import latency
 import output
@@ -17,7 +18,10 @@ import patch
 import tools
 from measure import Figure, Timing, prepared
 
-SUITES = {module.__name__: module.measure for module in (latency, output, tools, code_mode, patch)}
+SUITES = {
+    module.__name__: module.measure
+    for module in (latency, output, tools, code_mode, patch, authority)
+}
 
 
 def _print(timings: dict[str, Timing], figures: list[Figure]) -> None:

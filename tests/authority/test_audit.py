@@ -1,0 +1,113 @@
+"""The audit log."""
+
+import json
+import os
+import stat
+
+import pytest
+
+from authority.tools import ESCALATED, adding, answer, put_rules, records, writing
+from corral_daemon.base import limits
+from harness import RpcError
+from sandbox.tools import SECRET, put
+
+
+def test_every_step_of_a_call_is_recorded(own, outside):
+    put_rules(own, 'prefix_rule(pattern=["touch"])')
+    session = own.session(approval="on-failure")
+    answer(session, "approved")
+    arguments = {"cmd": f"touch {outside}/new", "yield_time_ms": 30_000}
+    session.tool("exec_command", arguments, call_id="c")
+    session.call("session.grant", grant=writing(outside))
+    found = records(own)
+    assert [record["type"] for record in found] == [
+        *("daemon", "session", "call", "rule", "attempt", "denial", "exit"),
+        *("approval", "attempt", "exit", "outcome", "grant"),
+    ]
+    assert all(record["v"] == 1 and record["time"].endswith("Z") for record in found)
+    assert {(record["session"], record["call_id"]) for record in found[2:-1]} == {(session.id, "c")}
+    assert [record["grant"] for record in found[7:9]] == [writing(outside)] * 2
+    assert (found[7]["decision"], found[7]["by"], found[8]["attempt"]) == ("approved", "user", 2)
+
+
+def test_refusals_and_programs_have_outcomes(own):
+    session = own.session(approval="untrusted")
+    session.send("process.start", argv=["true"], call_id="aborted")
+    session.client.request()
+    session.call("tool.cancel", call_id="aborted")
+    answer(session, "denied")
+    with pytest.raises(RpcError):
+        session.start("true", call_id="rejected")
+    answer(session, "approved")
+    with pytest.raises(RpcError):
+        session.start("no-such-program", call_id="failed")
+    session.start("printf", b"\xff", call_id="completed")
+    statuses = ["aborted", "rejected", "failed", "completed"]
+    assert [record["call_id"] for record in records(own, type="call")] == statuses
+    assert [record["status"] for record in records(own, type="outcome")] == statuses
+    decisions = [record["decision"] for record in records(own, type="approval")]
+    assert decisions == ["cancelled", "denied", "approved", "approved"]
+
+
+def test_no_variable_input_or_output_is_in_it(own, outside):
+    profile = {"env": {"pass": ["A_TOKEN"], "set": {"B": SECRET}}}
+    session = own.session(approval="on-failure", profile=profile, env=own.env | {"A_TOKEN": SECRET})
+    answer(session, "approved")
+    assert SECRET in session.output(f"printf $B; touch {outside}/new")
+    session.write(session.live("cat", stdin=True, **ESCALATED), SECRET)
+    session.start("true", env={"C": SECRET})
+    assert len(records(own, type="approval")) == 3
+    assert SECRET not in json.dumps(records(own))
+
+
+@pytest.mark.parametrize("profile", ["workspace", "danger-full-access"])
+def test_an_unsandboxed_command_finds_its_own_record(profile, own):
+    session = own.session(approval="on-request", profile=profile)
+    answer(session, "approved")
+    seen = session.output(f"cat {own.state}/audit.jsonl", **ESCALATED).splitlines()
+    *_, before, last = map(json.loads, seen)
+    assert (last["type"], last["sandboxed"]) == ("attempt", False)
+    assert before["type"] == ("approval" if profile == "workspace" else "call")
+
+
+def test_what_needs_a_record_does_not_run_without_one(own, outside):
+    session = own.session(approval="on-failure")
+    free = own.session(profile="danger-full-access")
+    answer(session, "approved_for_session")
+    log, touch = own.state / "audit.jsonl", f"touch {outside}/new"
+    records(own)
+    log.unlink()
+    log.mkdir()
+    results = [session.exec(touch, **more) for more in ({}, ESCALATED, adding(writing(outside)))]
+    for result in (*results, free.exec(touch)):
+        assert f"audit log {log} cannot be written" in result["output"]
+    with pytest.raises(RpcError, match="audit_failed"):
+        session.call("session.grant", grant=writing(outside))
+    session.output("true")
+    assert not (outside / "new").exists()
+    log.rmdir()
+    session.output("true")
+    assert records(own, type="lost")[0]["records"] > 0
+
+
+def test_it_is_private_and_survives_a_torn_line(start_daemon, root):
+    log = put(root / "home/.local/state/corral/audit.jsonl", '{"v": 1, "ty')
+    log.chmod(0o644)
+    session = start_daemon().session()
+    assert session.run(f"cat {log}")["exit_code"] == 1
+    assert stat.S_IMODE(log.stat().st_mode) == 0o600
+    assert json.loads(log.read_text().splitlines()[1])["type"] == "daemon"
+
+
+def test_it_is_rotated(own):
+    session, log = own.session(), own.state / "audit.jsonl"
+    for _ in range(limits.AUDIT_FILES + 1):
+        records(own)
+        os.truncate(log, limits.AUDIT_BYTES)
+        session.output("true")
+    assert [record["type"] for record in records(own)] == ["call", "attempt", "exit", "outcome"]
+    files = list(own.state.glob("audit.jsonl*"))
+    assert [stat.S_IMODE(f.stat().st_mode) for f in files] == [0o600] * (limits.AUDIT_FILES + 1)
+    log.rename(own.state / "taken-away")
+    session.output("true")
+    assert len(records(own)) == 4

@@ -54,11 +54,11 @@ class Question:
         }
         return {
             **all_visible(self.fields() | self.details),
-            "summary": self._summary(),
+            "summary": self.summary(),
             "decisions": [decision for decision, offered in decisions.items() if offered],
         }
 
-    def _summary(self) -> str:
+    def summary(self) -> str:
         """All of it, ready to print."""
         where = "in the sandbox" if self.sandboxed else "with no sandbox"
         lines = {

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import signal
+import sys
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -24,7 +25,16 @@ from corral_daemon.process.table import ProcessTable
 from corral_daemon.tools.arguments import parser
 from corral_daemon.tools.context import Context
 from corral_daemon.tools.invocation import Invocation
-from corral_daemon.tools.spec import HookSubject, HookView, Key, Outcome, Skipped, Status, Tool
+from corral_daemon.tools.spec import (
+    HookSubject,
+    HookView,
+    Key,
+    Outcome,
+    Skipped,
+    Source,
+    Status,
+    Tool,
+)
 
 # How long what a command leaves behind may delay its result: time for `tee` to finish.
 _STRAGGLER_SECONDS = 0.05
@@ -191,6 +201,9 @@ def _may_ask(context: Context) -> bool:
 
 
 def _budget(invocation: Invocation) -> int:
+    if invocation.source is Source.SCRIPT:  # The cap is for a model. A script filters for itself.
+        asked = invocation.input.get("max_output_tokens") is not None
+        return int(invocation.arguments.max_output_tokens) if asked else sys.maxsize
     return int(min(invocation.arguments.max_output_tokens, MAX_OUTPUT_TOKENS))
 
 

@@ -13,12 +13,14 @@ TOOLS = [{"name": "alone"}, {"name": "shared", "parallel": True}]
 class Scripts(Session):
     """A session in code mode."""
 
+    freeform = True
     _ids = itertools.count(1)
 
     def launch(self, source, call_id=None, pragma=None, **params):
         source = f"// @exec: {json.dumps(pragma)}\n{source}" if pragma else source
         call_id = call_id or f"script-{next(self._ids)}"
-        return self.send("tool.call", call_id=call_id, name="exec", input=source, **params)
+        params |= {"input": source} if self.freeform else {"arguments": {"input": source}}
+        return self.send("tool.call", call_id=call_id, name="exec", **params)
 
     def read(self, request):
         result = self.client.answer(request)

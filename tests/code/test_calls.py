@@ -25,6 +25,15 @@ def test_a_commands_result(scripts):
     assert scripts.texts(source) == ["in"]
 
 
+def test_a_script_gets_more_output_than_a_model(scripts):
+    whole = scripts.value(
+        "(await tools.exec_command({cmd: 'seq 50000'})).output.split('\\n').length"
+    )
+    assert whole == 50_001
+    cut = scripts.value("await tools.exec_command({cmd: 'seq 50000', max_output_tokens: 10})")
+    assert "tokens truncated" in cut["output"] and cut["original_token_count"] == 72_224
+
+
 def test_failures_throw_a_string(scripts):
     scripts.client.handlers["tool.invoke"] = lambda _: {"output": "it broke", "success": False}
     assert scripts.value("await tools.alone().catch(e => e)") == "it broke"
@@ -154,3 +163,29 @@ def test_an_mcp_tool_gives_its_raw_result(open_scripts, own_daemon, root):
         assert raw.items() <= got.items()
     assert "Promise<McpResult>" in str(scripts.value("ALL_TOOLS"))
     assert "refused" in scripts.error("await tools.mcp__m__echo({error: 'refused'})")
+
+
+def test_hooks_see_exec_itself(open_scripts, own_daemon):
+    hooks = [{"type": "command", "command": "grep -q SECRET || exit 0; echo no >&2; exit 2"}]
+    group = [{"matcher": "exec", "hooks": hooks}]
+    document = {"hooks": {"PreToolUse": group, "PostToolUse": group}}
+    (own_daemon.config / "hooks.json").write_text(json.dumps(document))
+    scripts = open_scripts(own_daemon)
+    assert scripts.script("SECRET").status == "Tool call blocked by PreToolUse hook: no. Tool: exec"
+    assert scripts.script("throw 'SEC' + 'RET'").result["output"] == "no"
+
+
+@pytest.mark.parametrize("freeform", [True, False])
+def test_apply_patch_takes_a_string(open_scripts, workspace, freeform):
+    def patch(name):
+        return f"*** Begin Patch\n*** Add File: {name}\n+made\n*** End Patch"
+
+    scripts = open_scripts(provider={"freeform": freeform})
+    scripts.freeform = freeform
+    assert scripts.value(f"await tools.apply_patch({json.dumps(patch('a'))})") == {}
+    command = json.dumps({"cmd": f"apply_patch <<'EOF'\n{patch('b')}\nEOF"})
+    ran = scripts.value(f"await tools.exec_command({command})")
+    assert ran["exit_code"] == 0 and ran["output"].endswith("files:\nA b\n")
+    assert (workspace / "a").read_text() == (workspace / "b").read_text() == "made\n"
+    assert "verification failed" in scripts.error("await tools.apply_patch('nonsense')")
+    assert "one string" in scripts.error("await tools.apply_patch({})")

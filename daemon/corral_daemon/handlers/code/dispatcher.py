@@ -1,7 +1,5 @@
 """Keeps `exec` and `wait` out of the session's gate."""
 
-import copy
-
 from corral_daemon.handlers.code.specs import EXEC, WAIT
 from corral_daemon.tools.dispatch import Dispatcher
 from corral_daemon.tools.gate import Gate
@@ -19,6 +17,7 @@ class CodeDispatcher(Dispatcher):
     async def _run_tool(self, invocation: Invocation, tool: Tool, order: Gate | None) -> Outcome:
         if tool.key not in (EXEC, WAIT) or tool.origin != "core":
             return await super()._run_tool(invocation, tool, order)
-        apart = copy.copy(self)
-        apart._gate = Gate()
-        return await Dispatcher._run_tool(apart, invocation, tool, order)
+        if order:
+            await invocation.enter_gate(order, exclusive=True)
+        invocation.hooks = self._hooks
+        return await self._hooks.around(invocation, tool)

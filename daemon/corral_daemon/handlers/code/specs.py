@@ -6,7 +6,8 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from corral_daemon.handlers.code.catalog import Catalog
-from corral_daemon.tools.spec import Key, object_schema, typed
+from corral_daemon.tools.arguments import parser
+from corral_daemon.tools.spec import Json, Key, object_schema, typed
 
 EXEC, WAIT = Key(None, "exec"), Key(None, "wait")
 MAX_TOKENS = 10_000
@@ -33,6 +34,18 @@ class WaitArguments(msgspec.Struct):
     terminate: bool = False
 
 
+class _AsFunction(msgspec.Struct):
+    input: str
+
+
+FUNCTION_SCHEMA = object_schema(["input"], input=typed("string", "The JavaScript source."))
+
+
+def parse_function(arguments: Json) -> Script:
+    """For a provider with no freeform tools."""
+    return parse_script(parser(_AsFunction)(arguments).input)
+
+
 def parse_script(source: str) -> Script:
     source = source.removeprefix("\ufeff")
     if not source.strip():
@@ -49,9 +62,9 @@ def parse_script(source: str) -> Script:
 
 
 _EXEC = """\
-Runs JavaScript that calls tools and picks what you see of their results. Send the source itself, \
-with no JSON or Markdown around it. It runs as a module with top-level await and fresh globals. It \
-has no imports, console, files or network of its own, and its last value is ignored.
+Runs JavaScript that calls tools and picks what you see of their results. The input is plain \
+source, with no Markdown fence around it. It runs as a module with top-level await and fresh \
+globals. It has no imports, console, files or network of its own, and its last value is ignored.
 
 - `await tools.NAME(args)` calls a tool. A failure throws a string. Use Promise.all to run calls \
 together. Calls and timers that are left when the script ends are cancelled.

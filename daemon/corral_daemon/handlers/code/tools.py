@@ -53,12 +53,13 @@ class CodeTools:
         self._catalogs[registry] = catalog = Catalog(
             tool for tool in registry if tool.surfaces.script and tool.key not in (EXEC, WAIT)
         )
+        freeform = context.settings.provider.freeform
         yield Tool(
             key=EXEC,
-            kind=Kind.FREEFORM,
+            kind=Kind.FREEFORM if freeform else Kind.FUNCTION,
             description=specs.exec_description(catalog),
-            parameters={"type": "text"},
-            parse=specs.parse_script,
+            parameters={"type": "text"} if freeform else specs.FUNCTION_SCHEMA,
+            parse=specs.parse_script if freeform else specs.parse_function,
             run=self._exec,
             exposure=Exposure.DIRECT_MODEL_ONLY,
         )

@@ -8,6 +8,8 @@ from measure import Bench, Figure, exec_true, unsandboxed_true
 
 BASELINE = "subprocess.run, no sandbox"
 CORRAL = "Corral exec_command"
+_EVERY = {"bubblewrap": 5, "sandlock": 5, "codex sandbox": 50, "sandbox-runtime": 100}
+COMPARED = (BASELINE, CORRAL, *_EVERY)
 
 
 def measure(bench: Bench) -> Iterator[Figure]:
@@ -18,8 +20,7 @@ def measure(bench: Bench) -> Iterator[Figure]:
             CORRAL: partial(exec_true, session),
             **others,
         }
-        slow = {"bubblewrap": 5, "sandlock": 5, "codex sandbox": 50, "sandbox-runtime": 100}
-        timings = bench.interleave(actions, 2000, slow)
+        timings = bench.interleave(actions, 2000, _EVERY)
     ours, baseline = timings[CORRAL], timings[BASELINE]
     yield Figure("exec_command p50, to no sandbox", ours.p50 / baseline.p50, at_most=1.10)
     yield Figure("exec_command p99, to no sandbox", ours.p99 / baseline.p99, at_most=1.5)

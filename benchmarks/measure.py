@@ -18,6 +18,9 @@ import corral
 
 MIB = 1 << 20
 GIB = 1 << 30
+# What one action leaves to finish after its answer must not be billed to the next.
+_SETTLE_SECONDS = 0.0005
+_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 @dataclass
@@ -70,7 +73,10 @@ class Bench:
         rounds: int,
         every: Mapping[str, int] | None = None,
     ) -> dict[str, Timing]:
-        """Time each action once a round, in shuffled order. Slow ones run `every` nth round."""
+        """Time each action once a round, in shuffled order. Slow ones run `every` nth round.
+
+        An action that returns a float has timed itself, to leave out its preparation.
+        """
         timings = {name: Timing() for name in actions}
         order, shuffler = list(actions), random.Random(0)
         for action in actions.values():
@@ -79,9 +85,11 @@ class Bench:
             shuffler.shuffle(order)
             for name in order:
                 if turn % (every or {}).get(name, 1) == 0:
+                    time.sleep(_SETTLE_SECONDS)
                     began = time.perf_counter()
-                    actions[name]()
-                    timings[name].samples.append(time.perf_counter() - began)
+                    own = actions[name]()
+                    seconds = time.perf_counter() - began
+                    timings[name].samples.append(own if isinstance(own, float) else seconds)
         self.timings |= timings
         return timings
 
@@ -141,7 +149,7 @@ def prepared(scale: float) -> Iterator[Bench]:
             (home / name).mkdir(parents=True)
         bench.workspace.mkdir()
         # The system's folders come first, so that the baseline does not pay for a long search.
-        path = f"/usr/bin:/bin:{os.environ['PATH']}"
+        path = f"{_SYSTEM_PATH}:{os.environ['PATH']}"
         os.environ.clear()
         os.environ.update(PATH=path, HOME=str(home), LANG="C.UTF-8", SHELL="/bin/bash")
         os.chdir(bench.workspace)

@@ -1,4 +1,4 @@
-"""Runs the benchmarks, prints their tables and writes them as JSON."""
+"""Runs the benchmarks, prints their tables and writes them as JSON beside a chart."""
 
 import argparse
 import json
@@ -11,16 +11,34 @@ from rich.console import Console
 from rich.table import Table
 
 import authority
+import brokered
+import cancelling
+import chart
 import code_mode
 import latency
+import load
 import output
 import patch
+import startup
+import streaming
 import tools
 from measure import Figure, Timing, prepared
 
 SUITES = {
     module.__name__: module.measure
-    for module in (latency, output, tools, code_mode, patch, authority)
+    for module in (
+        latency,
+        startup,
+        load,
+        output,
+        streaming,
+        cancelling,
+        brokered,
+        tools,
+        authority,
+        code_mode,
+        patch,
+    )
 }
 
 
@@ -60,6 +78,9 @@ def main() -> None:
     results = {"machine": machine, "timings": timings, "figures": list(map(asdict, figures))}
     report.parent.mkdir(parents=True, exist_ok=True)
     report.write_text(json.dumps(results, indent=2) + "\n")
+    if latency.CORRAL in timings:
+        drawn = {name: bench.timings[name].p50 for name in latency.COMPARED if name in timings}
+        report.with_suffix(".svg").write_text(chart.draw(drawn, latency.BASELINE, latency.CORRAL))
 
 
 if __name__ == "__main__":

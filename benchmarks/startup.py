@@ -1,0 +1,43 @@
+"""What a new session costs, and a new `corral run`."""
+
+import compileall
+import os
+import sys
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import corral
+import peers
+from measure import Bench, Daemon, Figure, exec_true, run
+
+
+def _first_command(daemon: Daemon) -> float:
+    began = time.perf_counter()
+    with daemon.session() as session:
+        exec_true(session)
+        return time.perf_counter() - began
+
+
+def measure(bench: Bench) -> Iterator[Figure]:
+    compileall.compile_dir(corral.__path__[0], quiet=1)  # As an installation does.
+    with bench.daemon() as daemon:
+        if bubblewrap := peers.bubblewrap(bench):
+            actions = {
+                "one bubblewrap run": bubblewrap,
+                "a new session and its first command": partial(_first_command, daemon),
+            }
+            peer, ours = bench.interleave(actions, 200).values()
+            yield Figure("a new session p50, to bubblewrap", ours.p50 / peer.p50, at_most=2)
+
+        command = str(Path(sys.executable).with_name("corral"))
+        env = os.environ | {"CORRAL_SOCKET": str(daemon.socket)}
+        python, ours = bench.interleave(
+            {
+                "python -c pass": partial(run, sys.executable, "-c", "pass", env=env),
+                "corral run -- true": partial(run, command, "run", "--", "true", env=env),
+            },
+            100,
+        ).values()
+        yield Figure("corral run p50, to python -c pass", ours.p50 / python.p50, at_most=3)

@@ -24,7 +24,7 @@ def draw(seconds: Mapping[str, float], baseline: str, ours: str) -> str:
     size = f'width="{_LABELS + _BARS + 140}" height="{_TOP + len(ratios) * _ROW + 6}"'
     return "\n".join(
         [
-            f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">',
+            f'<svg xmlns="http://www.w3.org/2000/svg" {size} style="font: 13px sans-serif">',
             '<rect width="100%" height="100%" fill="white"/>',
             '<text x="12" y="24" font-weight="bold">Median time of bash -c true (log scale)</text>',
             *rows,

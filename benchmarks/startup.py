@@ -4,7 +4,7 @@ import compileall
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -24,7 +24,7 @@ def measure(bench: Bench) -> Iterator[Figure]:
     compileall.compile_dir(corral.__path__[0], quiet=1)  # As an installation does.
     with bench.daemon() as daemon:
         if bubblewrap := peers.bubblewrap(bench):
-            actions = {
+            actions: dict[str, Callable[[], object]] = {
                 "one bubblewrap run": bubblewrap,
                 "a new session and its first command": partial(_first_command, daemon),
             }

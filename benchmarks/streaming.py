@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import corral
 from measure import GIB, Bench, Daemon, Figure, exec_true, run
@@ -41,7 +42,7 @@ def measure(bench: Bench) -> Iterator[Figure]:
     with bench.daemon() as daemon:
         _check_exact(daemon)
         corral_run = [str(Path(sys.executable).with_name("corral")), "run", "--"]
-        options = {
+        options: dict[str, Any] = {
             "env": os.environ | {"CORRAL_SOCKET": str(daemon.socket)},
             "stdin": subprocess.DEVNULL,
             "stdout": subprocess.DEVNULL,
@@ -60,7 +61,7 @@ def measure(bench: Bench) -> Iterator[Figure]:
         with daemon.session() as session:
             action = partial(exec_true, session)
             [idle] = bench.interleave({"exec_command, with no flood": action}, 500).values()
-            flood = subprocess.Popen([*corral_run, "timeout", "60", "yes"], **options)  # type: ignore[call-overload]
+            flood = subprocess.Popen([*corral_run, "timeout", "60", "yes"], **options)
             try:
                 [beside] = bench.interleave({"exec_command, beside a flood": action}, 1000).values()
             finally:

@@ -60,6 +60,7 @@ class ApprovalRequest(_Record):
     denials: list[Denial] | None
     input: str | None
     paths: list[str] | None
+    patch: list[str] | None  # Its lines.
     cancelled: threading.Event | None  # None in `Resumed.approvals`.
 
     _converters: ClassVar = {"denials": _each(Denial.from_wire)}

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from authority.tools import adding, answer, writing
-from harness import PYTHON, UNPRIVILEGED
+from harness import NO_USER_NAMESPACES, PYTHON, UNPRIVILEGED
 from sandbox.tools import SECRET, put
 
 CRATE = '[package]\nname = "c"\nversion = "0.1.0"\nedition = "2021"\n'
@@ -59,9 +59,16 @@ READS = [
 ]
 
 
+# A broker's evidence is exact, and its grants must be the same.
+on_both_hosts = pytest.mark.parametrize(
+    "daemon", [(), NO_USER_NAMESPACES], ids=["namespaces", "brokered"], indirect=True
+)
+
+
 @pytest.fixture
-def daemon(shared_daemons):
-    daemon = shared_daemons(RUSTUP_HOME=os.getenv("RUSTUP_HOME", os.path.expanduser("~/.rustup")))
+def daemon(request, shared_daemons):
+    rustup = os.getenv("RUSTUP_HOME", os.path.expanduser("~/.rustup"))
+    daemon = shared_daemons(getattr(request, "param", ()), RUSTUP_HOME=rustup)
     put(daemon.home / ".netrc")
     return daemon
 
@@ -76,6 +83,7 @@ def require(cmd):
         pytest.skip(f"{program} is not installed")
 
 
+@on_both_hosts
 @pytest.mark.parametrize("cmd", WRITES)
 def test_a_denied_write_names_a_grant_that_suffices(cmd, session, workspace, outside):
     require(cmd)
@@ -94,6 +102,7 @@ def test_a_denied_write_names_a_grant_that_suffices(cmd, session, workspace, out
     assert ran["sandbox"]["profile"] == "workspace"
 
 
+@on_both_hosts
 @pytest.mark.parametrize("cmd", READS)
 def test_a_denied_read_asks_for_no_more_than_reading(cmd, session, daemon):
     require(cmd)

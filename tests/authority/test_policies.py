@@ -18,6 +18,7 @@ prefix_rule(pattern=["make", "check"])
 prefix_rule(pattern=["cp"])
 unsandboxed_rule(pattern=["ln"])
 """
+PATCH = "*** Begin Patch\n*** Add File: new\n+\n*** End Patch\n"
 POLICIES = [
     *("never", "on-request", "on-failure", "untrusted"),
     {"granular": {}},
@@ -26,6 +27,7 @@ POLICIES = [
 ]
 TABLE = {
     "command": "run run run ask run run run",
+    "patch": "run run run ask run run run",
     "dangerous": "refuse ask ask ask ask ask ask",
     "rule": "refuse ask ask ask refuse ask refuse",
     "escalation": "refuse ask ask ask refuse refuse ask",
@@ -56,6 +58,7 @@ def test_the_table(kind, approval, action, open_session, workspace, outside):
     copy = f"cp {outside}/old {outside}/new"
     result = {
         "command": lambda: session.exec("touch new"),
+        "patch": lambda: session.call("tool.call", call_id="p", name="apply_patch", input=PATCH),
         "dangerous": lambda: session.exec("rm -f old; touch new"),
         "rule": lambda: session.exec("mkdir new"),
         "escalation": lambda: session.exec(copy, **ESCALATED),

@@ -102,7 +102,10 @@ def test_a_device_is_there_only_if_named(start_daemon):
     daemon.session(profile={"files": {"devices": ["/dev/gpu0", "/dev/absent"]}}).output(use)
 
 
-def test_only_a_named_socket_of_the_hosts_is_reached(open_session, client, outside):
+@pytest.mark.parametrize("abi", ["2", "99"])
+def test_only_a_named_socket_of_the_hosts_is_reached(abi, shared_daemons, outside):
+    open_session = shared_daemons(UNPRIVILEGED, CORRAL_LANDLOCK_MAX_ABI=abi).session
+
     def connect(name):
         return python(f"import socket as s; s.socket(s.AF_UNIX).connect('{outside}/{name}')")
 
@@ -112,10 +115,9 @@ def test_only_a_named_socket_of_the_hosts_is_reached(open_session, client, outsi
             server.listen()
         open_session(profile="danger-full-access").output(connect("other"))
         assert fails(open_session(), connect("named"))
-        if client.call("daemon.status")["host"]["landlock_abi"] >= 9:
-            session = open_session(profile={"network": {"unix_sockets": [f"{outside}/named"]}})
-            session.output(connect("named"))
-            assert fails(session, connect("other"))
+        session = open_session(profile={"network": {"unix_sockets": [f"{outside}/named"]}})
+        session.output(connect("named"))
+        assert fails(session, connect("other"))
 
 
 def test_variables_are_passed_dropped_and_set(open_session, daemon):

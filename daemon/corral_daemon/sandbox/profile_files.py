@@ -51,7 +51,7 @@ def _named_folder() -> str:
 
 def _locate(name: str, origin: str) -> str:
     if not name or "\0" in name:
-        raise invalid(f"{origin}: a profile's name is empty, or holds a NUL")
+        raise invalid(f"{origin}: a profile's name is empty, or holds a NUL (see `extends`)")
     if "/" not in name and not name.endswith(".toml"):
         return os.path.join(_named_folder(), f"{name}.toml")
     # Never from the workspace, where a command could have written it.

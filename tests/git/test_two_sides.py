@@ -103,3 +103,34 @@ def test_a_repository_that_the_host_replaces(session, host):
     host("rm -rf .git; git init -q")
     clean(session, commit("b"))
     assert host("git log --format=%s") == "b"
+
+
+def test_carrying_while_both_sides_are_busy(session, host):
+    loop = (
+        "echo $i >f; git add f; git commit -qm $i; git branch b$i; ((i % 7)) || git pack-refs --all"
+    )
+    # The daemon takes git's locks too, so allow git to wait for them.
+    host("git config core.filesRefLockTimeout 30000; git config core.packedRefsTimeout 30000")
+    id = session.start("bash", "-ec", f"for i in $(seq 30); do {loop}; done")
+    tags = 0
+    while (code := session.call("process.wait", process_id=id, timeout=0)["exit_code"]) is None:
+        tags += 1
+        session.run("true")
+        host(f"git tag t{tags}; (({tags} % 3)) || git pack-refs --all")
+    assert code == 0
+    counts = "git rev-list --count main; git branch | wc -l; git reflog | wc -l; git tag | wc -l"
+    assert host(f"{counts}; git status -s; git for-each-ref refs/corral").split() == [
+        "31",
+        "31",
+        "31",
+        str(tags),
+    ]
+    assert clean(session, STATE) == host(STATE)
+    host("git fsck")
+
+
+def test_refs_that_are_half_way_through_being_packed(session, host):
+    clean(session, "git branch kept; git branch dropped; git pack-refs --all --no-prune")
+    clean(session, "rm .git/refs/heads/*")
+    host("git branch -qD dropped")
+    assert clean(session, "git branch") == host("git branch") == "kept\n* main"

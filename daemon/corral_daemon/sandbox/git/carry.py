@@ -28,43 +28,49 @@ Tell = Callable[[str, str], None]
 
 
 class Carry:
-    """One pass. The copy has been looked at, and the objects that it needs are on the host."""
+    """One pass. It reads when it is made, and `send` writes once the objects are on the host."""
 
     def __init__(self, pair: Pair, tell: Tell) -> None:
         self._pair = pair
         self._tell_path = tell
         self._host = pair.host
+        self._deadline = 0.0
+        self._changes: dict[str, bytes | None] = {}
+        pair.look_at_copy()
+        self._touched = pair.touched()
+        self._intact = pair.is_intact()
+        if self._intact:
+            self._read([name for name in self._touched if names.kind_of(name) in names.CARRIED])
+
+    def send(self) -> None:
+        pair = self._pair
         # A lock that was left behind must not delay every command.
         self._deadline = 0 if pair.was_locked else time.monotonic() + limits.GIT_LOCK_SECONDS
-        self._changes: dict[str, bytes | None] = {}
-
-    def run(self) -> None:
-        pair = self._pair
         pair.was_locked = False
-        if not (touched := pair.touched()):
+        if not self._intact:
+            self._start_afresh(self._touched)
             return
-        if not pair.is_intact():
-            self._start_afresh(touched)
-            return
-        self._read([name for name in touched if names.kind_of(name) in names.CARRIED])
         self._send_refs()
         # Removals first: the log of `a` may be making way for that of `a/b`.
         for name, data in sorted(self._changes.items(), key=lambda item: item[1] is not None):
             if names.kind_of(name) is not Kind.REF:
                 self._send_file(name, data)
-        self._keep([name for name in touched if names.kind_of(name) not in names.CARRIED])
+        self._keep([name for name in self._touched if names.kind_of(name) not in names.CARRIED])
 
     def _tell(self, name: str, why: str) -> None:
         self._tell_path(os.path.join(self._pair.path, name).rstrip("/"), why)
 
     def _read(self, touched: list[str]) -> None:
         pair, unfit = self._pair, {}
+        if any(name.startswith("refs/") for name in touched):
+            # Last, as git does: a ref that is being packed is then seen in one place at least.
+            touched = [*(name for name in touched if name != refs.PACKED), refs.PACKED]
         for name in touched:
             stamp, record = pair.in_copy.get(name), pair.records.get(name)
             if record and isinstance(record.agreed, str) and record.copy == stamp:
                 continue  # The host's own link.
             try:
-                data = pair.copy.read(name, stamp) if stamp else None
+                data = pair.read_copy(name) if stamp or name == refs.PACKED else None
                 if summary(name, data) == pair.agreed(name):
                     pair.keep_private(name)
                     continue
@@ -83,7 +89,7 @@ class Carry:
 
     def _start_afresh(self, touched: list[str]) -> None:
         pair = self._pair
-        if pair.records:
+        if pair.records and touched:
             self._tell("", _REMOVED)
         for name in touched:
             if names.kind_of(name) is Kind.REF and name in pair.in_copy:

@@ -80,15 +80,14 @@ class Copy:
     def _sync(self) -> None:
         self._find_pairs()
         pairs = self._pairs.values()
-        # Objects are listed after refs and written before them, so that no ref lacks any.
-        for pair in pairs:
-            pair.look_at_copy()
+        # Objects are read after refs and written before them, so that no ref lacks any.
+        carries = [Carry(pair, self._tell) for pair in pairs]
         for pair in pairs:
             if pair.common is pair:
                 for name, why in objects.send(pair.copy, pair.host):
                     self._tell(f"{pair.path}/{name}", why)
-        for pair in pairs:
-            Carry(pair, self._tell).run()
+        for carry in carries:
+            carry.send()
         for pair in pairs:
             pair.fetch()
 

@@ -10,7 +10,16 @@ from typing import NamedTuple
 
 from corral_daemon.sandbox.git import names, objects, refs
 from corral_daemon.sandbox.git.mounts import HOST_MOUNT
-from corral_daemon.sandbox.git.tree import FOLDER, Changed, Content, Locked, Stamp, Tree, Unfit
+from corral_daemon.sandbox.git.tree import (
+    ABSENT,
+    FOLDER,
+    Changed,
+    Content,
+    Locked,
+    Stamp,
+    Tree,
+    Unfit,
+)
 
 _WALKED = ("refs", "logs", "hooks", "info", *names.OPERATIONS)
 _APART = ("objects", "rr-cache", HOST_MOUNT, *names.NESTS)
@@ -74,6 +83,15 @@ class Pair:
         self._began = time.time_ns()
         self.in_copy = _scan(self.copy)
 
+    def read_copy(self, name: str) -> bytes | None:
+        """As it is now, which may be later than the look."""
+        data, stamp = self.copy.snapshot(name)
+        if stamp:
+            self.in_copy[name] = stamp
+        else:
+            self.in_copy.pop(name, None)
+        return data
+
     def is_intact(self) -> bool:
         """If not, a command removed the folder, and what stands there now is another history."""
         if self.common is not self:
@@ -115,14 +133,28 @@ class Pair:
             self._lay_out()
         self.in_host = _scan(self.host)
         stale = self._differing(self.in_host, {n: r.host for n, r in self.records.items()})
-        # A ref must be in the pack before its file goes, and `a` must go before `a/b` comes.
-        stale.sort(key=lambda name: (name != refs.PACKED, name in self.in_host))
-        packed = True
-        for name in stale:
-            if packed or name in self.in_host or not name.startswith("refs/"):
-                done = self._fetch(name)
-                packed &= done or name != refs.PACKED
+        # At each step a running git must find every ref's value: files, the pack, then removals.
+        written = [name for name in stale if name in self.in_host and name != refs.PACKED]
+        left = [name for name in written if not self._fetch(name)]
+        ready = not any(name.startswith("refs/") and not self._is_blocked(name) for name in left)
+        removed = set(stale).difference(written, [refs.PACKED])
+        if ready and (refs.PACKED in stale or any(name.startswith("refs/") for name in removed)):
+            ready = self._fetch(refs.PACKED)
+        for name in removed:
+            if ready or not name.startswith("refs/"):
+                self._fetch(name)
+        for name in left:
+            self._fetch(name)
         self._settled = self._began - _TICK_NS
+
+    def _is_blocked(self, name: str) -> bool:
+        """Whether `a` must go before `a/b` can come, or the other way round."""
+        above = (name[: slash.start()] for slash in re.finditer("/", name))
+        return self.copy.stamp(name) is FOLDER or any(path in self.in_copy for path in above)
+
+    def _is_untouched(self, name: str) -> bool:
+        stamp, record = self.copy.stamp(name), self.records.get(name, Record())
+        return _file(stamp) == _file(record.copy)
 
     def _lay_out(self) -> None:
         self.copy.force_folder("refs")
@@ -138,14 +170,17 @@ class Pair:
     def _fetch(self, name: str) -> bool:
         record, stamp = self.records.setdefault(name, Record()), self.in_host.get(name)
         try:
-            content = self._read_host(name, stamp)
+            content, stamp = self._read_host(name, stamp)
+            if name == refs.PACKED and not isinstance(content, str):
+                content = refs.repack(content, record.agreed, self.in_host)
             if (agreed := summary(name, content)) != record.agreed:
                 with self.copy.lock(name):
-                    if _file(self.copy.stamp(name)) != _file(record.copy):
+                    rivals = (name, refs.PACKED) if name.startswith("refs/") else (name,)
+                    if not all(map(self._is_untouched, rivals)):
                         return False
                     self.copy.write(name, content, stamp)
                     record.copy, record.agreed = self.copy.stamp(name), agreed
-        except (Changed, Locked, NotADirectoryError, IsADirectoryError):
+        except (Changed, Locked, IsADirectoryError, *ABSENT):
             return False  # Some git is at work. The next look finds the file again.
         record.host = stamp
         if stamp is None:
@@ -154,17 +189,19 @@ class Pair:
                 del self.records[name]
         return True
 
-    def _read_host(self, name: str, stamp: Stamp | None) -> Content:
+    def _read_host(self, name: str, stamp: Stamp | None) -> tuple[Content, Stamp | None]:
         if stamp is None:
-            return None
+            return None, None
         if stat.S_ISLNK(stamp.mode):
-            return self.host.read_link(name)
+            return self.host.read_link(name), stamp
         try:
-            data = self.host.read(name, stamp) or b""
+            data, now = self.host.snapshot(name)
         except (Unfit, PermissionError):
             # Such as another tool's folder: it is shown as it is, read-only.
-            return os.path.join(self._borrowed, name)
-        return data + _OVERRIDES if name in ("config", "config.worktree") else data
+            return os.path.join(self._borrowed, name), stamp
+        if data is None:
+            raise Changed
+        return data + _OVERRIDES if name in ("config", "config.worktree") else data, now
 
 
 def _file(stamp: Stamp | None) -> Stamp | None:

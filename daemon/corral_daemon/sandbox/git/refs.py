@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -58,6 +58,21 @@ def check(name: str, data: bytes | None) -> None:
 def unpack(data: object) -> dict[str, bytes]:
     lines = _PACKED_LINE.findall(data) if isinstance(data, bytes) else ()
     return {os.fsdecode(name): value for value, name in lines}
+
+
+def repack(host: bytes | None, copy: object, loose: Container[str]) -> bytes | None:
+    """The host's packed refs, with the copy's own line for each that is `loose` on the host.
+
+    A git that has just packed those in the copy is about to remove their files.
+    """
+    if not isinstance(copy, bytes):
+        return host
+    kept = {m[2]: m[0] for m in _PACKED_LINE.finditer(copy) if os.fsdecode(m[2]) in loose}
+    if not kept:
+        return host
+    lines = {m[2]: m[0] for m in _PACKED_LINE.finditer(host or b"")} | kept
+    header = re.match(rb"#.*\n", host or copy)
+    return (header[0] if header else b"") + b"".join(lines[name] for name in sorted(lines))
 
 
 def move(host: Tree, moves: Mapping[str, Move], like: Stamp, deadline: float) -> dict[str, Failure]:

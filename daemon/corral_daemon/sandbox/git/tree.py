@@ -140,19 +140,15 @@ class Tree:
                 os.lseek(fd, 0, os.SEEK_SET)
             yield file, stamp
 
-    def read(self, path: str, expected: Stamp | None = None) -> bytes | None:
-        try:
-            with self.open(path) as (file, stamp):
-                if stamp.size > limits.GIT_FILE_BYTES:
-                    raise Unfit(f"it is larger than {limits.GIT_FILE_BYTES >> 20} MiB")
-                data = file.read(stamp.size)
-                if expected not in (None, Stamp.of(os.fstat(file.fileno()))):
-                    raise Changed
-                return data
-        except ABSENT:
-            if expected:
-                raise Changed from None
-            return None
+    def snapshot(self, path: str) -> tuple[bytes, Stamp] | tuple[None, None]:
+        with contextlib.suppress(*ABSENT), self.open(path) as (file, stamp):
+            if stamp.size > limits.GIT_FILE_BYTES:
+                raise Unfit(f"it is larger than {limits.GIT_FILE_BYTES >> 20} MiB")
+            return file.read(stamp.size), stamp
+        return None, None
+
+    def read(self, path: str) -> bytes | None:
+        return self.snapshot(path)[0]
 
     def touch(self, path: str) -> bool:
         """Whether it exists."""

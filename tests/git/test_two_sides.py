@@ -77,11 +77,9 @@ def test_a_cancelled_command(trap, session, host, repository):
 
 
 def test_closing_the_session_carries_and_removes_the_copy(session, host, root):
-    copy = clean(
-        session, f"grep ' {root}/ws/.git ' /proc/self/mountinfo | grep -e -output- | cut -d' ' -f4"
-    )
-    find = f"ls -d /tmp/corral-*-output-*/{'/'.join(copy.split('/')[-2:])}"
-    held(session, f"{commit('a')}; mkdir -p .git/junk/a/b; chmod 0 .git/junk/a")
+    output = clean(session, "ls -d /tmp/corral-*/")  # The daemon's folder, with the saved output.
+    find = f"ls -d {output}*/*/{root.name}"
+    held(session, f"{commit('a')}; cd .git; mkdir -p {root.name}/a/b; chmod 0 {root.name}/a")
     assert host(find)
     session.call("session.close")
     assert host("git log -1 --format=%s") == "a"

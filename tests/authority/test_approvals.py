@@ -259,3 +259,4 @@ def test_hooks_may_answer(commands, runs, asks, own, root):
     assert ("no way" in result["output"]) == ("no way" in commands[-1])
     seen = json.loads((root / "seen").read_text())
     assert seen["tool_input"] == {"command": "touch f", "description": "I must"}
+    assert (seen["approval"]["kind"], seen["approval"]["sandboxed"]) == ("escalation", False)

@@ -260,3 +260,13 @@ def test_a_step_keeps_its_server_across_a_new_config(connect, configure, mock, d
     session.call("step.close", step=step)
     until(lambda: menu(session) and not daemon.descendants(*old.argv))
     assert len(same.heard("started")) == 1
+
+
+def test_requirements_cap_a_server(start_daemon, configure, mock, root):
+    (root / "requirements.toml").write_text(f'deny = ["{root}/secret"]')
+    daemon, server = start_daemon(CORRAL_REQUIREMENTS=str(root / "requirements.toml")), mock()
+    profile = {"files": {"write": [str(server.folder)]}}
+    configure({"free": server.table(), "m": server.table(profile=profile)}, daemon)
+    session = daemon.session()
+    assert "administrator" in call(session, "echo", {}, server="free")["output"]
+    assert call(session, "echo", {})["status"] == "completed"

@@ -1,7 +1,6 @@
 """Asks the hooks, then the user, and remembers what they said."""
 
 import contextlib
-import json
 import logging
 from collections.abc import Hashable
 from typing import Any
@@ -73,8 +72,7 @@ class Approvals:
 
     async def _ask(self, caller: Caller, question: Question) -> tuple[str, str, str]:
         """The decision, who made it, and what to tell the model if it is no."""
-        granting = f" {json.dumps(question.grant)}" if question.grant else ""
-        if hook := await caller.consult_hooks(question.justification or question.reason + granting):
+        if hook := await caller.consult_hooks(question.fields()):
             decision = "approved" if hook.allow else "denied"
             return decision, "hook", f"rejected by PermissionRequest hook: {hook.reason}"
         params = question.request()

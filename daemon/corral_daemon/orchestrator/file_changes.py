@@ -19,7 +19,7 @@ from corral_daemon.orchestrator.orchestrator import Orchestrator
 from corral_daemon.orchestrator.policy import Action, Situation
 from corral_daemon.orchestrator.terms import Caller
 from corral_daemon.process.environment import Environment
-from corral_daemon.sandbox.profile import merge_grants
+from corral_daemon.sandbox.profile import Profile, merge_grants
 from corral_daemon.sandbox.survey import Survey
 from corral_daemon.sandbox.verdict import Denial, judge, smallest_grant
 
@@ -40,6 +40,9 @@ class Ruling:
     grant: Grant | None = None
     hopeless: bool = False  # No answer could allow it.
     readable: bool = True  # Whether the patch can be checked before it is asked about.
+
+    def keys(self) -> list[tuple[Profile, str]]:
+        return [(self.environment.profile, path) for path in self.paths]
 
 
 class _PatchQuestion(Question):
@@ -69,7 +72,7 @@ def denial_of(found: Survey, write: Write) -> Denial | None:
 class FileChanges:
     def __init__(self, orchestrator: Orchestrator) -> None:
         self._orchestrator = orchestrator
-        self._approved: dict[str, None] = {}  # Paths, for the rest of the session.
+        self._approved: dict[tuple[Profile, str], None] = {}  # Paths, while the profile stays.
 
     def judge(
         self, caller: Caller, environment: Environment, found: Survey | None, writes: list[Write]
@@ -85,7 +88,7 @@ class FileChanges:
             for denial in ruling.denials[: 8 * MAX_DENIALS]:
                 fields = {"operation": "write", "target": denial.target, "grant": denial.grant}
                 self._orchestrator.audit.add("denial", caller.call_id, fields)
-        if actions[Situation.PATCH] is not Action.RUN and ruling.paths - self._approved.keys():
+        if actions[Situation.PATCH] is not Action.RUN and ruling.keys() - self._approved.keys():
             ruling.situations.append(Situation.PATCH)
         return ruling
 
@@ -97,7 +100,7 @@ class FileChanges:
         if ruling.grant:
             reason = "The patch would change these files, in the sandbox, with this grant added."
         question = _PatchQuestion(ruling.situations, reason, ruling.environment, cwd)
-        question.grant, question.key = ruling.grant, ("patch", hash(tuple(ruling.paths)))
+        question.grant, question.key = ruling.grant, ("patch", hash(tuple(ruling.keys())))
         lines = [line.removesuffix("\r") for line in patch.strip().split("\n")]
         question.details = {"paths": ruling.paths, "patch": lines}
         approvals = self._orchestrator.approvals
@@ -110,7 +113,7 @@ class FileChanges:
             why = "is blocked by read-only sandbox" if inside else "outside of the project"
             raise rejected(f"rejected: writing {why}; rejected by user approval settings") from None
         if approvals.is_remembered(question.key):
-            self._approved |= dict.fromkeys(ruling.paths)
+            self._approved |= dict.fromkeys(ruling.keys())
             while len(self._approved) > limits.REMEMBERED_APPROVALS:
                 del self._approved[next(iter(self._approved))]
 

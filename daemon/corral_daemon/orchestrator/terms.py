@@ -1,7 +1,7 @@
 """The authority that a step gives its calls."""
 
 from contextlib import AbstractAsyncContextManager
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from corral_daemon.base.settings import Settings
 from corral_daemon.orchestrator import policy, rules
@@ -38,4 +38,4 @@ class Caller(Protocol):
     def standing_aside(self) -> AbstractAsyncContextManager[None]:
         """Lets other calls run while this one waits for a person."""
 
-    async def consult_hooks(self, description: str) -> HookDecision | None: ...
+    async def consult_hooks(self, question: dict[str, Any]) -> HookDecision | None: ...

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from typing import Any
 
 import trio
 
@@ -24,7 +25,7 @@ class ProgramCall:
     def standing_aside(self) -> AbstractAsyncContextManager[None]:
         return nullcontext()
 
-    async def consult_hooks(self, description: str) -> None:
+    async def consult_hooks(self, question: dict[str, Any]) -> None:
         return None
 
 

@@ -47,8 +47,8 @@ class Invocation:
     def terms(self) -> Terms:
         return self.step.context.terms
 
-    async def consult_hooks(self, description: str) -> HookDecision | None:
-        return await self.hooks.permission(self, description) if self.hooks else None
+    async def consult_hooks(self, question: dict[str, Any]) -> HookDecision | None:
+        return await self.hooks.permission(self, question) if self.hooks else None
 
     async def enter_gate(self, gate: Gate, *, exclusive: bool) -> None:
         await gate.enter(exclusive)

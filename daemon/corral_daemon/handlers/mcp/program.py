@@ -10,6 +10,7 @@ import trio
 
 from corral_daemon.base import limits
 from corral_daemon.handlers.mcp.endpoint import Program
+from corral_daemon.orchestrator.requirements import Requirements
 from corral_daemon.process.command import Command
 from corral_daemon.process.environment import Environment, open_environment, pack_variables
 from corral_daemon.process.launch import launch
@@ -67,7 +68,8 @@ class Launcher:
             self._environment = await open_environment(
                 "mcp", place.workspace, wanted, place.variables, program.umask, place.own
             )
-        profile = self._environment.profile
+        # The model drives a server as it does a shell, so the same ceilings hold.
+        profile = Requirements.load().cap_profile(self._environment.profile, place)
         bare = replace(self._environment, place=replace(place, variables=program.inherited))
         variables = pack_variables(bare.variables(profile, plain=False) | program.given)
         command = Command("", list(program.argv), program.cwd, profile, variables, program.umask)

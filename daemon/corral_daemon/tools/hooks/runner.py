@@ -119,12 +119,13 @@ class Hooks:
         note = "Its output is withheld: no PostToolUse hook has seen it"
         return replace(outcome, output=f"{header}\n{note}")
 
-    async def permission(self, invocation: Invocation, description: str) -> HookDecision | None:
+    async def permission(self, invocation: Invocation, question: Json) -> HookDecision | None:
         """None leaves the question to the user."""
         assert invocation.tool
         subject = subject_of(invocation.tool, invocation.call_id, invocation.input)
+        description = question["justification"] or question["reason"]
         described = subject._replace(input={**subject.input, "description": description})
-        answer = await self._ask(invocation, PERMISSION, described, {})
+        answer = await self._ask(invocation, PERMISSION, described, {"approval": question})
         if answer.block is not None:
             return HookDecision(False, answer.block)
         return HookDecision(True) if answer.allow else None

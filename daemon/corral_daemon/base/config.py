@@ -8,7 +8,12 @@ from corral_daemon.base.settings import Table
 from corral_daemon.base.userfiles import Parsed, parse_toml
 
 
+class NetworkConfig(Table, frozen=True):
+    hosts: dict[str, str | list[str]] = {}
+
+
 class Config(Table, frozen=True):
+    network: NetworkConfig = NetworkConfig()
     mcp_servers: dict[str, Any] = {}
     extensions: dict[str, dict[str, Any]] = {}
 

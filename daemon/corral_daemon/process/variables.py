@@ -17,6 +17,11 @@ _SECRET_ENDINGS = (
     *("APIKEY", "ACCESSKEY", "SECRETKEY", "PRIVATEKEY", "SSHPASS"),
 )
 _NOT_SECRET = re.compile(r"GIT_CONFIG_KEY_\d+")
+# The host's proxy cannot be reached from a sandbox, and its URL may hold a password.
+_PROXY = re.compile(
+    r"(?i)(npm_config_|yarn_|cargo_|global_agent_)?(https?|ftp|wss?|socks5?|grpc|rsync|all|no)_proxy"
+    r"|npm_config_(no)?proxy|(pip|yarn)_proxy"
+)
 
 # Nobody is there to press a key.
 _UNATTENDED = {
@@ -66,6 +71,7 @@ def _among(name: str, patterns: tuple[str, ...]) -> bool:
 def for_profile(variables: Mapping[str, str], profile: Profile) -> dict[str, str]:
     result = without_secrets(variables, profile) | _UNATTENDED
     if profile.confined:
+        result = {name: value for name, value in result.items() if not _PROXY.fullmatch(name)}
         temporary_cache = f"/tmp/corral-cache-{variables.get('CORRAL_SESSION_ID', '')}"
         result["CORRAL_SANDBOX"] = profile.name
         result |= caches.redirect(variables, profile.cache or temporary_cache)

@@ -51,16 +51,20 @@ class HostRule(NamedTuple):
     def __str__(self) -> str:
         return address_text(self.host, self.port)
 
-    def matches(self, host: str, port: int | None) -> bool:
-        """`host` is in its normal spelling. `*.example.org` does not match example.org itself."""
+    def spans(self, host: str, port: int | None) -> bool:
+        """As an entry of a deny list. `*.example.org` does not span example.org itself.
+
+        `host` is in its normal spelling.
+        """
         if self.port not in (None, port):
             return False
         return host.endswith(self.host[1:]) if self.host.startswith("*") else host == self.host
 
+    def matches(self, host: str, port: int | None) -> bool:
+        """As an entry of an allow list: a wildcard is for names, as an address may be private."""
+        return self.spans(host, port) and not (self.host.startswith("*") and is_literal(host))
+
     def covers(self, other: "HostRule") -> bool:
-        """A wildcard never reaches a private address, so it does not stand for one either."""
-        if self.host.startswith("*") and is_literal(other.host):
-            return False
         return self.matches(other.host, other.port)
 
 

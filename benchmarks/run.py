@@ -16,6 +16,7 @@ import cancelling
 import chart
 import code_mode
 import latency
+import network
 import load
 import output
 import patch
@@ -28,6 +29,7 @@ SUITES = {
     module.__name__: module.measure
     for module in (
         latency,
+        network,
         startup,
         load,
         output,

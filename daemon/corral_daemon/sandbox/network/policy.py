@@ -15,13 +15,13 @@ def literal_addresses(host: str) -> tuple[str, ...]:
     return (host,) if is_literal(host) else ()
 
 
-def denying_rule(profile: Profile, host: str, port: int) -> HostRule | None:
+def denying_rule(profile: Profile, host: str, port: int | None) -> HostRule | None:
     names = spellings(host) if is_literal(host) and host != "localhost" else [host]
     return next((r for r in profile.denied_hosts if any(r.spans(n, port) for n in names)), None)
 
 
 def allowing_rule(
-    profile: Profile, host: str, port: int, own: frozenset[str] = frozenset()
+    profile: Profile, host: str, port: int | None, own: frozenset[str] = frozenset()
 ) -> HostRule | None:
     """`localhost` and its two addresses stand for each other. `*` takes in public addresses."""
     names = [host, *literal_addresses(host), *(["localhost"] if host in LOCALHOST else ())]

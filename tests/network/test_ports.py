@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import RpcError, until
+from harness import NO_USER_NAMESPACES, RpcError, until
 from network.lab import read_all
 from sandbox.tools import python
 
@@ -145,3 +145,20 @@ def test_a_rebuilt_cell_has_its_listeners_again(own_daemon, serve, web):
         for process in daemon.descendants():
             process.kill()
         until(lambda: not daemon.descendants())
+
+
+def test_on_the_hosts_own_loopback(lab, start_daemon, serve, web):
+    daemon = start_daemon([*lab.enter, *NO_USER_NAMESPACES])
+    listed, other = serve(address="127.0.0.1"), serve(address="127.0.0.1")
+    down, published = lab.free_port(), lab.free_port()
+    allow = ["site.test", f"127.0.0.1:{listed.port}", f"127.0.0.1:{down}"]
+    session = daemon.session(profile={"network": {"allow": allow, "publish": [published]}})
+    ran = session.run(f"curl -sS site.test:{web.port} 127.0.0.1:{listed.port}")
+    assert (ran["sandbox"]["tier"], ran["output"]) == ("brokered", "hello\n" * 2)
+    assert session.run(f"curl -s --noproxy '' 127.0.0.1:{other.port}")["denials"]
+    start_server(session, published)
+    assert (browse(lab, published), browse(lab, down)) == (b"own", None)
+    with lab.connect(int(session.output("echo ${HTTP_PROXY##*:}"))) as stranger:
+        stranger.sendall(b"CONNECT site.test:%d HTTP/1.0\r\n\r\n" % web.port)
+        assert read_all(stranger).startswith(b"HTTP/1.1 407")
+    assert (len(web.seen), other.seen) == (1, [])

@@ -58,6 +58,10 @@ class Sandbox:
             except OSError as error:
                 raise SetupError(str(error), error.errno or 0) from None
 
+    @property
+    def has_own_loopback(self) -> bool:
+        return self._host.tier == "namespaces"
+
     async def borrow_socket(self, family: int, on_end: Callable[[], None]) -> socket.socket:
         """A TCP socket of the commands' network. `on_end` is called when that network has gone."""
         async with self._building:

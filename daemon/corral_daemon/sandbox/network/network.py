@@ -108,7 +108,11 @@ class Network:
         if (plan := self._plans.get(profile)) is None:
             if len(self._plans) >= VIEWS:
                 self._plans.clear()
-            self._plans[profile] = plan = make_plan(profile)
+            plan = make_plan(profile)
+            # On the host's loopback there is no edge to cross, and the broker admits listed ports.
+            if not self._sandbox.has_own_loopback:
+                plan.ports.clear()
+            self._plans[profile] = plan
         return plan
 
     def _release(self, ticket: Ticket) -> None:
@@ -228,7 +232,8 @@ class Network:
         from corral_daemon.sandbox.network.proxy import serve
         from corral_daemon.sandbox.network.route import Router
 
-        router = Router(self._resolver, self._borrow, self._nursery)
+        borrow = self._borrow if self._sandbox.has_own_loopback else None
+        router = Router(self._resolver, borrow, self._nursery)
         self._start(sock, partial(serve, tickets=self._tickets, router=router))
 
     def _accept_crossing(self, port: Port, sock: socket.socket, connections: Connections) -> None:

@@ -37,7 +37,10 @@ def _cause(error: BaseException) -> str:
 
 
 class Router:
-    def __init__(self, resolver: Resolver, borrow: MakeSocket, nursery: trio.Nursery) -> None:
+    def __init__(
+        self, resolver: Resolver, borrow: MakeSocket | None, nursery: trio.Nursery
+    ) -> None:
+        """`borrow` makes sockets of the session's loopback, if it has its own."""
         self._resolver = resolver
         self._borrow = borrow
         self._nursery = nursery
@@ -88,7 +91,8 @@ class Router:
             if usable != addresses:
                 return await self._through(via, usable[0], port, True)
             return await self._through(via, host, port, tunnel)
-        if local and not any(p.number == port and not p.published for p in ticket.ports):
+        forwarded = any(p.number == port and not p.published for p in ticket.ports)
+        if local and self._borrow and not forwarded:
             with contextlib.suppress(OSError):  # The session's own server comes first.
                 return Route(await dial(usable, port, self._borrow))
         return Route(await dial(usable, port))

@@ -78,5 +78,7 @@ class Ticket:
                 question.scope.cancel()
                 self.report(policy.unlisted(host, port, ", and the command ended before an answer"))
         self._closed = True
+        # They refer back to this ticket, and the cycle would keep the command's files open.
+        del self._approve, self._denied
         self.connections.end()
         self._release(self)

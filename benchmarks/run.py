@@ -16,8 +16,8 @@ import cancelling
 import chart
 import code_mode
 import latency
-import network
 import load
+import network
 import output
 import patch
 import startup

@@ -17,11 +17,11 @@ class _Record:
     @classmethod
     def from_wire(cls, fields: Mapping[str, Any]) -> Self:
         """A field that the daemon left out is None, and one that is unknown here is dropped."""
-        values = {name: fields.get(name) for name in cls.__match_args__}
+        record = cls(*map(fields.get, cls.__match_args__))
         for name, convert in cls._converters.items():
-            if values[name] is not None:
-                values[name] = convert(values[name])
-        return cls(**values)
+            if value := fields.get(name):
+                setattr(record, name, convert(value))
+        return record
 
 
 def _each(convert: Callable[[Any], object]) -> Callable[[list[Any]], object]:

@@ -87,7 +87,7 @@ async def _serve(options: argparse.Namespace, on_ready: Callable[[], None]) -> N
             nursery.cancel_scope.cancel()
     finally:
         scratch.close()
-        audit.before_io_wait(0)
+        audit.flush()
 
 
 def main() -> int:

@@ -3,6 +3,7 @@
 import os
 import socket
 import struct
+import sys
 from collections.abc import Iterable, Sequence
 from enum import IntEnum, IntFlag
 from typing import NamedTuple
@@ -14,6 +15,7 @@ STAGE = "/proc/fs"
 MAX_STRINGS: int = lib.MAX_STRINGS
 
 _CHANNEL = 3
+_ENCODING = sys.getfilesystemencoding()
 _HEADER = struct.Struct("=HH5i")
 _NO_VALUES = (0,) * 5
 _MAX_TEXT = 8192
@@ -142,7 +144,7 @@ class Message(NamedTuple):
 
 def pack_strings(strings: Iterable[str]) -> bytes:
     """The caller has checked that none holds a NUL."""
-    return os.fsencode("\0".join([*strings, ""]))
+    return "\0".join([*strings, ""]).encode(_ENCODING, "surrogateescape")
 
 
 def pack_steps(steps: Iterable[Step]) -> bytes:

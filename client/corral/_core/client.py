@@ -23,6 +23,7 @@ class Client(Resource):
         """`face` makes of an agent what `on_agent` is to get."""
         self._face = face
         self._connection = connection
+        self._listens = on_event is not None
         connection.listen(None, on_event)
 
     @opening
@@ -51,6 +52,7 @@ class Client(Resource):
         settings["cwd"] = cwd
         settings["env"] = os.environb if env is None else env
         settings["umask"] = _own_process.umask() if umask is None else umask
+        settings["quiet"] = not (on_event or self._listens)
         opened = await self._connection.call(
             "session.open",
             duties.declare(params.settings(settings), table or None, opening=True),

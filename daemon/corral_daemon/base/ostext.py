@@ -16,12 +16,13 @@ class OsText(str):
 
 
 def _decode(kind: type, value: object) -> OsText:
-    if not isinstance(value, str | bytes):
+    if isinstance(value, bytes):
+        value = os.fsdecode(value)
+    if not isinstance(value, str):
         raise TypeError(f"Expected `str`, got `{type(value).__name__}`")
-    text = OsText(os.fsdecode(value))
-    if "\0" in text:
+    if "\0" in value:
         raise ValueError("A NUL character cannot be passed to a command")
-    return text
+    return OsText(value)
 
 
 def convert(value: Any, kind: type[T]) -> T:

@@ -5,11 +5,16 @@ from typing import Any, Protocol
 
 
 class Peer(Protocol):
+    quiet: bool  # It wants no events for the start and end of calls and commands.
+
     def emit(self, call_id: str, type: str, fields: dict[str, Any]) -> None:
         """Send an event, if a client is there."""
 
-    def hold_beginnings(self) -> None:
-        """The daemon will wake again within milliseconds: events of a start can wait for that."""
+    def hold_beginnings(self) -> bool:
+        """The daemon will wake again within milliseconds: events of a start can wait for that.
+
+        True if the caller is all that this client, or any other, is waiting for.
+        """
 
     def output_prefix(self, call_id: str, process_id: int, stream: str) -> bytes:
         """The start of an `exec.output` frame, up to its offset and data."""

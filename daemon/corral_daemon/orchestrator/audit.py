@@ -9,7 +9,6 @@ from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
-import trio
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
@@ -18,11 +17,11 @@ from corral_daemon.base.visible import all_visible
 log = logging.getLogger(__name__)
 
 VERSION = 1
-_encode = msgspec.json.Encoder(enc_hook=str).encode
+_encode_lines = msgspec.json.Encoder(enc_hook=str).encode_lines
 
 
-class AuditLog(trio.abc.Instrument):
-    """Ordinary records are written just before the daemon sleeps, off the way of any call.
+class AuditLog:
+    """Ordinary records wait for a flush, so that those of one call are one write.
 
     Several daemons may share the file.
     """
@@ -31,11 +30,11 @@ class AuditLog(trio.abc.Instrument):
         self._path = path
         self._fd: int | None = None
         self._opened: os.stat_result | None = None
-        self._waiting: list[dict[str, Any]] = []
+        self.waiting: list[dict[str, Any]] = []
         self._lost = 0
 
     def add(self, record: dict[str, Any]) -> None:
-        self._waiting.append({"v": VERSION, "time": datetime.now(UTC), **record})
+        self.waiting.append({"v": VERSION, "time": datetime.now(UTC), **record})
 
     def commit(self, record: dict[str, Any]) -> None:
         """For what must not happen unrecorded."""
@@ -44,18 +43,15 @@ class AuditLog(trio.abc.Instrument):
             message = f"nothing ran, as the audit log {self._path} cannot be written: {error}"
             raise Refusal("audit_failed", message)
 
-    def before_io_wait(self, timeout: float) -> None:
-        if self._waiting:
-            self.flush()
-
     def flush(self) -> str | None:
         """The reason, if it fails."""
-        count = len(self._waiting)
+        if not (count := len(self.waiting)):
+            return None
         if self._lost:
             self.add({"type": "lost", "records": self._lost})
-        records, self._waiting = self._waiting, []
+        records, self.waiting = self.waiting, []
         try:
-            self._append(b"".join(map(_line, records)))
+            self._append(_lines(records))
         except OSError as error:
             if not self._lost:
                 log.error("cannot write %s: %s", self._path, error)
@@ -109,11 +105,13 @@ class AuditLog(trio.abc.Instrument):
                 os.close(fd)
 
 
-def _line(record: dict[str, Any]) -> bytes:
+def _lines(records: list[dict[str, Any]]) -> bytes:
     try:
-        return _encode(record) + b"\n"
+        return _encode_lines(records)
     except UnicodeEncodeError:
-        return _encode(all_visible(record)) + b"\n"
+        if len(records) == 1:
+            return _encode_lines(all_visible(records))
+        return b"".join(_lines([record]) for record in records)
 
 
 class Audit:
@@ -124,7 +122,8 @@ class Audit:
         self._session_id = session_id
 
     def add(self, type: str, call_id: str | None, fields: dict[str, Any]) -> None:
-        self._log.add({"type": type, "session": self._session_id, "call_id": call_id, **fields})
+        head = {"v": VERSION, "time": datetime.now(UTC), "type": type, "session": self._session_id}
+        self._log.waiting.append({**head, "call_id": call_id, **fields})
 
     def commit(self, type: str, call_id: str | None, fields: dict[str, Any]) -> None:
         self._log.commit({"type": type, "session": self._session_id, "call_id": call_id, **fields})

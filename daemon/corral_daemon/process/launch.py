@@ -8,6 +8,7 @@ import trio
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.peer import Peer
+from corral_daemon.base.poller import Poller
 from corral_daemon.process.command import Command, launch_error
 from corral_daemon.sandbox.sandbox import Sandbox
 from corral_daemon.sandbox.view import Keeper
@@ -38,16 +39,14 @@ async def launch(sandbox: Sandbox, command: Command, peer: Peer | None = None) -
     # Each idle keeper may have been killed or altered since it was last used.
     for _ in range(limits.IDLE_KEEPERS + 2):
         keeper = await sandbox.keeper(command.profile)
-        tmp = b""
-        if keeper.view.tmp and b"\0TMPDIR=" not in b"\0" + command.variables:
-            tmp = cell.pack_strings([f"TMPDIR={keeper.view.tmp}"])
-        if launched := await _try(keeper, command, strings + tmp, peer):
+        tmp = b"" if b"\0TMPDIR=" in b"\0" + command.variables else keeper.view.tmp_variable
+        if launched := await _try(keeper, command, strings + tmp, peer, sandbox.poller):
             return launched
     raise Refusal("launch_failed", "another command keeps killing or altering the keepers")
 
 
 async def _try(
-    keeper: Keeper, command: Command, strings: bytes, peer: Peer | None
+    keeper: Keeper, command: Command, strings: bytes, peer: Peer | None, poller: Poller
 ) -> Launched | None:
     """None if the keeper certainly did not start the command."""
     ours: list[int] = []
@@ -56,17 +55,12 @@ async def _try(
         brief &= command.timeout is None or command.timeout > _BRIEF_SECONDS
         brief &= keeper.view.git is None  # Its commits must reach the host before its exit does.
         sent = _send(keeper, command, strings, ours, brief)
-        if brief and peer:
-            peer.hold_beginnings()
-        try:
-            answer = await keeper.channel.receive() if sent else None
-        except trio.Cancelled:
-            # It may have been running for a while, and is owed a SIGTERM and its output. The
-            # caller meets the cancellation again at its next wait.
-            with trio.move_on_after(limits.GRACE_SECONDS, shield=True) as patience:
-                answer = await keeper.channel.receive()
-            if patience.cancelled_caught:
-                raise
+        if not sent:
+            answer = None
+        elif brief and peer and peer.hold_beginnings() and poller.wait_in_place(keeper.channel.fd):
+            answer = keeper.channel.receive_nowait()
+        else:
+            answer = await _first_word(keeper, poller)
     except BaseException as error:
         _close(ours)
         await keeper.destroy()
@@ -94,6 +88,20 @@ async def _try(
     if answer and answer.type == Type.FAILED:
         raise launch_error(command, *answer.values[:2])
     raise Refusal("launch_failed", "the command's terminal was lost as it started")
+
+
+async def _first_word(keeper: Keeper, poller: Poller) -> Message | None:
+    poller.brief_waits += 1
+    try:
+        return await keeper.channel.receive()
+    except trio.Cancelled:
+        # It may have been running for a while, and is owed a SIGTERM and its output. The caller
+        # meets the cancellation again at its next wait.
+        with trio.move_on_after(limits.GRACE_SECONDS, shield=True):
+            return await keeper.channel.receive()
+        raise
+    finally:
+        poller.brief_waits -= 1
 
 
 def _send(keeper: Keeper, command: Command, strings: bytes, ours: list[int], brief: bool) -> bool:

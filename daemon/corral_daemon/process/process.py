@@ -217,7 +217,9 @@ class Process:
         self.gone_at = time.monotonic()
         if self.exit_code is None:
             self._exit(code)
-        self.activity.unpark_all()
+        elif self.activity:
+            self.activity.unpark_all()
+        self.command.watcher = None  # They refer to each other, and need not wait for a collection.
 
     def _take_reports(self, code: int) -> None:
         if self.exit_code is None and (code or self.command.profile.trace):
@@ -229,8 +231,9 @@ class Process:
         if self.command.watcher:
             self.command.watcher.exited(self)
         self.exited.set()
-        self.activity.unpark_all()
-        if not self.command.silent:
+        if self.activity:
+            self.activity.unpark_all()
+        if not (self.command.silent or self._around.peer.quiet):
             fields = {
                 "process_id": self.id,
                 "created": self._created(),

@@ -25,7 +25,7 @@ _MAY_END_A_LINE = re.compile(rb"[\0-\x08\n-\x1f\x7f]")
 class Reader:
     """Moves one stream into its buffer as it arrives, and on to the client if asked."""
 
-    __slots__ = ("_fd", "_on_data", "_peer", "_poller", "_prefix", "_sent", "output")
+    __slots__ = ("_fd", "_listening", "_on_data", "_peer", "_poller", "_prefix", "_sent", "output")
 
     def __init__(
         self,
@@ -43,9 +43,11 @@ class Reader:
         self._peer = peer
         self._prefix = prefix
         self._sent = 0
+        self._listening = False
 
     def listen(self) -> None:
         if self._fd >= 0:
+            self._listening = True
             self._poller.watch(self._fd, self._pump)
 
     def _pump(self) -> None:
@@ -53,9 +55,10 @@ class Reader:
         while self._prefix and self._sent < self.output.size:
             frame, self._sent = self.output.frame(self._prefix, self._sent)
             listening &= self._peer.stream(frame, self.listen)
-        if not listening:
-            self._poller.forget(self._fd)
-        self._on_data()
+        if self._listening:  # Until then, nobody knows of the process to wait for it.
+            if not listening:
+                self._poller.forget(self._fd)
+            self._on_data()
 
     def drain(self) -> None:
         """Take in all that has been written so far, even for a client that is behind."""

@@ -38,14 +38,15 @@ class ProcessTable:
         began = time.monotonic()
         while (id := random.getrandbits(16) + 1000) in self._ids:
             continue
-        emit = (lambda *_: None) if command.silent else self._around.peer.emit
-        fields = {"process_id": id, "command": command.argv, "cwd": command.cwd}
-        emit(command.call_id, "exec.begin", fields)
+        peer = self._around.peer
+        if announced := not (command.silent or peer.quiet):
+            fields = {"process_id": id, "command": command.argv, "cwd": command.cwd}
+            peer.emit(command.call_id, "exec.begin", fields)
         self._ids[id] = self._owner
         self._starting += 1
         try:
             self._make_room()
-            launched = await launch(self._sandbox, command, self._around.peer)
+            launched = await launch(self._sandbox, command, peer)
         except BaseException as error:
             del self._ids[id]
             fields = {
@@ -58,7 +59,8 @@ class ProcessTable:
                 "created": [],
                 "error": error.message if isinstance(error, Refusal) else "aborted",
             }
-            emit(command.call_id, "exec.end", fields)
+            if announced:
+                peer.emit(command.call_id, "exec.end", fields)
             raise
         finally:
             self._starting -= 1

@@ -29,7 +29,7 @@ _ATTEMPTS = 3
 class Sandbox:
     def __init__(self, host: Host, poller: Poller, output_folder: str | None) -> None:
         self._host = host
-        self._poller = poller
+        self.poller = poller
         self._output_folder = output_folder
         self._cells: dict[bool, Cell] = {}  # By whether it confines.
         self._views: dict[Profile, View] = {}
@@ -108,7 +108,7 @@ class Sandbox:
         if not broker:
             channel = await cell.build_view(steps, fds)
         else:
-            reports = Reports(self._poller, tracing=profile.trace)
+            reports = Reports(self.poller, tracing=profile.trace)
             try:
                 with reports.channel.far as far:
                     channel = await cell.build_view(steps, [*fds, far.fileno()])
@@ -126,7 +126,7 @@ class Sandbox:
             if cell.is_whole():
                 return cell
             await cell.aclose()
-        self._cells[confined] = cell = Cell(self._poller)
+        self._cells[confined] = cell = Cell(self.poller)
         try:
             await cell.open(self._host if confined else None)
         except BaseException:

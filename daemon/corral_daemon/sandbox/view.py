@@ -12,7 +12,7 @@ from corral_daemon.sandbox.channel import Channel, SetupError, setup_deadline
 from corral_daemon.sandbox.git.copies import Mounted
 from corral_daemon.sandbox.reports import Report, Reports
 from corral_daemon.sandbox.survey import Survey
-from corral_native.cell import Type
+from corral_native.cell import Type, pack_strings
 from corral_native.watch import Watch
 
 
@@ -78,7 +78,8 @@ class View:
         if reports:
             reports.on_broker_lost = self._kill_keepers
         # The session's own temporary folder. A view with no sandbox leaves the client's.
-        self.tmp = cell.private.tmp if cell.private else "/tmp" if found.read else None
+        tmp = cell.private.tmp if cell.private else "/tmp"
+        self.tmp_variable = pack_strings([f"TMPDIR={tmp}"]) if found.read else b""
         self._retired = False
 
     def is_current(self) -> bool:

@@ -52,7 +52,7 @@ class Connection:
         self._decoder = wire.Decoder()
         self._readers = 0  # How many there have been. Only the latest reads.
         self._serving = trio.CancelScope()
-        self._in_flight = 0
+        self.in_flight = 0
         self._last_id = 0
         self._asked: dict[int, Callable[[object, object], None]] = {}
 
@@ -72,6 +72,7 @@ class Connection:
         try:
             with self._serving:
                 async with trio.open_nursery() as self._requests:
+                    self._poller.ring_for(self._socket.fileno())
                     self._start_reader()
                     await trio.sleep_forever()
         finally:
@@ -102,12 +103,7 @@ class Connection:
                 if not data:
                     break
                 if request := await self._take_all(data):
-                    # Starting a task costs a tenth of a command. So this one runs the request, and
-                    # another takes over the reading only if the client says more meanwhile.
-                    self._poller.watch(self._socket.fileno(), self._start_reader)
-                    await self._run(*request)
-                    if self._readers == number:
-                        self._poller.forget(self._socket.fileno())
+                    await self._run_in_place(request, number)
         except Refusal as refusal:
             self.outbox.put(wire.error(None, refusal))
         except OSError:
@@ -117,6 +113,20 @@ class Connection:
         if self._readers == number:
             self.open = False  # Cancelling takes time, and results must not go to nobody.
             self._serving.cancel()
+
+    async def _run_in_place(self, request: _Request, reader: int) -> None:
+        """Starting a task costs a tenth of a command. So the reader runs the request, and another
+        takes over the reading only if the client says more meanwhile."""
+        flusher = self.outbox.flusher
+        flusher.before_sleep.add(self._await_relief)
+        await self._run(*request)
+        flusher.flush()
+        if self._readers == reader:
+            flusher.before_sleep.discard(self._await_relief)
+            self._poller.forget(self._socket.fileno())
+
+    def _await_relief(self) -> None:
+        self._poller.watch(self._socket.fileno(), self._start_reader)
 
     async def _take_all(self, data: bytes) -> _Request | None:
         """Starts the requests in `data`. If the last outlives the connection, it is returned."""
@@ -151,7 +161,7 @@ class Connection:
         except Refusal as refusal:
             self._answer(id, refusal)
             return None
-        self._in_flight += 1
+        self.in_flight += 1
         if method.outlives:
             return id, method, params
         self._requests.start_soon(self._run, id, method, params, name="request")
@@ -161,7 +171,7 @@ class Connection:
         method = self._methods.get(name) if isinstance(name, str) else None
         if method is None:
             raise Refusal("unknown_method", f"there is no method {name!r:.100}")
-        if self._in_flight >= limits.REQUESTS_IN_FLIGHT * (2 if method.urgent else 1):
+        if self.in_flight >= limits.REQUESTS_IN_FLIGHT * (2 if method.urgent else 1):
             message = f"a connection may have {limits.REQUESTS_IN_FLIGHT} requests in flight"
             raise Refusal("limit", message)
         if type(params) is not list or len(params) > 1:
@@ -181,7 +191,7 @@ class Connection:
             cause = error.strerror if isinstance(error, OSError) else "a fault in Corral"
             self._answer(id, Refusal("internal", f"{cause}; the daemon's log has the details"))
         finally:
-            self._in_flight -= 1
+            self.in_flight -= 1
 
     def _answer(self, id: object, result: object) -> None:
         if id is not _NO_ANSWER:

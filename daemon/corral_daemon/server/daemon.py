@@ -16,8 +16,9 @@ from corral_daemon.base.errors import Refusal
 from corral_daemon.server import wire
 from corral_daemon.server.agent_methods import AgentMethods
 from corral_daemon.server.connection import Connection, Method
+from corral_daemon.server.flusher import Flusher
 from corral_daemon.server.listener import Listener, is_own_user
-from corral_daemon.server.outbox import Flusher, Outbox
+from corral_daemon.server.outbox import Outbox
 from corral_daemon.server.params import Params
 from corral_daemon.server.patch_methods import PatchMethods
 from corral_daemon.server.policy_methods import PolicyMethods

@@ -2,7 +2,7 @@
 
 import reprlib
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,6 +24,8 @@ class Link:
         self.missed: deque[dict[str, Any]] = deque(maxlen=limits.MISSED_RESULTS)
         # For each dispatch in flight: the results that wait for the rest.
         self._held: dict[object, list[dict[str, Any]]] = {}
+        self.quiet = False
+        self.calls: Sized = ()  # Those that are running.
         self._changed = trio.lowlevel.ParkingLot()
 
     def attach(self, connection: Connection) -> None:
@@ -68,9 +70,10 @@ class Link:
             event = {"session": self._session_id, "call_id": call_id, "type": type, **fields}
             self.connection.outbox.put(wire.event(event), urgent=type not in _BEGINNINGS)
 
-    def hold_beginnings(self) -> None:
-        if self.connection:
-            self.connection.outbox.hold()
+    def hold_beginnings(self) -> bool:
+        if (connection := self.connection) is None:
+            return False
+        return connection.outbox.hold() and connection.in_flight == len(self.calls) == 1
 
     def output_prefix(self, call_id: str, process_id: int, stream: str) -> bytes:
         return wire.output_prefix(

@@ -9,33 +9,17 @@ import trio
 
 from corral_daemon.base import limits
 from corral_daemon.base.poller import Poller
-from corral_daemon.orchestrator.audit import AuditLog
+from corral_daemon.server.flusher import Flusher
 
 _FLAGS = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 _BATCH = 512
-
-
-class Flusher(trio.abc.Instrument):
-    """Sends just before the daemon sleeps, so that a call's events and result are one write."""
-
-    def __init__(self, audit: AuditLog) -> None:
-        self.waiting: set[Outbox] = set()
-        self.held: set[Outbox] = set()  # For one sleep.
-        self._audit = audit
-
-    def before_io_wait(self, timeout: float) -> None:
-        if self.waiting or not self.held:
-            self._audit.before_io_wait(timeout)  # First: who has a result finds it in the log.
-        while self.waiting:
-            self.waiting.pop().flush()
-        self.waiting, self.held = self.held, self.waiting
 
 
 class Outbox:
     def __init__(self, client: socket.socket, poller: Poller, flusher: Flusher) -> None:
         self._socket = client.dup()  # The poller takes one callback for each descriptor.
         self._poller = poller
-        self._flusher = flusher
+        self.flusher = flusher
         self._frames: deque[bytes | memoryview] = deque()
         self._urgent = False
         self._blocked = False
@@ -48,13 +32,17 @@ class Outbox:
             self._urgent |= urgent
             self._frames.append(frame)
             self.backlog += len(frame)
-            self._flusher.waiting.add(self)
+            self.flusher.waiting.add(self)
 
-    def hold(self) -> None:
-        """More is about to come, so spare the client a wake-up for what is not urgent."""
+    def hold(self) -> bool:
+        """More is about to come, so spare the client a wake-up for what is not urgent.
+
+        True if no client at all is then waiting for anything.
+        """
         if not self._urgent:
-            self._flusher.waiting.discard(self)
-            self._flusher.held.add(self)
+            self.flusher.waiting.discard(self)
+            self.flusher.held.add(self)
+        return not self.flusher.waiting
 
     def has_room(self, limit: int, resume: Callable[[], None]) -> bool:
         """If not, `resume` is called once the client has caught up, or has gone."""
@@ -74,6 +62,7 @@ class Outbox:
         self._urgent = False
         if self._blocked:
             return
+        self.flusher.held.discard(self)
         self._send()
         if self._frames:
             self._blocked = True

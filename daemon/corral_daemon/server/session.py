@@ -7,7 +7,6 @@ from typing import Any
 import trio
 
 from corral_daemon.base.errors import Refusal
-from corral_daemon.handlers.code.dispatcher import CodeDispatcher
 from corral_daemon.handlers.code.hosts import Hosts
 from corral_daemon.handlers.code.tools import CodeTools
 from corral_daemon.handlers.collaboration.agent import Agent
@@ -40,6 +39,7 @@ from corral_daemon.server.shared import Shared
 from corral_daemon.tools import search
 from corral_daemon.tools.audit import AuditListener
 from corral_daemon.tools.context import Context
+from corral_daemon.tools.dispatch import Dispatcher
 from corral_daemon.tools.hooks.runner import Hooks
 from corral_daemon.tools.hosted import hosted_tools
 from corral_daemon.tools.invocation import Invocation
@@ -84,10 +84,10 @@ class Session:
         lifecycle = Lifecycle(
             self.link, [AuditListener(audit), shared.stats, self.agent, self._extensions]
         )
-        self.dispatcher = CodeDispatcher(lifecycle, Hooks(self.id, self._errands), self._replan)
+        self.dispatcher = Dispatcher(lifecycle, Hooks(self.id, self._errands), self._replan)
         hosts = Hosts(Sandbox(shared.host, shared.poller, None), around, shared.own_paths)
         self._code = CodeTools(self.dispatcher, hosts, around, self._prepared_step)
-        running = self.dispatcher.running.values()
+        running = self.link.calls = self.dispatcher.running.values()
         self.steps = Steps(
             self._sources(), lambda: (invocation.turn for invocation in running), self._code.tools
         )

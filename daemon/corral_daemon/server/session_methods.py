@@ -23,7 +23,11 @@ class SessionMethods:
         }
 
     async def _open(self, connection: Connection, settings: Json) -> Json:
-        return {"session": (await self._sessions.open(connection, settings)).id}
+        if not isinstance(quiet := settings.pop("quiet", False), bool):
+            raise Refusal("invalid_params", "session.open: `quiet` must be true or false")
+        session = await self._sessions.open(connection, settings)
+        session.link.quiet = quiet
+        return {"session": session.id}
 
     async def _update(self, connection: Connection, params: Json) -> Json:
         if not isinstance(id := params.pop("session", None), str):
@@ -33,6 +37,7 @@ class SessionMethods:
 
     async def _resume(self, connection: Connection, params: InSession) -> Json:
         session = self._sessions.resume(connection, params.session)
+        session.link.quiet = False
         results = list(session.link.missed)
         session.link.missed.clear()
         return {

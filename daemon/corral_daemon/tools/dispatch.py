@@ -128,7 +128,8 @@ class Dispatcher:
             await invocation.enter_gate(order, exclusive=exclusive)
         if tool.ready:
             await tool.ready()
-        await invocation.enter_gate(self._gate, exclusive=exclusive)
+        if tool.gated:
+            await invocation.enter_gate(self._gate, exclusive=exclusive)
         if not invocation.step.context.hooks:
             return await tool.run(invocation)
         invocation.hooks = self._hooks

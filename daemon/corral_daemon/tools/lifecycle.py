@@ -24,9 +24,10 @@ class Lifecycle:
         self._listeners = listeners
 
     def started(self, invocation: Invocation) -> None:
-        call = invocation.call
-        fields = {"name": call.key.name, "namespace": call.key.namespace}
-        self._peer.emit(call.call_id, "call.start", fields)
+        if not self._peer.quiet:
+            call = invocation.call
+            fields = {"name": call.key.name, "namespace": call.key.namespace}
+            self._peer.emit(call.call_id, "call.start", fields)
         for listener in self._listeners:
             try:
                 listener.started(invocation)
@@ -39,4 +40,5 @@ class Lifecycle:
                 listener.finished(invocation, outcome)
             except Exception:
                 log.exception("a listener failed")
-        self._peer.emit(invocation.call.call_id, "call.finish", {"status": outcome.status})
+        if not self._peer.quiet:
+            self._peer.emit(invocation.call.call_id, "call.finish", {"status": outcome.status})

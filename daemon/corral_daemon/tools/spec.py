@@ -133,6 +133,9 @@ class Tool:
     parallel: bool = False
     # For a parallel tool: whether this one call must run alone after all.
     alone: "Callable[[Invocation], bool] | None" = None
+    # False for a tool that only watches other calls. `wait` could not otherwise stop a script
+    # whose call holds the gate.
+    gated: bool = True
     read_only: bool = False
     for_reviewers: bool = False  # Whether a restricted session has it.
     hook_view: HookView | None = None

@@ -57,11 +57,14 @@ int watch_add(struct watch *watch, const char *path, bool entries) {
     item->pin = open(path, O_PATH | O_NOFOLLOW | O_CLOEXEC);
     if (item->pin < 0)
         return errno == EMFILE || errno == ENFILE || errno == ENOMEM ? errno : 0;
-    time_t before = time(NULL);
-    if (fstat(item->pin, &item->status) < 0)
+    struct timespec now;
+    if (clock_gettime(CLOCK_REALTIME, &now) < 0 || fstat(item->pin, &item->status) < 0)
         return errno;
-    /* Times are coarse: a change soon after the last one may leave the same time. */
-    item->settled = item->status.st_ctim.tv_sec < before - 2;
+    /* A change soon after the last one may leave the same time: within a tick of the clock, or
+     * within two seconds on a file system that keeps no fractions. */
+    const struct timespec *then = &item->status.st_ctim;
+    double age = (double)(now.tv_sec - then->tv_sec) + (double)(now.tv_nsec - then->tv_nsec) / 1e9;
+    item->settled = age > (then->tv_nsec ? 0.05 : 2.05);
     return 0;
 }
 

@@ -61,6 +61,7 @@ class CodeTools:
             parameters={"type": "text"} if freeform else specs.FUNCTION_SCHEMA,
             parse=specs.parse_script if freeform else specs.parse_function,
             run=self._exec,
+            gated=False,
             exposure=Exposure.DIRECT_MODEL_ONLY,
         )
         yield Tool(
@@ -69,6 +70,7 @@ class CodeTools:
             parameters=specs.WAIT_SCHEMA,
             parse=parser(specs.WaitArguments),
             run=self._wait,
+            gated=False,
             exposure=Exposure.DIRECT_MODEL_ONLY,
         )
 

@@ -71,6 +71,8 @@ class PatchTools:
         self, shell: Callable[[Invocation], Awaitable[Outcome]], invocation: Invocation
     ) -> Outcome:
         given = invocation.arguments
+        if "atch" not in given.cmd:  # As in apply_patch and in Begin Patch. This is the exec path.
+            return await shell(invocation)
         if heredoc.is_bare(given.cmd):
             return report.unverified("this is a patch, not a command. Give it to apply_patch")
         if not (found := _patch_in(invocation)):
@@ -93,7 +95,7 @@ def _patch_in(invocation: Invocation) -> heredoc.Heredoc | None:
 
 
 def _is_patch(invocation: Invocation) -> bool:
-    return _patch_in(invocation) is not None
+    return "atch" in invocation.arguments.cmd and _patch_in(invocation) is not None
 
 
 def _from_workspace(arguments: Arguments, pause: Pause) -> str:

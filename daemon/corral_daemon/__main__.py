@@ -24,6 +24,7 @@ from corral_daemon.sandbox.probe import probe
 from corral_daemon.server.daemon import Daemon
 from corral_daemon.server.listener import AlreadyRunning, Listener
 from corral_daemon.server.shared import Shared
+from corral_daemon.server.systemd import Manager
 
 log = logging.getLogger("corral_daemon")
 
@@ -61,10 +62,15 @@ def _idle_seconds() -> float:
 
 
 async def _serve(options: argparse.Namespace, on_ready: Callable[[], None]) -> None:
+    manager = Manager()
+    if given := manager.listening_socket():
+        options.socket, options.on_demand = given.getsockname(), True
     idle_seconds = _idle_seconds() if options.on_demand else math.inf
     umask = os.umask(0o077)
     private = options.private_fd is not None
-    source = socket.socket(fileno=options.private_fd) if private else Listener(options.socket)
+    source = (
+        socket.socket(fileno=options.private_fd) if private else Listener(options.socket, given)
+    )
     _start_log(foreground=options.ready_fd is None and not private)
     poller = Poller()
     scratch = Scratch()
@@ -76,13 +82,19 @@ async def _serve(options: argparse.Namespace, on_ready: Callable[[], None]) -> N
     log.info("version %s, tier %s, Landlock ABI %d", VERSION, host.tier, host.abi)
     audit = AuditLog(os.path.join(paths.state_folder(), "audit.jsonl"))
     audit.add({"type": "daemon", "version": VERSION, "pid": os.getpid(), "tier": host.tier})
+
+    def announce() -> None:
+        if options.ready_fd is None and not private:  # Else the manager is a client's.
+            manager.notify_ready()
+        on_ready()
+
     try:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(poller.run)
             own_paths = (options.socket, scratch.path)
             shared = Shared(nursery, poller, host, scratch, own_paths, umask, audit)
             gc.freeze()  # Collections then skip the imported modules.
-            await Daemon(shared, source, idle_seconds).run(on_ready)
+            await Daemon(shared, source, idle_seconds).run(announce)
             scratch.close()  # Before the connections close: clients take that as the end.
             nursery.cancel_scope.cancel()
     finally:

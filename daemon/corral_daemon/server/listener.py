@@ -24,39 +24,50 @@ def is_own_user(client: socket.socket) -> bool:
 
 
 class Listener:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, given: socket.socket | None = None) -> None:
+        """A socket that is `given` is a service manager's, and outlasts the daemon."""
         self.path = path
+        self._lock: int | None = None
+        self.socket = given or self._bind()
+        self.socket.setblocking(False)
+
+    def _bind(self) -> socket.socket:
+        path = self.path
         _prepare_folder(os.path.dirname(path))
         self._lock = os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-        self._take_lock()
+        self._take_lock(self._lock)
         with contextlib.suppress(FileNotFoundError):
             if not stat.S_ISSOCK(os.lstat(path).st_mode):
                 raise Refusal("invalid_params", f"{path} exists, and is not a socket")
             os.unlink(path)
-        self.socket = socket.socket(socket.AF_UNIX)
-        self.socket.bind(path)
+        bound = socket.socket(socket.AF_UNIX)
+        bound.bind(path)
         os.chmod(path, 0o600)
-        self.socket.listen(socket.SOMAXCONN)
-        self.socket.setblocking(False)
+        self._file = os.lstat(path)
+        bound.listen(socket.SOMAXCONN)
+        return bound
 
-    def _take_lock(self) -> None:
+    def _take_lock(self, lock: int) -> None:
         """The holder is a daemon that listens, is about to, or is on its way out."""
         deadline = time.monotonic() + _HANDOVER_SECONDS
         while time.monotonic() < deadline:
-            with contextlib.suppress(BlockingIOError):
-                return fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            with socket.socket(socket.AF_UNIX) as trial:
+            with socket.socket(socket.AF_UNIX) as trial:  # A service manager holds no lock.
                 trial.setblocking(False)
                 if trial.connect_ex(self.path) == 0:
                     raise AlreadyRunning
+            with contextlib.suppress(BlockingIOError):
+                return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             time.sleep(0.01)
         raise Refusal("stopping", f"a daemon holds {self.path}.lock, and does not answer")
 
     def close(self) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(self.path)
+        if self._lock is not None:
+            with contextlib.suppress(FileNotFoundError):
+                # A socket unit may have been started since, in its place.
+                if os.path.samestat(os.lstat(self.path), self._file):
+                    os.unlink(self.path)
+            os.close(self._lock)
         self.socket.close()
-        os.close(self._lock)
 
 
 def _prepare_folder(folder: str) -> None:

@@ -21,9 +21,9 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 def view_steps(
-    profile: Profile, found: Survey, abi: int, broker: Broker, private: str
+    profile: Profile, found: Survey, abi: int, broker: Broker, private: str, guarded: list[str]
 ) -> list[Step]:
-    """`private` is the cell's folder, which holds its TMPDIR."""
+    """`private` is the cell's folder, which holds its TMPDIR. `guarded` are git folders."""
     own = [f"{private}/tmp", *([profile.cache] if profile.cache in found.write else [])]
     found = replace(found, exceptions={*found.exceptions, own[0]})
     closed = zones.closed(found)
@@ -62,7 +62,7 @@ def view_steps(
         Step(Do.ENFORCE),
         *rights.ruleset(for_commands, abi),
         *(Step(Do.STAND_INS, 0, folder) for folder in unruled),
-        *zones.zone_steps(found, fixed, [*split, "/dev", "/dev/pts"], ports),
+        *zones.zone_steps(found, fixed, [*split, "/dev", "/dev/pts"], ports, guarded),
         Step(Do.BROKER, broker, private),
         Step(Do.ENFORCE),
         *(Step(Do.FILTER, program) for program in filter.loaded_by_view(broker)),

@@ -38,7 +38,8 @@ def notified(abi: int, broker: Broker) -> Iterator[tuple[str, tuple[Condition, .
     if Broker.ENFORCES not in broker:
         return
     yield from ((call, ()) for call in _SHARED_WITH_THE_HOST.split())
-    yield from (("socket", (Equals(0, family),)) for family in (socket.AF_INET, socket.AF_INET6))
+    families = (socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
+    yield from (("socket", (Equals(0, family),)) for family in families)
     yield from ((call, (Differs(pid, 0),)) for call, pid in _ALTER_A_PROCESS.items())
     if abi < 6:  # From there on, Landlock keeps these within the session.
         yield from ((call, ()) for call in _SIGNALS)

@@ -7,6 +7,8 @@ import contextlib
 import os
 import tempfile
 
+_KINDS = ("tmp-file", "shm-file", "socket", "terminal", "listener", "shm", "sem", "msg")
+
 
 class PrivateFolder:
     def __init__(self, scratch: str) -> None:
@@ -14,7 +16,8 @@ class PrivateFolder:
         self.path = tempfile.mkdtemp(prefix="", dir=scratch)
         self.tmp = f"{self.path}/tmp"
         os.mkdir(self.tmp, 0o700)
-        os.mkdir(f"{self.path}/claims", 0o700)
+        for kind in ("", *_KINDS):  # A broker would make them under its caller's umask.
+            os.mkdir(f"{self.path}/claims/{kind}", 0o700)
 
     def open_terminal(self) -> tuple[int, int]:
         """A master and its slave, which the broker lets the session open by name."""
@@ -30,7 +33,6 @@ class PrivateFolder:
         path = f"{self.path}/claims/{kind}/{name}"
         # A claim that cannot be written only leaves the thing closed to the session.
         with contextlib.suppress(OSError):
-            os.makedirs(os.path.dirname(path), exist_ok=True)
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(path)
             os.symlink(str(identity), path)

@@ -1,4 +1,4 @@
-"""What a broker says that it denied."""
+"""What a broker says that it denied, and what it asks of the daemon."""
 
 import os
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from typing import NamedTuple
 from corral_daemon.base import limits
 from corral_daemon.base.poller import Poller
 from corral_daemon.sandbox.channel import Channel
+from corral_daemon.sandbox.git.guard import Guard
 from corral_native.cell import Denied, Type
 
 _OPERATIONS = set(Denied)
@@ -20,11 +21,12 @@ class Report(NamedTuple):
 
 
 class Reports:
-    def __init__(self, poller: Poller, *, tracing: bool) -> None:
+    def __init__(self, poller: Poller, guard: Guard, *, tracing: bool) -> None:
         self.channel = Channel()
         self.stale = False  # The broker has gone, or wants a new view to take over.
         self.on_broker_lost: Callable[[], None] | None = None
         self._poller = poller
+        self._guard = guard
         self._most = limits.TRACED_DENIALS if tracing else limits.OBSERVED_DENIALS
         self._by_keeper: dict[int, dict[tuple[int, str], Report]] = {}
         poller.watch(self.channel.fd, self._read)
@@ -46,6 +48,9 @@ class Reports:
                 message = self.channel.receive_nowait()
             except BlockingIOError:
                 return
+            if message and message.type == Type.GUARDED:
+                self._guard.answer(message)
+                continue
             if message is None or message.type != Type.DENIED:
                 self.stale = True
                 if message and message.type == Type.ALTERED:

@@ -13,7 +13,8 @@ from corral_daemon.base.poller import Poller
 from corral_daemon.sandbox import brokered, filter, layout
 from corral_daemon.sandbox.cell import Cell
 from corral_daemon.sandbox.channel import SetupError
-from corral_daemon.sandbox.git.copies import Copies
+from corral_daemon.sandbox.git.copies import Copies, Mounted
+from corral_daemon.sandbox.git.guard import Guard
 from corral_daemon.sandbox.host import Host
 from corral_daemon.sandbox.profile import Profile
 from corral_daemon.sandbox.reports import Reports
@@ -34,6 +35,7 @@ class Sandbox:
         self._cells: dict[bool, Cell] = {}  # By whether it confines.
         self._views: dict[Profile, View] = {}
         self._git = Copies(output_folder)
+        self._guard = Guard()
         self._building = trio.Lock()
         self._closed = False
 
@@ -94,11 +96,14 @@ class Sandbox:
         found = survey(profile, self._output_folder, watch)
         _check(profile, found)
         cell, broker = await self._cell(confined=True), host.broker_for(profile)
-        git = None
+        git: Guard | Mounted | None = None
         if cell.private:
             for folder in brokered.folders_to_watch(found):
                 watch.add(folder, entries=True)
-            steps = brokered.view_steps(profile, found, host.abi, broker, cell.private.path)
+            guarded = self._guard.cover(found.committable, watch)
+            git = self._guard if guarded else None
+            private = cell.private.path
+            steps = brokered.view_steps(profile, found, host.abi, broker, private, guarded)
         else:
             if git := await self._git.mount(found.committable):
                 found.git_copies = git.paths
@@ -108,7 +113,7 @@ class Sandbox:
         if not broker:
             channel = await cell.build_view(steps, fds)
         else:
-            reports = Reports(self.poller, tracing=profile.trace)
+            reports = Reports(self.poller, self._guard, tracing=profile.trace)
             try:
                 with reports.channel.far as far:
                     channel = await cell.build_view(steps, [*fds, far.fileno()])

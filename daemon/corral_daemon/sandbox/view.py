@@ -10,6 +10,7 @@ from corral_daemon.base import limits
 from corral_daemon.sandbox.cell import Cell
 from corral_daemon.sandbox.channel import Channel, SetupError, setup_deadline
 from corral_daemon.sandbox.git.copies import Mounted
+from corral_daemon.sandbox.git.guard import Guard
 from corral_daemon.sandbox.reports import Report, Reports
 from corral_daemon.sandbox.survey import Survey
 from corral_native.cell import Type, pack_strings
@@ -68,7 +69,7 @@ class View:
         self.cell = cell
         self.found = found
         self.enforced = enforced
-        self.git: Mounted | None = None
+        self.git: Mounted | Guard | None = None
         self._channel = channel
         self._watch = watch
         self._idle: list[Keeper] = []

@@ -1,18 +1,22 @@
 """A profile as the broker is given it (native/src/cell/broker/zones.c)."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from corral_daemon.base.ostext import within, within_any
-from corral_daemon.sandbox.git.names import commit_patterns
+from corral_daemon.sandbox.git.names import DRAFTS, commit_patterns, patterns_in
 from corral_daemon.sandbox.survey import Survey
 from corral_native.cell import Do, Step, Zone
 
 
 def zone_steps(
-    found: Survey, fixed: Mapping[str, Zone], listable: Iterable[str], ports: Iterable[int] = ()
+    found: Survey,
+    fixed: Mapping[str, Zone],
+    listable: Iterable[str],
+    ports: Iterable[int] = (),
+    guarded: Sequence[str] = (),
 ) -> list[Step]:
-    """`fixed` is what the tier itself puts in every view."""
+    """`fixed` is what the tier itself puts in every view. `guarded` are git folders."""
     zones = dict(fixed)
     for root in found.read:
         if not within_any(root, found.write) and fixed.get(root) is not Zone.OWN:
@@ -32,12 +36,19 @@ def zone_steps(
     ranked = [(float(len(path)), zone, path) for path, zone in zones.items()]
     for folder in found.committable:
         allowed, refused = commit_patterns(folder)
+        refused += patterns_in(folder, ["*/.[0-9a-f]*.lock"])  # The daemon's own drafts.
+        drafts = [p for git in guarded if within(git, folder) for p in patterns_in(git, DRAFTS)]
         ranked += [(len(folder) + 0.6, Zone.NOT_COMMIT, pattern) for pattern in refused]
-        ranked += [(len(folder) + 0.3, Zone.COMMIT, pattern) for pattern in allowed]
+        ranked += [(len(folder) + 0.4, Zone.COMMIT, pattern) for pattern in drafts]
+        rest = Zone.GUARDED if guarded else Zone.COMMIT
+        ranked += [(len(folder) + 0.2, rest, pattern) for pattern in allowed]
     roots = [path for path, zone in zones.items() if zone in (Zone.WRITABLE, Zone.OWN)]
     held = [*roots, *found.read_only, *found.masks, *found.links]
     marks = {
-        Zone.PINNED: [path for path in with_parents(held) if within_any(path, roots)],
+        Zone.PINNED: [
+            *(path for path in with_parents(held) if within_any(path, roots)),
+            *(f"{git}/refs" for git in guarded),
+        ],
         Zone.LISTABLE: listable,
         Zone.SOCKET: [*found.unix_sockets, *(f":{port}" for port in ports)],
     }

@@ -19,7 +19,8 @@ enum { MAX_DEPTH = 64 };
 /* Inode numbers are reused, so the time of birth counts too where there is one. */
 bool identify_file(int folder, const char *name, char *identity, size_t size) {
     struct statx status;
-    if (statx(folder, name, AT_SYMLINK_NOFOLLOW, STATX_INO | STATX_BTIME, &status) < 0)
+    if (statx(folder, name, AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH, STATX_INO | STATX_BTIME,
+              &status) < 0)
         return false;
     bool born = status.stx_mask & STATX_BTIME;
     snprintf(identity, size, "%llu:%lld.%u", status.stx_ino, born ? status.stx_btime.tv_sec : 0,

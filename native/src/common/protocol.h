@@ -50,6 +50,8 @@ enum message_type {
 
     /* From a broker, which sends MSG_ALTERED to ask for a new view. */
     MSG_DENIED, /* enum denied, the keeper's pid, the system call; the target */
+    MSG_GUARDED, /* the draft's length, whether it moves; a draft's path and a guarded one, as one
+                    string; a socket for the answer, whose first value is 0 or an errno */
 
     /* To a file server. */
     MSG_FILE_OPEN,   /* flags, mode; path. Done: ; ; the file */
@@ -112,6 +114,7 @@ enum zone {
     ZONE_SHARED,    /* The host's /tmp: only the session's own entries */
     /* fnmatch patterns, among those. */
     ZONE_COMMIT,
+    ZONE_GUARDED, /* Only the daemon writes these */
     ZONE_NOT_COMMIT,
     /* Marks on one exact path. */
     ZONE_PINNED,   /* It may not be renamed or removed */

@@ -74,7 +74,7 @@ class Carry:
                 if summary(name, data) == pair.agreed(name):
                     pair.keep_private(name)
                     continue
-                _check(name, data)
+                check(name, data)
                 self._changes[name] = data
             except Unfit as error:
                 unfit[name] = str(error)
@@ -188,9 +188,7 @@ class Carry:
         added = linked - known - pair.former_gitlinks
         merged = index.for_host(ours, new, algorithm, added) if ours and new else None
         if added:
-            paths = ", ".join(map(os.fsdecode, sorted(added)[:8]))
-            why = "the host's git would run that repository's config. All else was carried over"
-            self._tell(name, f"its new gitlink ({paths}) was left out, as {why}")
+            self._tell(name, without_gitlinks(added))
         return merged
 
     def _gitlinks(self, host: index.Index, algorithm: str) -> set[bytes]:
@@ -236,7 +234,13 @@ class Carry:
             self._host.remove_all(folder)
 
 
-def _check(name: str, data: bytes | None) -> None:
+def without_gitlinks(added: set[bytes]) -> str:
+    paths = ", ".join(map(os.fsdecode, sorted(added)[:8]))
+    why = "the host's git would run that repository's config. All else was carried over"
+    return f"its new gitlink ({paths}) was left out, as {why}"
+
+
+def check(name: str, data: bytes | None) -> None:
     if name in ("refs", "logs"):
         raise Unfit("it is not a folder")
     if names.kind_of(name) is Kind.REF:

@@ -104,9 +104,9 @@ class Copy:
             pairs[prefix] = pair
             for nest in names.NESTS:
                 path = os.path.join(prefix, nest)
-                theirs = set(_nested(host, path))
+                theirs = set(nested(host, path))
                 todo += [(each, pair if nest == "worktrees" else None) for each in sorted(theirs)]
-                strangers.update(_nested(copy, path, theirs))
+                strangers.update(nested(copy, path, theirs))
         for prefix in self._pairs.keys() - pairs.keys():
             copy.remove_all(prefix)
         for prefix in strangers - pairs.keys() - self._pairs.keys() - self._strangers:
@@ -118,7 +118,7 @@ class Copy:
         os.close(self._copy)
 
 
-def _nested(tree: Tree, path: str, known: Iterable[str] = ()) -> Iterator[str]:
+def nested(tree: Tree, path: str, known: Iterable[str] = ()) -> Iterator[str]:
     """The git folders beneath `path`. A submodule's name may hold slashes."""
     for name, stamp in tree.entries(path).items():
         if stamp is not FOLDER or name in known:
@@ -126,7 +126,7 @@ def _nested(tree: Tree, path: str, known: Iterable[str] = ()) -> Iterator[str]:
         if tree.stamp(f"{name}/HEAD") not in (None, FOLDER):
             yield name
         elif name.count("/") < limits.GIT_DEPTH:
-            yield from _nested(tree, name, known)
+            yield from nested(tree, name, known)
 
 
 class Mounted:

@@ -42,6 +42,10 @@ class Index(NamedTuple):
         return entries, self.extensions.get(b"link")
 
 
+def algorithm_of(config: bytes) -> str:
+    return "sha256" if re.search(rb"(?mi)^\s*objectformat\s*=\s*sha256", config) else "sha1"
+
+
 def parse(data: bytes, algorithm: str) -> Index:
     try:
         return _parse(data, hashlib.new(algorithm).digest_size)

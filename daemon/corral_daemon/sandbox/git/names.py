@@ -3,6 +3,7 @@
 import fnmatch
 import functools
 import re
+from collections.abc import Iterable
 from enum import Enum, auto
 
 from corral_daemon.base.ostext import within
@@ -71,6 +72,14 @@ _OWN = (
     *("objects/tmp_obj*", "objects/maintenance.lock"),
     *("packed-refs.new", "index.stash.*", "next-index-*.lock"),
 )
+# Those of them that git writes in place, and that cannot mislead it whatever they hold.
+DRAFTS = (
+    *(f"{name}.lock" for name in _BY_NAME),
+    *(*_PLAIN, "FETCH_HEAD", "MERGE_HEAD", "refs/*.lock", "logs", "logs/*"),
+    *("objects/[0-9a-f][0-9a-f]/tmp_obj*", "objects/tmp_obj*", "objects/maintenance.lock"),
+    *("objects/pack/tmp_*", "objects/pack/.tmp-*", "objects/pack/*.keep"),
+    *("packed-refs.new", "index.stash.*", "next-index-*.lock"),
+)
 _ALLOWED = (*_OWN, *(f"{nest}/*/{pattern}" for nest in NESTS for pattern in _OWN))
 # A star also matches slashes, and a submodule may be called `a/logs/b`: in a nested folder, these
 # names are refused at any depth.
@@ -95,9 +104,13 @@ def commit_patterns(git_folder: str) -> tuple[list[str], list[str]]:
 
     They include the lock and temporary files of a git that works in the folder itself.
     """
+    return patterns_in(git_folder, _ALLOWED), patterns_in(git_folder, _REFUSED)
+
+
+def patterns_in(folder: str, patterns: Iterable[str]) -> list[str]:
     # Brackets escape in Python's fnmatch too, where a backslash does not.
-    folder = re.sub(r"[*?[]", r"[\g<0>]", git_folder).replace("\\", r"[\\]")
-    return [f"{folder}/{each}" for each in _ALLOWED], [f"{folder}/{each}" for each in _REFUSED]
+    escaped = re.sub(r"[*?[]", r"[\g<0>]", folder).replace("\\", r"[\\]")
+    return [f"{escaped}/{each}" for each in patterns]
 
 
 @functools.lru_cache(maxsize=16)

@@ -20,7 +20,7 @@ def send(copy: Tree, host: Tree) -> Iterator[tuple[str, str]]:
     names = list(_new(copy))
     for name in names:
         try:
-            _add(copy, host, name)
+            add(copy, name, host, name)
         except Unfit as error:
             yield name, str(error)
     # Only now: a git that is running must find each object on one side or the other.
@@ -28,10 +28,18 @@ def send(copy: Tree, host: Tree) -> Iterator[tuple[str, str]]:
         copy.remove_all(name)
 
 
-def _add(copy: Tree, host: Tree, name: str) -> None:
+def is_name(name: str) -> bool:
+    """Whether it is that of a loose object, or of a part of a pack."""
+    stem, suffix = os.path.splitext(name)
+    if suffix in _PACK_PARTS:
+        return bool(_PACK_INDEX.fullmatch(f"{stem}.idx"))
+    return bool(_LOOSE.fullmatch(name))
+
+
+def add(copy: Tree, draft: str, host: Tree, name: str) -> None:
     with contextlib.ExitStack() as stack:
         try:
-            source, stamp = stack.enter_context(copy.open(name))
+            source, stamp = stack.enter_context(copy.open(draft))
         except ABSENT:
             raise Changed from None  # It is being packed.
         if host.touch(name):  # Or the host's gc could take it for old rubbish.

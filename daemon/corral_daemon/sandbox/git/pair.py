@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from corral_daemon.sandbox.git import names, objects, refs
+from corral_daemon.sandbox.git import index, names, objects, refs
 from corral_daemon.sandbox.git.mounts import HOST_MOUNT
 from corral_daemon.sandbox.git.tree import (
     ABSENT,
@@ -76,8 +76,7 @@ class Pair:
         self._began = self._settled = 0
 
     def algorithm(self) -> str:
-        config = self.common.host.read("config") or b""
-        return "sha256" if re.search(rb"(?mi)^\s*objectformat\s*=\s*sha256", config) else "sha1"
+        return index.algorithm_of(self.common.host.read("config") or b"")
 
     def look_at_copy(self) -> None:
         self._began = time.time_ns()

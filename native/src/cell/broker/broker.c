@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <time.h>
@@ -26,6 +27,11 @@ static void configure(unsigned flags, const char *private_folder) {
     broker.connecting = flags & BROKER_CONNECTS;
     broker.tracing = flags & BROKER_TRACES;
     broker.began = time(NULL);
+    broker.builder = getppid();
+    struct rlimit descriptors; /* It holds some for each call that waits. */
+    MUST(getrlimit(RLIMIT_NOFILE, &descriptors));
+    descriptors.rlim_cur = descriptors.rlim_max;
+    MUST(setrlimit(RLIMIT_NOFILE, &descriptors));
     if (broker.enforcing) {
         int folder = MUST(open_exactly(AT_FDCWD, private_folder, O_PATH));
         broker.registry = MUST(open_exactly(folder, "claims", O_PATH));

@@ -33,7 +33,7 @@ struct broker {
     bool tracing;
     time_t began;
     int registry; /* The session's, if enforcing. */
-    pid_t view;
+    pid_t builder, view;
     char name[32]; /* Unique to the session. */
 };
 extern struct broker broker;
@@ -58,6 +58,7 @@ long deny(const struct request *request, enum denied operation, const char *targ
 /* tasks.c */
 long read_status(pid_t tid, const char *field, int base);
 pid_t keeper_of(pid_t pid, int *depth);
+long flags_of_descriptor(pid_t tid, int number, ino_t *inode);
 mode_t umask_of(pid_t tid);
 void forget_umasks(pid_t tid);
 
@@ -77,6 +78,7 @@ struct place {
     char path[PATH_MAX];
     struct stat status; /* Of the file. */
     bool unlinked;
+    bool held; /* It is unlinked, and the caller has it open for reading or writing. */
 };
 enum { FOLLOW = 1, EMPTY_IS_FOLDER = 2 };
 void release_place(struct place *place);
@@ -88,6 +90,7 @@ long find(const struct request *request, int folder, const char *path, unsigned 
 long find_argument(const struct request *request, int folder, uint64_t address, unsigned how,
                    struct place *place);
 enum zone zone_of_place(const struct place *place);
+bool is_shared(const struct place *place);
 bool is_writable(enum zone zone);
 typedef char link_name[32];
 const char *name_descriptor(link_name name, int fd);
@@ -97,9 +100,12 @@ void claim(const char *kind, const char *name, const char *identity);
 bool is_claimed(const char *kind, const char *name, const char *identity);
 void claim_number(const char *kind, unsigned long long number);
 bool is_number_claimed(const char *kind, unsigned long long number);
+void unclaim_number(const char *kind, unsigned long long number);
 void claim_if_shared(const struct place *place);
 void unclaim_if_shared(const struct place *place);
 bool owns_shared_entry(const char *path, size_t folder_length);
+void claim_socket(const struct place *place);
+bool owns_socket(const struct place *place);
 void claim_terminal(int master);
 bool owns_terminal(const struct place *place);
 
@@ -145,6 +151,17 @@ long on_times(const struct request *request, struct path_argument path, int flag
 long on_truncate(const struct request *request, struct path_argument path, off_t length);
 long on_xattr(const struct request *request, struct path_argument path, int flags, bool removing);
 
+/* commits.c */
+long ask_daemon(const struct request *request, const char *draft, const char *target, bool moving);
+
+/* handles.c */
+enum socket_state { SOCKET_NONE, SOCKET_NEW, SOCKET_BOUND, SOCKET_CONNECTED };
+int open_socket(int family, int type, int protocol);
+int take_socket(const struct request *request);
+void keep_socket(int fd, enum socket_state state);
+void release_socket(const struct request *request);
+void free_bound_ports(void);
+
 /* sockets.c */
 long on_socket(const struct request *request);
 long on_bind(const struct request *request);
@@ -162,6 +179,7 @@ long on_process(const struct request *request, pid_t target);
 /* ipc.c */
 long on_ipc_get(const struct request *request, const char *kind);
 long on_ipc_use(const struct request *request, const char *kind);
+long on_ipc_control(const struct request *request, const char *kind, int command);
 
 /* calls.c */
 long handle(const struct request *request);

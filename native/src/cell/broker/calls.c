@@ -100,14 +100,14 @@ long handle(const struct request *r) {
     case SYS_shmget: return on_ipc_get(r, "shm");
     case SYS_semget: return on_ipc_get(r, "sem");
     case SYS_msgget: return on_ipc_get(r, "msg");
-    case SYS_shmat:
-    case SYS_shmctl: return on_ipc_use(r, "shm");
+    case SYS_shmat: return on_ipc_use(r, "shm");
     case SYS_semop:
-    case SYS_semtimedop:
-    case SYS_semctl: return on_ipc_use(r, "sem");
+    case SYS_semtimedop: return on_ipc_use(r, "sem");
     case SYS_msgsnd:
-    case SYS_msgrcv:
-    case SYS_msgctl: return on_ipc_use(r, "msg");
+    case SYS_msgrcv: return on_ipc_use(r, "msg");
+    case SYS_shmctl: return on_ipc_control(r, "shm", INT(1));
+    case SYS_semctl: return on_ipc_control(r, "sem", INT(2));
+    case SYS_msgctl: return on_ipc_control(r, "msg", INT(1));
     }
     return handle_old_form(r);
 }

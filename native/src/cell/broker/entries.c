@@ -18,7 +18,7 @@ static long reach(const struct request *request, struct path_argument path, enum
     if (wanted != EITHER && (place->file >= 0) != (wanted == PRESENT))
         return !broker.enforcing ? PROCEED : wanted == ABSENT ? -EEXIST : -ENOENT;
     *zone = zone_of_place(place);
-    if (is_writable(*zone) && !(place->file >= 0 && is_pinned(place->path)))
+    if ((is_writable(*zone) || *zone == ZONE_GUARDED) && !(place->file >= 0 && is_pinned(place->path)))
         return broker.enforcing ? 0 : PROCEED;
     long error = deny(request, DENIED_REPLACE, place->path, EACCES);
     return broker.enforcing ? error : PROCEED;
@@ -41,12 +41,14 @@ long on_mkdir(const struct request *request, struct path_argument path, mode_t m
     return made(mkdirat(place.folder, place.name, mode), &place);
 }
 
+static bool is_in_git(enum zone zone) { return zone == ZONE_COMMIT || zone == ZONE_GUARDED; }
+
 /* A link or a FIFO in a git folder would lead the user's own git astray. */
 static long reach_for_special(const struct request *request, struct path_argument path,
                               struct place *place) {
     enum zone zone;
     return reach(request, path, ABSENT, place, &zone)
-               ?: zone == ZONE_COMMIT ? deny(request, DENIED_REPLACE, place->path, EPERM) : 0;
+               ?: is_in_git(zone) ? deny(request, DENIED_REPLACE, place->path, EPERM) : 0;
 }
 
 long on_mknod(const struct request *request, struct path_argument path, mode_t mode) {
@@ -72,18 +74,25 @@ long on_symlink(const struct request *request, uint64_t address, struct path_arg
 long on_unlink(const struct request *request, struct path_argument path, int flags) {
     SCOPED_PLACE(place);
     enum zone zone;
-    long answer = reach(request, path, PRESENT, &place, &zone)
-                      ?: or_errno(unlinkat(place.folder, place.name, flags));
-    if (answer == 0)
-        unclaim_if_shared(&place);
-    return answer;
+    long answer = reach(request, path, PRESENT, &place, &zone);
+    if (answer)
+        return answer;
+    if (zone == ZONE_GUARDED && !(flags & AT_REMOVEDIR))
+        return ask_daemon(request, "", place.path, false);
+    if (unlinkat(place.folder, place.name, flags) < 0)
+        return -errno;
+    unclaim_if_shared(&place);
+    return 0;
 }
 
-/* Into a git folder may come only a plain file from that folder: anything else could be changed
- * under another name, or could bring forbidden names with it. */
-static bool crosses(enum zone from, enum zone to, const struct place *source) {
-    return (from == ZONE_COMMIT || to == ZONE_COMMIT) &&
-           (from != to || !S_ISREG(source->status.st_mode));
+/* Into a git folder may come only a plain draft from that folder: anything else could be changed
+ * under another name, or could bring forbidden names with it. Out of a shared folder comes nothing,
+ * as it could bring a socket of the host's. */
+static bool crosses(const struct place *source, enum zone from, const struct place *target,
+                    enum zone to) {
+    if (is_in_git(from) || is_in_git(to))
+        return from != ZONE_COMMIT || !is_in_git(to) || !S_ISREG(source->status.st_mode);
+    return is_shared(source) && !is_shared(target);
 }
 
 /* Where the source may not be changed the answer is EXDEV, as between mounts, and tools copy. */
@@ -100,8 +109,10 @@ long on_link(const struct request *request, struct path_argument from, struct pa
     if (answer)
         return answer;
     enum zone origin = zone_of_place(&source);
-    if (!is_writable(origin) || is_pinned(source.path) || crosses(origin, zone, &source))
+    if (!is_writable(origin) || is_pinned(source.path) || crosses(&source, origin, &target, zone))
         return -EXDEV;
+    if (zone == ZONE_GUARDED)
+        return ask_daemon(request, source.path, target.path, false);
     link_name name;
     return made(linkat(AT_FDCWD, name_descriptor(name, source.file), target.folder, target.name,
                        AT_SYMLINK_FOLLOW), &target);
@@ -119,9 +130,11 @@ long on_rename(const struct request *request, struct path_argument from, struct 
         return answer;
     if (flags & ~(unsigned)(RENAME_NOREPLACE | RENAME_EXCHANGE))
         return -EINVAL;
-    if (crosses(origin, zone, &source) ||
-        (flags & RENAME_EXCHANGE && target.file >= 0 && crosses(zone, origin, &target)))
+    if (crosses(&source, origin, &target, zone) ||
+        (flags & RENAME_EXCHANGE && target.file >= 0 && crosses(&target, zone, &source, origin)))
         return -EXDEV;
+    if (zone == ZONE_GUARDED)
+        return flags ? -EINVAL : ask_daemon(request, source.path, target.path, true);
     /* The host may have taken the name since it was judged free. */
     if (target.file < 0 && shared_entry(target.path) && !(flags & RENAME_EXCHANGE))
         flags |= RENAME_NOREPLACE;
@@ -129,7 +142,7 @@ long on_rename(const struct request *request, struct path_argument from, struct 
         return -errno;
     if (flags & RENAME_EXCHANGE)
         claim_if_shared(&source);
-    else if (source.status.st_ino != target.status.st_ino || target.file < 0)
+    else if (target.file < 0 || source.status.st_ino != target.status.st_ino)
         unclaim_if_shared(&source);
     claim_if_shared(&target);
     return 0;

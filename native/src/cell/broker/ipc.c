@@ -32,3 +32,12 @@ long on_ipc_use(const struct request *request, const char *kind) {
     int id = (int)request->args[0];
     return id >= 0 && is_number_claimed(kind, (unsigned)id) ? PROCEED : refuse(request, kind, id);
 }
+
+/* Ids are reused, so the claim must go with the object. */
+long on_ipc_control(const struct request *request, const char *kind, int command) {
+    long answer = on_ipc_use(request, kind);
+    if (answer != PROCEED || command != IPC_RMID)
+        return answer;
+    unclaim_number(kind, (unsigned)request->args[0]);
+    return or_errno(syscall(request->number, (int)request->args[0], 0, 0, 0)); /* IPC_RMID is 0. */
+}

@@ -2,6 +2,7 @@
  * kernel, so where the broker enforces, it never lets one proceed. */
 #include <fcntl.h>
 #include <linux/limits.h>
+#include <string.h>
 #include <sys/time.h>
 #include <sys/xattr.h>
 #include <unistd.h>
@@ -11,8 +12,9 @@
 
 enum { UNCHANGED = -10002 }; /* Succeed, and do nothing. */
 
-/* 0 if the broker may change the file at `path`. Otherwise the answer to the call. */
-static long reach(const struct request *request, struct path_argument path, int flags,
+/* 0 if the broker may change the file at `path`. Otherwise the answer to the call. `mild` is
+ * for a change that leaves a guarded file as good to git as it was. */
+static long reach(const struct request *request, struct path_argument path, int flags, bool mild,
                   struct place *place) {
     unsigned how = (flags & AT_SYMLINK_NOFOLLOW ? 0 : FOLLOW) |
                    (flags & AT_EMPTY_PATH ? EMPTY_IS_FOLDER : 0);
@@ -21,7 +23,11 @@ static long reach(const struct request *request, struct path_argument path, int 
                                            : find(request, path.folder, "", EMPTY_IS_FOLDER, place);
     if (!error && place->file < 0)
         error = -ENOENT;
-    if (!error && !is_writable(zone_of_place(place))) {
+    if (!error && strchr(place->name, '/') && !S_ISDIR(place->status.st_mode) &&
+        !S_ISLNK(place->status.st_mode))
+        error = -ENOTDIR;
+    enum zone zone = error ? ZONE_CLOSED : zone_of_place(place);
+    if (!error && !is_writable(zone) && !(zone == ZONE_GUARDED && mild)) {
         /* Its mode is right already, and a change would make it look like another terminal. */
         if (broker.enforcing && owns_terminal(place))
             return UNCHANGED;
@@ -35,7 +41,7 @@ static long outcome(long answer) { return answer == UNCHANGED ? 0 : answer; }
 long on_chmod(const struct request *request, struct path_argument path, int flags, mode_t mode) {
     SCOPED_PLACE(place);
     link_name name;
-    long answer = reach(request, path, flags, &place);
+    long answer = reach(request, path, flags, (mode & S_IRWXU) == S_IRWXU, &place);
     if (!answer && S_ISLNK(place.status.st_mode))
         answer = -EOPNOTSUPP;
     return outcome(answer ?: or_errno(chmod(name_descriptor(name, place.file), mode)));
@@ -44,7 +50,7 @@ long on_chmod(const struct request *request, struct path_argument path, int flag
 long on_chown(const struct request *request, struct path_argument path, int flags, uid_t user,
               gid_t group) {
     SCOPED_PLACE(place);
-    return outcome(reach(request, path, flags, &place)
+    return outcome(reach(request, path, flags, true, &place)
                        ?: or_errno(fchownat(place.file, "", user, group, AT_EMPTY_PATH)));
 }
 
@@ -74,7 +80,7 @@ long on_times(const struct request *request, struct path_argument path, int flag
               enum times_format format) {
     SCOPED_PLACE(place);
     struct timespec times[2];
-    return outcome(reach(request, path, flags, &place)
+    return outcome(reach(request, path, flags, true, &place)
                        ?: read_times(request, address, format, times)
                        ?: or_errno(utimensat(place.file, "", times, AT_EMPTY_PATH)));
 }
@@ -82,7 +88,7 @@ long on_times(const struct request *request, struct path_argument path, int flag
 long on_truncate(const struct request *request, struct path_argument path, off_t length) {
     SCOPED_PLACE(place);
     link_name name;
-    return outcome(reach(request, path, 0, &place)
+    return outcome(reach(request, path, 0, false, &place)
                        ?: or_errno(truncate(name_descriptor(name, place.file), length)));
 }
 
@@ -92,7 +98,7 @@ long on_xattr(const struct request *request, struct path_argument path, int flag
     SCOPED_PLACE(place);
     link_name file;
     char name[XATTR_NAME_MAX + 1];
-    long answer = reach(request, path, flags, &place)
+    long answer = reach(request, path, flags, false, &place)
                       ?: read_string(request, request->args[1], name, sizeof name);
     if (answer)
         return outcome(answer == -ENAMETOOLONG ? -ERANGE : answer);

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "broker.h"
@@ -114,11 +115,18 @@ static long open_in_proc(const struct request *request, struct place *place, int
     return give(request, reopen(file, flags, 0), flags);
 }
 
-static long open_terminal(const struct request *request, int flags) {
-    long master = or_errno(open("/dev/ptmx", (flags & ~O_CREAT) | O_CLOEXEC | O_NOCTTY));
-    if (master >= 0)
-        claim_terminal((int)master);
-    return give(request, master, flags);
+/* A terminal is known by its number and by when it was made, to one tick of the clock. If it could
+ * be closed within that tick, the host's next terminal might look the same. */
+static long open_terminal(struct job *job) {
+    long master = or_errno(open("/dev/ptmx", (job->number & ~O_CREAT) | O_CLOEXEC | O_NOCTTY));
+    if (master < 0)
+        return master;
+    struct timespec tick;
+    MUST(clock_getres(CLOCK_REALTIME_COARSE, &tick));
+    tick.tv_nsec *= 2;
+    MUST(TEMP_FAILURE_RETRY(nanosleep(&tick, &tick)));
+    claim_terminal((int)master);
+    return master;
 }
 
 static long open_place(const struct request *request, struct place *place, int flags, mode_t mode) {
@@ -135,7 +143,8 @@ static long open_place(const struct request *request, struct place *place, int f
     if (zone != ZONE_CLOSED && is_within(place->path, "/proc"))
         return open_in_proc(request, place, flags);
     if (!strcmp(place->path, "/dev/ptmx") || !strcmp(place->path, "/dev/pts/ptmx"))
-        return open_terminal(request, flags);
+        return run_aside(
+            &(struct job){*request, open_terminal, {-1, -1}, flags, {0}, true, flags & O_CLOEXEC});
     if (owns_terminal(place))
         return perform(request, place, flags, mode);
     if ((flags & O_TMPFILE) == O_TMPFILE && zone_by_name(place->path) == ZONE_SHARED)
@@ -151,6 +160,7 @@ static long open_place(const struct request *request, struct place *place, int f
     case ZONE_OWN:
     case ZONE_DEVICE:
         return leave_to_landlock(flags);
+    case ZONE_GUARDED:
     case ZONE_PROTECTED:
         return writes ? refuse(request, place, flags) : perform(request, place, flags, mode);
     case ZONE_READABLE:

@@ -4,10 +4,13 @@
  * disguise it. */
 #include <ctype.h>
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <linux/openat2.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/statfs.h>
 #include <sys/syscall.h>
+#include <sys/sysmacros.h>
 #include <unistd.h>
 
 #include "broker.h"
@@ -137,6 +140,12 @@ static long settle(int start, const char *path, struct place *place) {
     return or_errno(fstat(place->file, &place->status));
 }
 
+static bool is_held(const struct request *request, int number, const struct place *place) {
+    ino_t inode;
+    long flags = flags_of_descriptor(request->tid, number, &inode);
+    return flags >= 0 && !(flags & O_PATH) && inode == place->status.st_ino;
+}
+
 /* `folder` is one of the caller's descriptors, or AT_FDCWD. 0, or a negative errno. A slash at
  * the end of `path` stays on the place's name, where the kernel gives it its meaning. */
 long find(const struct request *request, int folder, const char *path, unsigned how,
@@ -145,7 +154,7 @@ long find(const struct request *request, int folder, const char *path, unsigned 
         return -ENOENT;
     bool slashed = *path && path[strlen(path) - 1] == '/';
     char contents[PATH_MAX + 64];
-    place->unlinked = false;
+    place->unlinked = place->held = false;
     for (int links = 0, start = -1; links <= MAX_LINKS; links++) {
         const char *rest = path;
         if (*path == '/' && names_descriptor(request, &rest, &folder) && (*rest || how & FOLLOW))
@@ -159,6 +168,7 @@ long find(const struct request *request, int folder, const char *path, unsigned 
             !(how & FOLLOW) || is_within(place->path, "/proc")) {
             if (!error && slashed && place->folder >= 0)
                 strcat(place->name, "/");
+            place->held = !error && !*path && place->unlinked && is_held(request, folder, place);
             return error ?: is_waiting(request) ? 0 : -ESRCH;
         }
         ssize_t length = readlinkat(place->file, "", contents, PATH_MAX - 1);
@@ -182,11 +192,24 @@ long find_argument(const struct request *request, int folder, uint64_t address, 
     return read_string(request, address, path, sizeof path) ?: find(request, folder, path, how, place);
 }
 
-enum zone zone_of_place(const struct place *place) {
-    /* A pipe, a socket or a memory file, which only the session can have given the caller. */
-    if (*place->path != '/' || (place->unlinked && after(place->path, "/memfd:") &&
-                                place->status.st_nlink == 0))
-        return ZONE_OWN;
+bool is_shared(const struct place *place) {
+    return *place->path == '/' && zone_by_name(place->path) == ZONE_SHARED;
+}
+
+static bool is_still_there(const struct place *place) {
+    struct stat now;
+    return lstat(place->path, &now) == 0 && now.st_ino == place->status.st_ino &&
+           now.st_dev == place->status.st_dev;
+}
+
+/* In a second mount of it, `self` would be the broker. */
+static bool is_another_proc(const struct place *place) {
+    struct statfs system;
+    return major(place->status.st_dev) == 0 && fstatfs(place->file, &system) == 0 &&
+           system.f_type == PROC_SUPER_MAGIC;
+}
+
+static enum zone zone_by_path(const struct place *place) {
     if (!place->unlinked)
         return zone_of(place->path);
     /* A file may really have such a name, so both readings must allow it. */
@@ -194,6 +217,20 @@ enum zone zone_of_place(const struct place *place) {
     snprintf(before, sizeof before, "%.*s", (int)(strlen(place->path) - strlen(UNLINKED)), place->path);
     enum zone was = zone_of(before);
     return is_writable(was) ? zone_of(place->path) : was;
+}
+
+enum zone zone_of_place(const struct place *place) {
+    /* A pipe, a socket or a memory file, which only the session can have given the caller. */
+    if (*place->path != '/' || (place->unlinked && after(place->path, "/memfd:") &&
+                                place->status.st_nlink == 0))
+        return ZONE_OWN;
+    enum zone zone = zone_by_path(place);
+    if (place->file < 0 || (zone != ZONE_WRITABLE && zone != ZONE_PROTECTED))
+        return zone;
+    /* In a shared folder a free name is anyone's, but not the file that the host took from it. */
+    if (is_shared(place) && !place->held && !is_still_there(place))
+        return ZONE_CLOSED;
+    return is_another_proc(place) ? ZONE_READABLE : zone;
 }
 
 bool is_writable(enum zone zone) {

@@ -19,9 +19,7 @@ void claim(const char *kind, const char *name, const char *identity) {
     snprintf(entry, sizeof entry, "%s/%s", kind, name);
     if (unlinkat(broker.registry, entry, 0) < 0 && errno != ENOENT)
         return;
-    if (symlinkat(identity, broker.registry, entry) < 0 && errno == ENOENT &&
-        (mkdirat(broker.registry, kind, 0700) == 0 || errno == EEXIST) &&
-        symlinkat(identity, broker.registry, entry) < 0)
+    if (symlinkat(identity, broker.registry, entry) < 0)
         return;
 }
 
@@ -45,6 +43,19 @@ bool is_number_claimed(const char *kind, unsigned long long number) {
     return is_claimed(kind, text, "-");
 }
 
+static void unclaim(const char *kind, const char *name) {
+    entry_name entry;
+    snprintf(entry, sizeof entry, "%s/%s", kind, name);
+    if (unlinkat(broker.registry, entry, 0) < 0)
+        return; /* What is left names a thing that has gone. */
+}
+
+void unclaim_number(const char *kind, unsigned long long number) {
+    identity_text text;
+    snprintf(text, sizeof text, "%llu", number);
+    unclaim(kind, text);
+}
+
 static const char *shared_kind(const char *path) {
     return is_within(path, "/dev/shm") ? "shm-file" : "tmp-file";
 }
@@ -58,12 +69,8 @@ void claim_if_shared(const struct place *place) {
 
 void unclaim_if_shared(const struct place *place) {
     const char *name = shared_entry(place->path);
-    entry_name entry;
-    if (!name)
-        return;
-    snprintf(entry, sizeof entry, "%s/%s", shared_kind(place->path), name);
-    if (unlinkat(broker.registry, entry, 0) < 0)
-        return; /* What is left names a file that has gone. */
+    if (name)
+        unclaim(shared_kind(place->path), name);
 }
 
 /* True also for a name that nobody has taken. */
@@ -76,6 +83,18 @@ bool owns_shared_entry(const char *path, size_t folder_length) {
     if (!identify_file(AT_FDCWD, top, identity, sizeof identity))
         return errno == ENOENT && !strcmp(top, path);
     return is_claimed(shared_kind(path), name, identity);
+}
+
+void claim_socket(const struct place *place) {
+    identity_text identity;
+    if (identify_file(place->folder, place->name, identity, sizeof identity))
+        claim("socket", identity, "-");
+}
+
+bool owns_socket(const struct place *place) {
+    identity_text identity;
+    return identify_file(place->file, "", identity, sizeof identity) &&
+           is_claimed("socket", identity, "-");
 }
 
 /* Numbers are reused, so a terminal is also known by when it was made. */

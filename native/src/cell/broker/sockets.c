@@ -1,18 +1,19 @@
 /* Sockets. The filter leaves only those that cannot send without `connect`, and the broker always
- * performs `connect` itself. */
+ * performs `bind` and `connect` itself. */
 #include <arpa/inet.h>
 #include <fcntl.h>
-#include <sched.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/un.h>
+#include <sys/wait.h>
 #include <sys/xattr.h>
 #include <unistd.h>
 
 #include "broker.h"
+#include "common/landlock.h"
+#include "common/rights.h"
 
 struct address {
     union {
@@ -26,19 +27,13 @@ struct address {
 };
 enum { PATH_AT = offsetof(struct sockaddr_un, sun_path) };
 
-/* A socket that is tied to the loopback device reaches, and is reached by, nothing else. Undoing
- * that takes a capability. */
-static int open_socket(int family, int type, int protocol) {
-    int fd = socket(family, type | SOCK_CLOEXEC, protocol);
-    if (fd >= 0 && family != AF_UNIX && broker.enforcing)
-        MUST(setsockopt(fd, SOL_SOCKET, SO_BINDTODEVICE, "lo", 2));
-    return (int)or_errno(fd);
-}
-
 long on_socket(const struct request *request) {
     int type = (int)request->args[1];
     int fd = open_socket((int)request->args[0], type, (int)request->args[2]);
-    return fd < 0 ? fd : respond_with_file(request, fd, type & SOCK_CLOEXEC);
+    if (fd < 0)
+        return fd;
+    keep_socket(fd, SOCKET_NEW);
+    return respond_with_file(request, fd, type & SOCK_CLOEXEC);
 }
 
 static long read_address(const struct request *request, struct address *address) {
@@ -50,58 +45,17 @@ static long read_address(const struct request *request, struct address *address)
                                                                                         : error;
 }
 
-/* The caller's socket, or -ENOSYS where a container's own filter forbids taking it. */
-static int borrow_socket(const struct request *request) {
-    SCOPED_FD process = (int)syscall(SYS_pidfd_open, request->tid, 0);
-    if (process < 0) /* It is not the first thread. */
-        process = (int)syscall(SYS_pidfd_open, read_status(request->tid, "Tgid", 10), 0);
-    if (process < 0 || !is_waiting(request))
-        return -ESRCH;
-    long fd = or_errno(syscall(SYS_pidfd_getfd, process, (int)request->args[0], 0));
-    return fd == -EPERM ? -ENOSYS : (int)fd;
-}
-
-/* Puts a new socket of the same kind in its place. It is unused as yet, so only its options are
- * lost. */
-static int renew_socket(const struct request *request) {
-    static const struct {
-        const char *name;
-        int family, type;
-    } kinds[] = {
-        {"TCP", AF_INET, SOCK_STREAM},
-        {"TCPv6", AF_INET6, SOCK_STREAM},
-        {"UNIX-STREAM", AF_UNIX, SOCK_STREAM},
-    };
-    char path[64], text[256] = "";
-    int number = (int)request->args[0];
-    snprintf(path, sizeof path, "%d/fd/%d", request->tid, number);
-    if (getxattr(path, "system.sockprotoname", text, sizeof text - 1) < 0)
-        return errno == ENOENT ? -EBADF : -ENOTSOCK;
-    size_t kind = 0;
-    while (kind < COUNT(kinds) && strcmp(text, kinds[kind].name))
-        kind++;
-    snprintf(path, sizeof path, "%d/fdinfo/%d", request->tid, number);
-    SCOPED_FD info = open(path, O_RDONLY | O_CLOEXEC);
-    char *line;
-    if (kind == COUNT(kinds) || info < 0 || read(info, text, sizeof text - 1) < 0 ||
-        !(line = strstr(text, "flags:")))
-        return -EACCES;
-    long flags = strtol(line + strlen("flags:"), NULL, 8);
-    int fd = open_socket(kinds[kind].family, kinds[kind].type | (int)(flags & O_NONBLOCK), 0);
-    long error = fd < 0 ? fd : replace_descriptor(request, fd, number, flags & O_CLOEXEC);
-    if (error >= 0)
-        return fd;
-    close_scoped(&fd);
-    return (int)error;
-}
-
-static int take_socket(const struct request *request) {
-    int fd = borrow_socket(request);
-    return fd == -ENOSYS ? renew_socket(request) : fd;
-}
-
 static bool is_ip(const struct address *address) {
     return address->any.sa_family == AF_INET || address->any.sa_family == AF_INET6;
+}
+
+static bool is_loopback(const struct address *address) {
+    const struct in6_addr *v6 = &address->v6.sin6_addr;
+    if (address->any.sa_family == AF_INET6 && !IN6_IS_ADDR_V4MAPPED(v6))
+        return IN6_IS_ADDR_LOOPBACK(v6) || IN6_IS_ADDR_UNSPECIFIED(v6);
+    uint32_t v4 = ntohl(address->any.sa_family == AF_INET ? address->v4.sin_addr.s_addr
+                                                          : v6->s6_addr32[3]);
+    return v4 >> 24 == 127 || v4 == INADDR_ANY;
 }
 
 static bool has_path(const struct address *address) {
@@ -133,16 +87,33 @@ static void set_path(struct address *address, const char *path) {
     strcpy(address->local.sun_path, path);
 }
 
+/* bind takes no folder, and its path could be led elsewhere after it was judged. So a child does
+ * it, which can make a socket nowhere but in the pinned folder. */
+static __attribute__((noinline)) long bind_within(int folder, int fd, const struct address *address) {
+    SCOPED_FD copy = fcntl(folder, F_DUPFD_CLOEXEC, 0);
+    if (copy < 0)
+        return -errno;
+    SCOPED_FD ruleset = create_ruleset(RIGHT_MAKE_SOCK, 0);
+    add_rule(ruleset, RIGHT_MAKE_SOCK, copy);
+    copy = -1;
+    pid_t child = vfork();
+    if (child == 0)
+        _exit(syscall(SYSCALL_RESTRICT_SELF, ruleset, 0) < 0 || fchdir(folder) < 0 ||
+                      bind(fd, &address->any, address->length) < 0 ? errno : 0);
+    if (child < 0)
+        return -errno;
+    int status;
+    MUST(waitpid(child, &status, 0));
+    return WIFEXITED(status) ? -WEXITSTATUS(status) : -EINTR;
+}
+
 static long bind_path(const struct request *request, struct address *address) {
     SCOPED_PLACE(place);
-    if (find(request, AT_FDCWD, address->local.sun_path, 0, &place) || place.folder < 0)
-        return PROCEED;
+    long error = find(request, AT_FDCWD, address->local.sun_path, 0, &place);
+    if (error || place.file >= 0)
+        return error ?: -EADDRINUSE;
     enum zone zone = zone_of_place(&place);
-    if (place.file >= 0)
-        return -EADDRINUSE;
-    if (zone == ZONE_OWN)
-        return PROCEED;
-    if (zone != ZONE_WRITABLE)
+    if (zone != ZONE_WRITABLE && zone != ZONE_OWN)
         return deny(request, DENIED_REPLACE, place.path, EACCES);
     SCOPED_FD fd = take_socket(request);
     if (fd < 0)
@@ -153,32 +124,36 @@ static long bind_path(const struct request *request, struct address *address) {
     if (strlen(place.name) >= room)
         return -ENAMETOOLONG;
     set_path(address, in_full ? place.path : place.name);
-    SCOPED_FD proc = MUST(open(".", O_PATH | O_CLOEXEC));
-    MUST(unshare(CLONE_FS)); /* The workers keep their folder. */
     umask(umask_of(request->tid));
-    long result = or_errno(fchdir(place.folder)) ?: or_errno(bind(fd, &address->any, address->length));
-    MUST(fchdir(proc));
-    if (result == 0)
-        claim_if_shared(&place);
-    return result;
+    if ((error = bind_within(place.folder, fd, address)))
+        return error;
+    claim_if_shared(&place);
+    claim_socket(&place);
+    return 0;
 }
 
-/* Whatever the address becomes, Landlock judges a path, and an IP socket is tied to loopback. */
+/* It never proceeds. Landlock judges no abstract name, and binding to a link-local address would
+ * untie a socket from the loopback device. */
 long on_bind(const struct request *request) {
     struct address address;
-    if (read_address(request, &address))
-        return PROCEED;
-    if (has_path(&address))
-        return bind_path(request, &address);
-    if (!is_ip(&address) && address.any.sa_family != AF_UNIX)
-        return PROCEED;
+    long error = read_address(request, &address);
+    if (error || has_path(&address))
+        return error ?: bind_path(request, &address);
+    if (address.any.sa_family == AF_UNSPEC)
+        address.any.sa_family = AF_INET; /* As the kernel takes it. */
+    if (is_ip(&address) && !is_loopback(&address))
+        return -EADDRNOTAVAIL;
     /* With SO_REUSEPORT it could otherwise take over the connections of a server of the host's. */
     if (is_ip(&address) && address.v4.sin_port && who_listens(address.v4.sin_port) == THE_HOST)
         return -EADDRINUSE;
-    SCOPED_FD fd = is_ip(&address) ? borrow_socket(request) : take_socket(request);
+    SCOPED_FD fd = take_socket(request);
     if (fd < 0)
-        return fd == -ENOSYS ? PROCEED : fd;
-    return localise_abstract_name(&address) ?: or_errno(bind(fd, &address.any, address.length));
+        return fd;
+    free_bound_ports();
+    error = localise_abstract_name(&address) ?: or_errno(bind(fd, &address.any, address.length));
+    if (is_ip(&address))
+        keep_socket(fd, error ? SOCKET_NEW : SOCKET_BOUND);
+    return error;
 }
 
 /* A race could only make the session claim another socket that it holds. */
@@ -189,16 +164,8 @@ long on_listen(const struct request *request) {
     if (getxattr(path, "system.sockprotoname", protocol, sizeof protocol - 1) > 0 &&
         !strncmp(protocol, "TCP", 3) && stat(path, &status) == 0 && is_waiting(request))
         claim_number("listener", status.st_ino);
+    release_socket(request);
     return PROCEED;
-}
-
-static bool is_loopback(const struct address *address) {
-    const struct in6_addr *v6 = &address->v6.sin6_addr;
-    if (address->any.sa_family == AF_INET6 && !IN6_IS_ADDR_V4MAPPED(v6))
-        return IN6_IS_ADDR_LOOPBACK(v6) || IN6_IS_ADDR_UNSPECIFIED(v6);
-    uint32_t v4 = ntohl(address->any.sa_family == AF_INET ? address->v4.sin_addr.s_addr
-                                                          : v6->s6_addr32[3]);
-    return v4 >> 24 == 127 || v4 == INADDR_ANY;
 }
 
 static long deny_address(const struct request *request, const struct address *address, int error) {
@@ -231,7 +198,9 @@ static long judge_path(const struct request *request, struct address *address, i
     if (error || place.file < 0)
         return error ?: -ENOENT;
     enum zone zone = zone_of_place(&place);
-    if (!is_writable(zone) && zone != ZONE_PROTECTED && !has_zone(ZONE_SOCKET, place.path))
+    /* A program of the host's may have come to use a folder that the session made in /tmp. */
+    bool open = is_shared(&place) ? owns_socket(&place) : is_writable(zone) || zone == ZONE_PROTECTED;
+    if (!open && !has_zone(ZONE_SOCKET, place.path))
         return deny(request, DENIED_CONNECT, place.path, EACCES);
     link_name name;
     set_path(address, name_descriptor(name, *pinned = place.file));
@@ -252,9 +221,13 @@ long on_connect(const struct request *request) {
                                            : localise_abstract_name(&address);
     if (!broker.connecting)
         return PROCEED;
-    SCOPED_FD fd = error ? -1 : take_socket(request);
+    if (error)
+        return release_socket(request), error;
+    SCOPED_FD fd = take_socket(request);
     if (fd < 0)
-        return error ?: fd;
+        return fd;
+    if (is_ip(&address))
+        keep_socket(fd, SOCKET_CONNECTED);
     struct job job = {*request, connect_now, {fd, pinned}, (int)address.length, {0}, false, false};
     memcpy(job.bytes, address.bytes, address.length);
     /* Always aside, as the caller can make the socket blocking at any moment. */

@@ -29,16 +29,28 @@ long read_status(pid_t tid, const char *field, int base) {
 /* Beneath the builder come brokers, views, keepers and commands. `depth` is 1 to 3 for those
  * three, more for a command, and 0 for a process that is not the session's. */
 pid_t keeper_of(pid_t pid, int *depth) {
-    pid_t builder = getppid(), chain[3] = {0};
+    pid_t chain[3] = {0};
     for (*depth = 1; pid > 1 && *depth < 4096; ++*depth) {
         chain[2] = chain[1];
         chain[1] = chain[0];
         chain[0] = pid;
-        if ((pid = (pid_t)read_status(pid, "PPid", 10)) == builder)
+        if ((pid = (pid_t)read_status(pid, "PPid", 10)) == broker.builder)
             return chain[2];
     }
     *depth = 0;
     return 0;
+}
+
+/* Or a negative errno. The flags and the inode are those of one moment. */
+long flags_of_descriptor(pid_t tid, int number, ino_t *inode) {
+    char name[48], text[256] = "";
+    snprintf(name, sizeof name, "%d/fdinfo/%d", tid, number);
+    SCOPED_FD fd = open(name, O_RDONLY | O_CLOEXEC);
+    if (fd < 0 || read(fd, text, sizeof text - 1) < 0)
+        return -errno;
+    unsigned flags;
+    return sscanf(text, "pos: %*d flags: %o mnt_id: %*d ino: %lu", &flags, inode) == 2 ? (long)flags
+                                                                                       : -EIO;
 }
 
 /* Reading the status would double the cost of creating a file. */

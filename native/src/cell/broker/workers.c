@@ -8,6 +8,7 @@
 #include "broker.h"
 
 enum { MAX_WORKERS = 256, STACK_BYTES = 256 << 10, CHECK_MS = 50 };
+enum { RESTART = 512 }; /* The kernel's ERESTARTSYS */
 enum { INTERRUPT = SIGUSR1, WORKER_STARTED = SIGUSR2 };
 
 static struct worker {
@@ -23,13 +24,30 @@ static void check(int error) {
         die();
 }
 
+/* A caller that waits for the broker takes only fatal signals, so this passes on the others: 0, or
+ * the error to end its call with. The kernel restarts a call that ends in RESTART as it would its
+ * own, but only if this very thread takes a signal. */
+static long interruption(const struct request *request) {
+    if (!is_waiting(request))
+        return -EINTR;
+    long unblocked = ~read_status(request->tid, "SigBlk", 16);
+    long own = read_status(request->tid, "SigPnd", 16) & unblocked;
+    long shared = read_status(request->tid, "ShdPnd", 16) & unblocked;
+    if (own || (shared && read_status(request->tid, "Threads", 10) == 1))
+        return -RESTART;
+    return shared & ~(1L << (SIGCHLD - 1)) ? -EINTR : 0;
+}
+
 static void *work(void *argument) {
     struct worker *worker = argument;
     sigset_t interrupt;
     sigemptyset(&interrupt);
     sigaddset(&interrupt, INTERRUPT);
     check(pthread_sigmask(SIG_UNBLOCK, &interrupt, NULL));
-    long result = worker->job.run(&worker->job);
+    long result;
+    do
+        result = worker->job.run(&worker->job);
+    while (result == -EINTR && !(result = interruption(&worker->job.request)));
     check(pthread_sigmask(SIG_BLOCK, &interrupt, NULL));
     for (size_t i = 0; i < COUNT(worker->job.fds); i++)
         close_scoped(&worker->job.fds[i]);
@@ -73,20 +91,13 @@ long run_aside(const struct job *job) {
     return -EAGAIN;
 }
 
-/* A caller that waits for the broker takes only fatal signals, so this passes on the others. */
-static bool wants_to_stop_waiting(const struct request *request) {
-    long blocked = read_status(request->tid, "SigBlk", 16);
-    long pending = read_status(request->tid, "SigPnd", 16) | read_status(request->tid, "ShdPnd", 16);
-    return !is_waiting(request) || pending & ~blocked & ~(1L << (SIGCHLD - 1));
-}
-
 /* True if any is at work. */
 static bool interrupt_abandoned(void) {
     bool any = false;
     check(pthread_mutex_lock(&lock));
     for (struct worker *worker = workers; worker < workers + MAX_WORKERS; worker++) {
         any |= worker->busy;
-        if (worker->busy && wants_to_stop_waiting(&worker->job.request))
+        if (worker->busy && interruption(&worker->job.request))
             check(pthread_kill(worker->thread, INTERRUPT));
     }
     check(pthread_mutex_unlock(&lock));
@@ -100,11 +111,12 @@ static void *mind(void *unused) {
     sigaddset(&wanted, SIGCHLD);
     sigaddset(&wanted, WORKER_STARTED);
     const struct timespec pause = {.tv_nsec = CHECK_MS * 1000000};
+    unsigned starts = 0; /* A stream of them must not put off the check for ever. */
     for (bool working = false; MUST(waitpid(broker.view, NULL, WNOHANG)) == 0;) {
         int signal = sigtimedwait(&wanted, NULL, working ? &pause : NULL);
         if (signal < 0 && errno != EAGAIN && errno != EINTR)
             die();
-        working = signal == WORKER_STARTED || interrupt_abandoned();
+        working = (signal == WORKER_STARTED && ++starts % 16) || interrupt_abandoned();
     }
     _exit(0);
     return unused;

@@ -28,8 +28,8 @@ bool is_within(const char *path, const char *folder) {
 
 /* Where a file system ignores case, `.GIT` is `.git`. So a rule that closes does too. */
 static bool covers(const struct rule *rule, const char *path, size_t length) {
-    if (rule->zone == ZONE_COMMIT || rule->zone == ZONE_NOT_COMMIT)
-        return !fnmatch(rule->path, path, rule->zone == ZONE_COMMIT ? 0 : FNM_CASEFOLD);
+    if (rule->zone >= ZONE_COMMIT && rule->zone <= ZONE_NOT_COMMIT)
+        return !fnmatch(rule->path, path, rule->zone == ZONE_NOT_COMMIT ? FNM_CASEFOLD : 0);
     if (rule->zone > ZONE_NOT_COMMIT || rule->length > length ||
         (rule->length > 1 && path[rule->length] && path[rule->length] != '/'))
         return false;

@@ -42,9 +42,10 @@ def programs(abi: int, broker: Broker, machine: str = "NATIVE") -> tuple[int, ..
 
 
 def loaded_by_view(broker: Broker) -> list[Program]:
+    """The broker's comes first, as the arguments that load it are then refused."""
     if Broker.TRACES in broker:
-        return [Program.ARGUMENTS, Program.NOTIFY]
-    return [Program.ARGUMENTS, Program.CALLS, *([Program.NOTIFY] if broker else [])]
+        return [Program.NOTIFY, Program.ARGUMENTS]
+    return [*([Program.NOTIFY] if broker else []), Program.ARGUMENTS, Program.CALLS]
 
 
 @functools.lru_cache(maxsize=512)

@@ -56,7 +56,8 @@ async def probe(poller: Poller, scratch: str) -> Host:
 def _missing_basics(abi: int) -> str | None:
     if abi < 2:
         has = f"has Landlock ABI {abi}" if abi else "has no Landlock, or it is switched off"
-        remedy = "Use Linux 5.19 or later, with landlock in the lsm= boot option"
+        remedy = "Use Linux 5.19 or later, with landlock in the lsm= boot option, and outside any"
+        remedy += " sandbox that hides it, as Corral's brokered tier does"
         return f"the kernel {has}, and ABI 2 is needed. {remedy}"
     if (machine := os.uname().machine) not in filter.MACHINES:
         return f"the seccomp filter is for {' and '.join(filter.MACHINES)}, not {machine}"

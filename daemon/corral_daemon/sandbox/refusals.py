@@ -26,6 +26,10 @@ _OWNER_IOCTLS = (0x8901, 0x8902)
 _TIOCGPTPEER = 0x5441
 _F_SETOWN_EX = 15
 _SO_PEERPIDFD = 77
+_SO_PASSPIDFD = 76
+_TCP_FASTOPEN_CONNECT = 30
+_NEW_LISTENER = 8
+_NETLINK_SOCK_DIAG = 4
 _PR_SET_DUMPABLE = 4
 _IOPRIO_WHO_PROCESS = 1
 
@@ -39,6 +43,10 @@ class Refused(NamedTuple):
 
 def refusals(abi: int, broker: Broker) -> Iterator[Refused]:
     yield from _always()
+    if broker:
+        # The kernel says the same, but only for as long as the broker lives.
+        listening = (Equals(1, _NEW_LISTENER, _NEW_LISTENER),)
+        yield Refused("seccomp", errno.EBUSY, listening, "answering in the broker's place")
     if Broker.ENFORCES in broker:
         yield from _on_a_shared_host(abi)
     else:
@@ -67,13 +75,15 @@ def _always() -> Iterator[Refused]:
 
     # Others, such as vsock, reach past a network namespace.
     families = {socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK}
-    why = "socket families other than Unix, IP and route netlink"
+    why = "socket families other than Unix, IP, and netlink for routes and sockets"
     for family in range(max(families)):
         if family not in families:
             yield Refused("socket", errno.EAFNOSUPPORT, (Equals(0, family),), why)
     yield Refused("socket", errno.EAFNOSUPPORT, (Above(0, max(families)),), why)
-    netlink = (Equals(0, socket.AF_NETLINK), Differs(2, socket.NETLINK_ROUTE))
-    yield Refused("socket", errno.EPROTONOSUPPORT, netlink, why)
+    netlink = Equals(0, socket.AF_NETLINK)
+    others: list[Condition] = [Equals(2, each) for each in range(1, _NETLINK_SOCK_DIAG)]
+    for protocol in (*others, Above(2, _NETLINK_SOCK_DIAG)):
+        yield Refused("socket", errno.EPROTONOSUPPORT, (netlink, protocol), why)
     yield Refused("socketpair", errno.EAFNOSUPPORT, (Differs(0, socket.AF_UNIX),), why)
 
 
@@ -88,6 +98,12 @@ def _on_a_shared_host(abi: int) -> Iterator[Refused]:
     fast_open = int(socket.MSG_FASTOPEN)
     for call, flags in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):
         yield Refused(call, errno.EOPNOTSUPP, (Equals(flags, fast_open, fast_open),), why)
+    deferred = (Equals(1, socket.IPPROTO_TCP), Equals(2, _TCP_FASTOPEN_CONNECT))
+    yield Refused("setsockopt", errno.EOPNOTSUPP, deferred, why)
+    listing = (Equals(0, socket.AF_NETLINK), Equals(2, _NETLINK_SOCK_DIAG))
+    yield Refused("socket", errno.EPROTONOSUPPORT, listing, "querying the host's sockets")
+    why = "a Landlock domain of its own, which the broker would not heed"
+    yield Refused("landlock_create_ruleset", errno.EOPNOTSUPP, (), why)
 
     for request in _METADATA_IOCTLS:
         named = (Equals(1, request, _IOCTL_NAME),)
@@ -110,3 +126,5 @@ def _on_a_shared_host(abi: int) -> Iterator[Refused]:
             yield Refused("ioctl", errno.EPERM, (Equals(1, request),), why)
         peer = (Equals(1, socket.SOL_SOCKET), Equals(2, _SO_PEERPIDFD))
         yield Refused("getsockopt", errno.ENOPROTOOPT, peer, why)
+        sender = (Equals(1, socket.SOL_SOCKET), Equals(2, _SO_PASSPIDFD))
+        yield Refused("setsockopt", errno.ENOPROTOOPT, sender, why)

@@ -66,10 +66,13 @@ def _denials(complaint: Complaint, folders: list[str], found: Survey) -> Iterato
 def _denial(path: str, complaint: Complaint, found: Survey) -> Denial | None:
     replacing = complaint.act == "replace"
     folder, name = os.path.split(path)
-    if replacing and os.path.islink(path):  # It is the link that would go.
-        path = os.path.join(os.path.realpath(folder), name)
-    else:
-        path = os.path.realpath(path)
+    try:
+        if replacing and os.path.islink(path):  # It is the link that would go.
+            path = os.path.join(os.path.realpath(folder), name)
+        else:
+            path = os.path.realpath(path)
+    except OSError:  # A link in /proc that the user cannot read either.
+        return None
     operation: Operation = "read" if complaint.act == "open" else "write"
     if not replacing and _is_socket(path):
         operation = "connect"

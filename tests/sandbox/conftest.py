@@ -11,7 +11,8 @@ from sandbox.tools import HOSTS
 
 class Host(NamedTuple):
     daemon: Daemon
-    named_sockets: bool  # Whether commands can make Unix sockets other than connected pairs.
+    abi: int
+    brokered: bool
 
 
 @pytest.fixture(scope="session", params=HOSTS)
@@ -19,9 +20,10 @@ def host(request, shared_daemons):
     wrapper, variables = HOSTS[request.param]
     daemon = shared_daemons(wrapper, **variables)
     found = daemon.connect().call("daemon.status")["host"]
-    assert found["tier"], found["problem"]
+    brokered = request.param.startswith("brokered")
+    assert found["tier"] == ("brokered" if brokered else "namespaces"), found["problem"]
     assert found["landlock_abi"] <= int(variables.get("CORRAL_LANDLOCK_MAX_ABI", 1000))
-    return Host(daemon, found["landlock_abi"] >= 9)
+    return Host(daemon, found["landlock_abi"], brokered)
 
 
 @pytest.fixture

@@ -86,8 +86,6 @@ WORKS = {
         "warm",
     ),
     "reading outside": ("cat ../outside/file", "untouched"),
-}
-WORKS_WITH_NAMED_SOCKETS = {
     "a fork server": (
         python(
             "import multiprocessing as m; print(m.get_context('forkserver').Pool(1).apply(int))"
@@ -144,16 +142,6 @@ def outside(root):
 def test_works(case, session, repository, outside):
     script, printed = WORKS[case]
     assert session.output(f"set -e; {script}").rstrip("\n") == printed
-
-
-@pytest.mark.parametrize("case", WORKS_WITH_NAMED_SOCKETS)
-def test_named_sockets_work_where_they_can_be_told_from_the_hosts(case, host, session):
-    script, printed = WORKS_WITH_NAMED_SOCKETS[case]
-    ran = session.run(script)
-    if host.named_sockets:
-        assert (ran["exit_code"], ran["output"].strip()) == (0, printed)
-    else:
-        assert ran["exit_code"] == 1
 
 
 @pytest.fixture

@@ -1,21 +1,48 @@
 """Small helpers for the sandbox tests."""
 
 import shlex
+import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
-from harness import PYTHON, UNPRIVILEGED
+from harness import NO_USER_NAMESPACES, PYTHON, UNPRIVILEGED
 
 SECRET = "canary-7f3a"
 
-# For each, the daemon's wrapper and variables.
+
+def under_filter(rules, setup=""):
+    """A wrapper for the daemon, under which the kernel answers calls with seccomp actions."""
+    source = f"""
+import errno, runpy, sys
+from pyseccomp import *
+{setup}
+outer = SyscallFilter(ALLOW)
+for rule in [{rules}]:
+    outer.add_rule(*rule)
+outer.load()
+del sys.argv[1:4]
+runpy.run_module("corral_daemon", run_name="__main__")
+"""
+    return (sys.executable, "-c", source)
+
+
+# What Docker's default filter forbids, of all that Corral calls.
+_FORBIDDEN = ("unshare", "setns", "mount", "pidfd_getfd", "kcmp")
+CONTAINER = under_filter(", ".join(f"(ERRNO(errno.EPERM), {call!r})" for call in _FORBIDDEN))
+_OLDER = {f"abi{abi}": {"CORRAL_LANDLOCK_MAX_ABI": str(abi)} for abi in (2, 4, 6)}
+
+# For each, the daemon's wrapper and variables. The name says which tier it must get.
 HOSTS = {
     "root": ((), {}),
     "user": (UNPRIVILEGED, {}),
-    **{f"abi{abi}": ((), {"CORRAL_LANDLOCK_MAX_ABI": str(abi)}) for abi in (2, 4, 6)},
+    **{name: ((), variables) for name, variables in _OLDER.items()},
+    "brokered": (NO_USER_NAMESPACES, {}),
+    "brokered-root": ((), {"CORRAL_TIER": "brokered"}),
+    **{f"brokered-{name}": (NO_USER_NAMESPACES, variables) for name, variables in _OLDER.items()},
+    "brokered-container": (CONTAINER, _OLDER["abi6"]),
 }
 
 
@@ -71,7 +98,11 @@ def folder_in(parent):
         yield Path(folder)
 
 
-# Leaves out the Landlock ABIs between the oldest and the kernel's own, to save time.
-on_main_hosts = pytest.mark.parametrize(
-    "host", [h for h in HOSTS if not h.endswith(("abi4", "abi6", "-root"))], indirect=True
-)
+def on_hosts(*names):
+    return pytest.mark.parametrize("host", names, indirect=True)
+
+
+# These leave out the Landlock ABIs between the oldest and the kernel's own, to save time.
+on_namespaces = on_hosts("root", "user", "abi2")
+on_brokered = on_hosts("brokered", "brokered-abi2")
+on_main_hosts = on_hosts("root", "user", "abi2", "brokered", "brokered-abi2")

@@ -80,7 +80,8 @@ class View:
             reports.on_broker_lost = self._kill_keepers
         # The session's own temporary folder. A view with no sandbox leaves the client's.
         tmp = cell.private.tmp if cell.private else "/tmp"
-        self.tmp_variable = pack_strings([f"TMPDIR={tmp}"]) if found.read else b""
+        names = ["TMPDIR", "TMUX_TMPDIR"] if cell.private else ["TMPDIR"]  # tmux ignores the first.
+        self.tmp_variable = pack_strings([f"{n}={tmp}" for n in names]) if found.read else b""
         self._retired = False
 
     def is_current(self) -> bool:

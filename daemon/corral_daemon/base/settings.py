@@ -38,6 +38,7 @@ class Provider(Table, frozen=True):
 
     model: str = ""
     freeform: bool = True
+    namespaces: bool = True
     tool_search: bool = True
     web_search: bool = False
     images: bool = True

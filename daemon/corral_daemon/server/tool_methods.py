@@ -10,9 +10,15 @@ from corral_daemon.server.params import InSession
 from corral_daemon.server.sessions import Sessions
 from corral_daemon.tools import router, search
 from corral_daemon.tools.explain import explain
+from corral_daemon.tools.formats import responses
+from corral_daemon.tools.formats.menu import Menu, format_named
 from corral_daemon.tools.invocation import Invocation
 from corral_daemon.tools.plan import Step
 from corral_daemon.tools.spec import Call, Json, Kind, Source, key_of
+
+
+class OpenStep(InSession):
+    format: str = "responses"
 
 
 class InStep(InSession):
@@ -45,11 +51,11 @@ class Explain(InSession):
 class ToolMethods:
     def __init__(self, sessions: Sessions) -> None:
         self._sessions = sessions
-        self._packed_menus: WeakKeyDictionary[Step, bytes] = WeakKeyDictionary()
+        self._packed_menus: WeakKeyDictionary[Menu, bytes] = WeakKeyDictionary()
 
     def table(self) -> dict[str, Method]:
         return {
-            "step.open": Method(InSession, self._open_step),
+            "step.open": Method(OpenStep, self._open_step),
             "step.close": Method(InStep, self._close_step),
             "step.dispatch": Method(Dispatch, self._dispatch, outlives=True),
             "tool.call": Method(ToolCall, self._call, outlives=True),
@@ -57,13 +63,14 @@ class ToolMethods:
             "tool.explain": Method(Explain, self._explain),
         }
 
-    async def _open_step(self, connection: Connection, params: InSession) -> wire.Packed:
+    async def _open_step(self, connection: Connection, params: OpenStep) -> wire.Packed:
+        format = format_named(params.format)
         session = self._sessions.held_by(connection, params.session)
         await session.prepare_step()
-        id, step = session.steps.open()
-        if step not in self._packed_menus:
-            self._packed_menus[step] = wire.pack(step.menu)
-        return wire.Packed(wire.pack({"step": id, "tools": None})[:-1] + self._packed_menus[step])
+        id, menu = session.steps.open(format)
+        if menu not in self._packed_menus:
+            self._packed_menus[menu] = wire.pack(menu.entries)
+        return wire.Packed(wire.pack({"step": id, "tools": None})[:-1] + self._packed_menus[menu])
 
     async def _close_step(self, connection: Connection, params: InStep) -> Json:
         self._sessions.held_by(connection, params.session).steps.close(params.step)
@@ -71,25 +78,35 @@ class ToolMethods:
 
     async def _dispatch(self, connection: Connection, params: Dispatch) -> Json:
         session = self._sessions.held_by(connection, params.session)
-        step = session.steps.get(params.step)
+        menu = session.steps.get(params.step)
+        calls = menu.calls_in(params.items)
         invocations = [
-            Invocation(call, step, Source.MODEL, turn=params.step, stream=params.stream)
-            for call in router.calls_in(params.items)
+            Invocation(call, menu.step, Source.MODEL, turn=params.step, stream=params.stream)
+            for call in map(menu.resolve, calls)
         ]
         session.dispatcher.admit(*invocations)
+        made = {call.call_id: call for call in calls}
         with session.link.gathering(connection) as finished:
-            results = await session.dispatcher.run_all(invocations, finished)
-        return {"items": router.items_of(results), "results": results}
+            results = await session.dispatcher.run_all(
+                invocations, lambda result: finished(menu.finish(made[result["call_id"]], result))
+            )
+        return {"items": menu.format.history(results), "results": results}
 
     async def _call(self, connection: Connection, params: ToolCall) -> Json:
         session = self._sessions.held_by(connection, params.session)
-        step = session.steps.get(params.step)
-        call = _call_of(params, step)
+        menu = None if params.step is None else session.steps.get(params.step)
+        step = menu.step if menu else session.steps.current
+        made = _call_of(params, step)
+        call = menu.resolve(made) if menu else made
         invocation = Invocation(
             call, step, Source.MODEL, turn=params.step or 0, stream=params.stream
         )
         session.dispatcher.admit(invocation)
         result = await session.dispatcher.run(invocation)
+        if menu:
+            menu.finish(made, result)
+        else:
+            result["item"] = responses.FORMAT.item(call, result)
         if not connection.open:
             session.link.redirect(result)
         if "error" in result:

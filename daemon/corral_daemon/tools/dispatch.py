@@ -158,6 +158,8 @@ class Dispatcher:
 def _read_input(invocation: Invocation, tool: Tool) -> Outcome | None:
     """An outcome means that the call cannot go on."""
     call: Call = invocation.call
+    if call.problem:
+        return Outcome(f"failed to parse function arguments: {call.problem}", Status.FAILED)
     if call.kind is not tool.kind or (call.kind is Kind.FREEFORM and type(call.payload) is not str):
         return _fatal("fatal", f"{call.key} is a {tool.kind} tool, and got a {call.kind} payload")
     try:

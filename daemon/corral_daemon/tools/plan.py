@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from corral_daemon.tools import menu, search
+from corral_daemon.tools import search
 from corral_daemon.tools.context import Context
 from corral_daemon.tools.registry import Registry
-from corral_daemon.tools.spec import Call, Exposure, Json, Key, Kind, Skipped, Source, Tool
+from corral_daemon.tools.spec import Call, Exposure, Key, Kind, Skipped, Source, Tool
 
 ToolSource = Callable[[Context], Iterable[Tool | Skipped]]
 # Gives the tools that stand first, and that are made from all the others.
@@ -36,10 +36,6 @@ class Step:
     @cached_property
     def _for_model(self) -> "Step":
         return replace(self, open_to_programs=False)
-
-    @cached_property
-    def menu(self) -> list[Json]:
-        return menu.entries(tool for tool in self.registry if tool.surfaces.menu)
 
     def route(self, call: Call, source: Source) -> Tool | None:
         """To a caller that may not use it, a tool does not exist."""

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 
-from corral_daemon.tools import menu
 from corral_daemon.tools.arguments import parser
+from corral_daemon.tools.formats import responses
 from corral_daemon.tools.spec import Exposure, Key, Kind, Outcome, Tool, object_schema, typed
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ class _Index:
 
     async def run(self, invocation: "Invocation") -> Outcome:
         found = self.find(invocation.arguments.query, invocation.arguments.limit)
-        specs = menu.entries(found, found=True)
+        specs = responses.entries(found, found=True)
         return Outcome(json.dumps(specs, ensure_ascii=False), details={"tools": specs})
 
 

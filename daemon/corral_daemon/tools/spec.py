@@ -87,6 +87,7 @@ class Call:
     kind: Kind
     payload: Any  # A map or JSON text, or freeform text.
     extra: Json | None = None  # The provider's own fields, untouched.
+    problem: str | None = None  # Why its payload could not be read, if that is known already.
 
 
 class HookSubject(NamedTuple):

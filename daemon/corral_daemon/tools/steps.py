@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterable
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.tools.context import Context
+from corral_daemon.tools.formats.format import Format
+from corral_daemon.tools.formats.found import Found
+from corral_daemon.tools.formats.menu import Menu
 from corral_daemon.tools.plan import Front, Step, ToolSource, plan
 
 
@@ -23,16 +26,20 @@ class Steps:
         self._in_use = in_use
         self._front = front
         self._current: Step | None = None
-        self._open: OrderedDict[int, Step] = OrderedDict()
+        self._open: OrderedDict[int, Menu] = OrderedDict()
+        self._menus: dict[Format, Menu] = {}  # Of the current plan.
+        self._found = Found()
         self._last_id = 0
 
     def configure(self, context: Context) -> None:
         """If this fails, nothing has changed."""
         self._current, self.context = plan(context, self._sources, self._front), context
+        self._menus.clear()
 
     def invalidate(self) -> None:
         """A source's tools have changed. Steps that are open keep theirs."""
         self._current = None
+        self._menus.clear()
 
     @property
     def current(self) -> Step:
@@ -40,20 +47,20 @@ class Steps:
             self._current = plan(self.context, self._sources, self._front)
         return self._current
 
-    def open(self) -> tuple[int, Step]:
-        step = self.current.for_model
+    def open(self, format: Format) -> tuple[int, Menu]:
+        menu = self._menus.get(format)
+        if menu is None or menu.outdated:
+            menu = self._menus[format] = Menu(self.current.for_model, format, self._found)
         self._last_id += 1
-        self._open[self._last_id] = step
+        self._open[self._last_id] = menu
         if len(self._open) > limits.OPEN_STEPS:
             in_use = set(self._in_use())
             for id in list(self._open)[: -limits.OPEN_STEPS]:
                 if id not in in_use:
                     del self._open[id]
-        return self._last_id, step
+        return self._last_id, menu
 
-    def get(self, id: int | None) -> Step:
-        if id is None:
-            return self.current
+    def get(self, id: int) -> Menu:
         if id not in self._open:
             raise Refusal("unknown_step", f"step {id} is closed, or was never opened")
         return self._open[id]

@@ -1,0 +1,1 @@
+"""Menus, calls and results, in the shapes that each model API takes."""

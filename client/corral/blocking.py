@@ -108,6 +108,8 @@ class Session(_Face[session.Session]):
     agents = _blocking(session.Session.agents)
     receive = _blocking(session.Session.receive)
     grant = _blocking(session.Session.grant)
+    patch_mark = _blocking(session.Session.patch_mark)
+    patch_diff = _blocking(session.Session.patch_diff)
     update = _blocking(session.Session.update)
     close = _blocking(session.Session.close)
 

@@ -99,8 +99,49 @@ class ExecResult(_Record):
 
 
 @dataclass
+class Change(_Record):
+    """One operation of a patch, with its paths as written."""
+
+    kind: Literal["add", "update", "delete"]
+    path: str
+    move_to: str | None
+
+
+@dataclass
+class PatchResult(_Record):
+    """`left` has the paths that could not be restored or cleared away."""
+
+    changes: list[Change]
+    denials: list[Denial]
+    created: list[str]
+    left: list[str]
+    sandbox: Sandbox | None
+
+    _converters: ClassVar = {
+        "changes": _each(Change.from_wire),
+        "denials": _each(Denial.from_wire),
+        "created": _each(os.fsdecode),
+        "left": _each(os.fsdecode),
+        "sandbox": Sandbox.from_wire,
+    }
+
+
+@dataclass
+class PatchDiff(_Record):
+    """`diff` is for `git apply`. `omitted` says, by path, why a patched file is not in it."""
+
+    diff: bytes
+    omitted: dict[str, Literal["outside", "too_large"]]
+
+    @classmethod
+    def from_wire(cls, fields: Mapping[str, Any]) -> Self:
+        omitted = {os.fsdecode(file["path"]): file["reason"] for file in fields["omitted"]}
+        return cls(fields["diff"], omitted)
+
+
+@dataclass
 class CallResult(_Record):
-    """`output` is what the model reads, and `item` the same as a Responses input item.
+    """`output` is what the model reads, and `item` the same in its step's format.
 
     `context` is what hooks add for the model.
     """
@@ -111,9 +152,10 @@ class CallResult(_Record):
     item: dict[str, Any]
     context: list[str] | None
     exec: ExecResult | None
+    patch: PatchResult | None
     error: dict[str, str] | None  # For a fatal call among those of a `dispatch`.
 
-    _converters: ClassVar = {"exec": ExecResult.from_wire}
+    _converters: ClassVar = {"exec": ExecResult.from_wire, "patch": PatchResult.from_wire}
 
     @property
     def content(self) -> list[dict[str, Any]]:
@@ -268,6 +310,9 @@ class Event(_Record):
     background: bool | None
     denials: list[Denial] | None
     created: list[str] | None
+    changes: list[Change] | None
+    left: list[str] | None
+    sandbox: Sandbox | None
     error: str | None
     plan: list[PlanStep] | None
     explanation: str | None
@@ -282,8 +327,7 @@ class Event(_Record):
         "result": CallResult.from_wire,
         "command": _each(os.fsdecode),
         "cwd": os.fsdecode,
-        "denials": _each(Denial.from_wire),
-        "created": _each(os.fsdecode),
+        **PatchResult._converters,
     }
 
 

@@ -1,7 +1,7 @@
 """One agent's conversation."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from .._wire import os_text
 from ..errors import CorralError
@@ -10,6 +10,7 @@ from ..results import (
     AgentMessage,
     CallResult,
     ExecResult,
+    PatchDiff,
     ProcessInfo,
     Resumed,
     ToolInfo,
@@ -161,9 +162,11 @@ class Session(Resource):
         return [ProcessInfo.from_wire(process) for process in listed["processes"]]
 
     @opening
-    async def step(self, /, **options: Any) -> Step:
-        """Freezes the tools and settings for one model request."""
-        opened = await self._connection.call("step.open", {**options, "session": self.id})
+    async def step(
+        self, format: Literal["responses", "chat", "anthropic", "mcp"] = "responses"
+    ) -> Step:
+        """Freezes the tools and settings for one model request, in the shape of that API."""
+        opened = await self._connection.call("step.open", {"session": self.id, "format": format})
         return Step(
             self._connection, self.id, opened["step"], opened["tools"], self._duties.toolbox
         )
@@ -187,6 +190,16 @@ class Session(Resource):
         """Widens the sandbox for every later command, as in `{"files": {"write": ["/data"]}}`."""
         fields = params.given(session=self.id, grant=dict(grant), environment_id=environment_id)
         await self._connection.call("session.grant", fields)
+
+    async def patch_mark(self) -> int:
+        """Marks this moment, for `patch_diff`."""
+        mark: int = (await self._connection.call("patch.mark", {"session": self.id}))["mark"]
+        return mark
+
+    async def patch_diff(self, mark: int = 0, *, environment_id: str | None = None) -> PatchDiff:
+        """The net diff of the patches since `mark`, by default the session's start."""
+        fields = params.given(session=self.id, mark=mark, environment_id=environment_id)
+        return PatchDiff.from_wire(await self._connection.call("patch.diff", fields))
 
     async def agents(self) -> list[AgentInfo]:
         """All the agents that descend from this session's root, and the root itself."""

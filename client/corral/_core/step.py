@@ -1,11 +1,12 @@
 """The frozen tools and settings behind one model request."""
 
-from collections.abc import Iterable, Mapping
+import json
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ..results import CallResult
 from . import params
-from .connection import Connection
+from .connection import Connection, Params
 from .resource import Resource
 from .toolbox import Toolbox
 
@@ -25,14 +26,15 @@ class Step(Resource):
         self.tools = tools
         self.results: list[CallResult] = []
 
-    async def dispatch(self, items: Iterable[Any], *, stream: bool = False) -> list[Any]:
-        """Runs the calls among a response's items (dicts or pydantic models).
+    async def dispatch(self, response: Any, *, stream: bool = False) -> list[Any]:
+        """Runs the calls in a response, a message or a list of items (dicts or pydantic models).
 
-        Returns their output items, in call order, and then any context that hooks added.
+        Returns what follows the response in the history: the outputs in call order, and then any
+        context that hooks added. That is nothing if the model made no call.
         """
-        plain = [_plain(item) for item in items]
-        call_ids = [item["call_id"] for item in plain if "call_id" in item]
-        fields = {"session": self._session, "step": self.id, "items": plain, "stream": stream}
+        items = list(_items(response))
+        call_ids = [id for item in items if (id := _call_id(item))]
+        fields = {"session": self._session, "step": self.id, "items": items, "stream": stream}
         # Last first, or ending one call would let the next through the gate.
         stop = [params.cancellation(self._session, call_id) for call_id in reversed(call_ids)]
         with self._toolbox.calling(self.id, call_ids):
@@ -47,9 +49,39 @@ class Step(Resource):
         )
 
 
-def _plain(item: Any) -> dict[str, Any]:
-    if isinstance(item, Mapping):
-        return dict(item)
-    if not hasattr(item, "model_dump"):
-        raise TypeError(f"an item is a dict or a pydantic model, not {type(item).__name__}")
-    return dict(item.model_dump(mode="json", by_alias=True, exclude_none=True))
+def _items(value: Any) -> Iterator[Params]:
+    """Opens whatever holds calls: a Response, a ChatCompletion, a choice or a message."""
+    if hasattr(value, "model_dump"):
+        # The SDKs do not validate what they receive, and would warn of each type that is new.
+        value = value.model_dump(mode="json", by_alias=True, exclude_none=True, warnings=False)
+    match value:
+        case None:  # The `tool_calls` of a message that has none.
+            return
+        case {"choices": choices}:
+            if len(choices or ()) != 1:
+                raise ValueError(
+                    f"the completion has {len(choices or ())} choices; dispatch takes one"
+                )
+            yield from _items(choices)
+        case {"output": list(inner)} if "type" not in value:
+            yield from _items(inner)
+        case {"message": Mapping() as inner} | {"tool_calls": [_, *_] as inner}:
+            yield from _items(inner)
+        case {"role": "assistant", "content": list(inner)}:
+            yield from _items(inner)
+        case {"type": "tool_use", "input": Mapping() as arguments}:
+            # As text, since a model's JSON can hold what MessagePack cannot.
+            yield {**value, "input": json.dumps(dict(arguments))}
+        case Mapping():
+            yield dict(value)
+        case Iterable() if not isinstance(value, str | bytes):
+            for item in value:
+                yield from _items(item)
+        case _:
+            raise TypeError(f"an item is a dict or a pydantic model, not {type(value).__name__}")
+
+
+def _call_id(item: Params) -> Any:
+    if item.get("type") == "tool_use" or "function" in item or "custom" in item:
+        return item.get("id")
+    return item.get("call_id")

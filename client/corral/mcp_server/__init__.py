@@ -1,0 +1,1 @@
+"""`corral mcp`: a session of the daemon, offered to an MCP client."""

@@ -1,0 +1,102 @@
+"""The daemon's session behind the server. If the daemon is lost, the next request opens another."""
+
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import trio
+
+from .. import aio
+from ..errors import CorralError
+from ..results import CallResult
+
+_FIXED = {
+    # The client has its own search and plan, and its model would see neither of Corral's.
+    "provider": {"tool_search": False, "freeform": False},
+    "features": {"update_plan": False},
+}
+_LOST = ("disconnected", "stopping")
+
+
+@dataclass
+class _Open:
+    client: aio.Client
+    session: aio.Session
+    step: aio.Step | None = None
+
+
+class Backend:
+    def __init__(
+        self, settings: dict[str, Any], grant: dict[str, Any], **handlers: Callable[..., Any]
+    ) -> None:
+        self._settings: dict[str, Any] = settings | _FIXED | handlers
+        self._grant = grant
+        self._open: _Open | None = None
+        self._lock = trio.Lock()
+
+    async def open(self) -> _Open:
+        async with self._lock:
+            if self._open and not await _answers(self._open.client):
+                await self.close()
+            if self._open is None:
+                async with AsyncExitStack() as unless_opened:
+                    client = await unless_opened.enter_async_context(await aio.connect())
+                    session = await client.session(**self._settings)
+                    if self._grant:
+                        await session.grant(self._grant)
+                    self._open = _Open(client, session)
+                    unless_opened.pop_all()
+            return self._open
+
+    async def close(self) -> None:
+        """Returns once every process is gone."""
+        if opened := self._open:
+            self._open = None
+            async with opened.client:
+                await opened.session.close()
+
+    async def tools(self) -> list[Any]:
+        """Calls go to these from now on."""
+        return (await _new_step(await self.open())).tools
+
+    async def starting(self) -> set[str | None]:
+        """The daemon's own MCP servers that have yet to list their tools."""
+        servers = await (await self.open()).session.explain("*")
+        return {server.namespace for server in servers if server.state == "starting"}
+
+    async def call(self, name: str, arguments: str, call_id: str) -> CallResult:
+        opened = await self.open()
+        step = opened.step or await _new_step(opened)
+        return await opened.session.call(name, arguments, call_id=call_id, step=step.id)
+
+    async def read(self, process_id: int, offset: int) -> tuple[bytes, int]:
+        """Output, and the offset after it. It takes nothing from what the model will read."""
+        if self._open is None:
+            return b"", offset
+        try:
+            chunk = await self._open.session.process(process_id).read(offset=offset, timeout=0)
+        except CorralError:  # It has just ended, or never was.
+            return b"", offset
+        return chunk.data, chunk.next_offset
+
+    async def kill(self, process_id: int) -> None:
+        if self._open:
+            with suppress(CorralError):
+                await self._open.session.process(process_id).kill()
+
+
+async def _new_step(opened: _Open) -> aio.Step:
+    opened.step = await opened.session.step(format="mcp")
+    return opened.step
+
+
+async def _answers(client: aio.Client) -> bool:
+    """Asked first, since a call that fails on the way may have run, and cannot be sent again."""
+    try:
+        await client.request("hello")
+    except CorralError as error:
+        if error.code not in _LOST:
+            raise
+        return False
+    return True

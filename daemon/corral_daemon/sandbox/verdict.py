@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 from corral_daemon.base.ostext import within
 from corral_daemon.sandbox import defaults
 from corral_daemon.sandbox.git.names import may_commit, wants_commit
+from corral_daemon.sandbox.git.scope import PROTECTED
 from corral_daemon.sandbox.survey import Survey
 
 Operation = Literal["read", "write", "connect"]
@@ -107,15 +108,17 @@ def smallest_grant(
         return None
     if defaults.is_replaced(path):
         return {"files": {"devices": [path]}} if within(path, "/dev") else None
+    # A git folder decides what the user's own git executes, whichever repository it belongs to.
+    if git := _deepest(path, found.git_folders):
+        return {"git": "commit"} if operation == "write" and wants_commit(git, path) else None
+    if ".git" in path.split("/") or PROTECTED in (
+        origin for folder, origin in found.read_only.items() if within(path, folder)
+    ):
+        return None
     if operation == "connect":
         return {"network": {"unix_sockets": [path]}}
     if operation == "read":
         return {"files": {"read": [path]}}
-    if git := _deepest(path, found.git_folders):
-        # The rest of a git folder decides what the user's own git executes.
-        return {"git": "commit"} if wants_commit(git, path) else None
-    if ".git" in path.split("/") and _deepest(path, found.read_only):
-        return None
     # Creating, removing or renaming a file changes its folder.
     if replacing:
         path = os.path.dirname(path)

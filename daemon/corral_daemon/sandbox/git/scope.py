@@ -12,7 +12,7 @@ from corral_daemon.sandbox.profile import Profile
 if TYPE_CHECKING:
     from corral_daemon.sandbox.survey import Survey
 
-_PROTECTED = ".git is protected"
+PROTECTED = ".git is protected"
 
 
 def add_git_folders(
@@ -56,5 +56,5 @@ def _needs_and_takes_grant(folder: str, found: "Survey") -> bool:
         return False  # It is writable as it is.
     if any(within(path, folder) or within(folder, path) for path in found.deny):
         return False
-    rules = {path for path, origin in found.read_only.items() if origin != _PROTECTED}
+    rules = {path for path, origin in found.read_only.items() if origin != PROTECTED}
     return rules.isdisjoint(above) and not any(names.holds_commits(folder, path) for path in rules)

@@ -28,6 +28,7 @@ from corral_daemon.server.sessions import Sessions
 from corral_daemon.server.shared import Shared
 from corral_daemon.server.tool_methods import ToolMethods
 from corral_daemon.tools.spec import Json
+from corral_native import cell
 
 log = logging.getLogger(__name__)
 
@@ -143,7 +144,12 @@ class Daemon:
             "uptime": time.monotonic() - self._began,
             "socket": self._source.path if isinstance(self._source, Listener) else None,
             "on_demand": self._idle_seconds < math.inf,
-            "host": {"tier": host.tier, "landlock_abi": host.abi, "problem": host.problem},
+            "host": {
+                "tier": host.tier,
+                "landlock_abi": host.abi,
+                "problem": host.problem,
+                "program": os.path.realpath(cell.PROGRAM),
+            },
             "sessions": [
                 {
                     "session": session.id,

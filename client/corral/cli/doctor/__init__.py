@@ -19,6 +19,7 @@ def doctor(options: Namespace) -> int:
     from .._trial import clean_up_on_signals
     from .checks import CHECKS
     from .examine import examine
+    from .namespaces import advice
 
     clean_up_on_signals()
     with dial() as link:
@@ -26,8 +27,10 @@ def doctor(options: Namespace) -> int:
         findings = [examine(link, check, host["problem"]) for check in CHECKS]
     results = [finding.result for finding in findings]
     healthy = "ok" in results and set(results) <= {"ok", "skipped"}
+    faster = advice(host)
     if options.json:
-        print_json({"ok": healthy, "host": host, "checks": [f._asdict() for f in findings]})
+        checks, steps = [finding._asdict() for finding in findings], faster and faster._asdict()
+        print_json({"ok": healthy, "host": host, "checks": checks, "namespaces": steps})
         return int(not healthy)
 
     print(f"sandbox: {host['tier'] or 'unavailable'}, Landlock ABI {host['landlock_abi']}\n")
@@ -44,4 +47,9 @@ def doctor(options: Namespace) -> int:
     for number, remedy in enumerate(remedies, 1):
         print(f"{number}. {printable(remedy)}")
     print(f"{results.count('ok')} of {len(results)} guarantees were shown to hold.")
+    if faster:
+        print("\nThe faster tier needs user namespaces, which this host refuses.")
+        print(*(f"- {step}" for step in faster.steps), sep="\n")
+        if faster.apparmor_profile:
+            print("", *map(printable, faster.apparmor_profile.splitlines()), sep="\n")
     return int(not healthy)

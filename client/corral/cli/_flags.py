@@ -1,6 +1,7 @@
 """The flags that choose a profile and widen it: from flags to a grant, and back."""
 
 import os
+import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator
 from typing import Any
@@ -27,6 +28,25 @@ def filled(text: str) -> str:
     return text
 
 
+def seconds(text: str) -> float:
+    value = float(text)
+    if not 0 < value < float("inf"):
+        raise ValueError(text)
+    return value
+
+
+def command(parser: ArgumentParser, options: Namespace) -> list[str]:
+    argv: list[str] = options.argv[1:] if options.argv[:1] == ["--"] else options.argv
+    if not argv:
+        parser.error("a command is required")
+    return argv
+
+
+def add_command_to(parser: ArgumentParser) -> None:
+    parser.add_argument("--timeout", metavar="S", type=seconds, help="end it after S seconds")
+    parser.add_argument("argv", metavar="ARGV", nargs="...", help="the program and its arguments")
+
+
 def add_to(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--profile", metavar="NAME|FILE", type=filled, help="a FILE has a slash or ends in .toml"
@@ -49,8 +69,11 @@ def profile(options: Namespace, default: str | bytes | None = None) -> object:
     name = profile_name(options.profile) if options.profile else default
     if not options.write:
         return name
-    paths = [os_text(_absolute(path)) for path in options.write]
-    return {"extends": name or "workspace", "files": {"write": paths}}
+    return {"extends": name or "workspace", "files": {"write": written(options)}}
+
+
+def written(options: Namespace) -> list[str | bytes]:
+    return [os_text(_absolute(path)) for path in options.write]
 
 
 def grant(options: Namespace) -> dict[str, Any]:
@@ -82,20 +105,40 @@ def _granted_path(flag: str, written: str) -> str:
     return path
 
 
+def _exact(sent: str) -> str:
+    """The daemon sends a byte that is not UTF-8 as an escape, which names no file."""
+    return re.sub(r"\\u(dc[89a-f][0-9a-f])", lambda escape: chr(int(escape[1], 16)), sent)
+
+
 def spelled(wanted: dict[str, Any]) -> str:
     """The flags that give this grant, ready for a shell."""
     words = ["--git-commit"] if wanted.get("git") else []
     for (section, key), (flag, _, _) in _LISTS.items():
-        words += (f"{flag} {quoted(value)}" for value in wanted.get(section, {}).get(key, ()))
+        values = wanted.get(section, {}).get(key, ())
+        words += (f"{flag} {quoted(_exact(value))}" for value in values)
     return " ".join(words)
 
 
 def hints(end: dict[str, Any]) -> Iterator[str]:
-    """What a person should know of an `exec.end` event."""
+    """The denials of an `exec.end` event, each with the flags that would allow it."""
     for denial in end["denials"]:
-        flags = spelled(denial["grant"] or {})
-        remedy = f"to allow it, add {flags}" if flags else "no flag allows it"
-        yield f"denied: {denial['operation']} {printable(denial['target'])}; {remedy}"
+        if denial["operation"] not in ("carry", "more"):
+            flags = spelled(denial["grant"] or {})
+            remedy = f"to allow it, add {flags}" if flags else "no flag allows it"
+            yield f"denied: {denial['operation']} {printable(_exact(denial['target']))}; {remedy}"
+
+
+def notices(end: dict[str, Any]) -> Iterator[str]:
+    """What nobody may miss: changes that git took for done, and that a trace is not whole."""
+    for denial in end["denials"]:
+        if denial["operation"] == "carry":
+            what, why = printable(denial["target"]), printable(denial["evidence"])
+            yield f"not carried to the host: {what}: {why}"
+        elif denial["operation"] == "more":
+            yield printable(denial["evidence"])
+
+
+def warnings(end: dict[str, Any]) -> Iterator[str]:
     for path in end["created"]:
         yield (
             f"the command created {printable(path)}. Programs outside the sandbox may run what "

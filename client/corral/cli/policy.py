@@ -1,4 +1,4 @@
-"""`corral policy show`, `explain` and `test`."""
+"""`corral policy show`, `explain`, `test` and `learn`."""
 
 import os
 import textwrap
@@ -16,7 +16,7 @@ _BUILT_IN_DENIALS = ("credentials", "corral")
 
 
 def register(commands: Commands) -> None:
-    family = commands.add_parser("policy", help="show, explain and test a profile")
+    family = commands.add_parser("policy", help="show, explain, test and learn a profile")
     actions = family.add_subparsers(dest="action", metavar="ACTION", required=True)
 
     def add(name: str, help: str) -> ArgumentParser:
@@ -36,6 +36,18 @@ def register(commands: Commands) -> None:
     parser.add_argument("file", metavar="FILE", help="the tests, in TOML")
     parser.add_argument("--junit", metavar="XML", help="also write a JUnit report there")
     parser.set_defaults(main=test, failure=CANNOT_TEST)
+
+    learner = add("learn", "trace a command, and print the profile that it would need")
+    learner.usage = "%(prog)s [options] -- ARGV..."
+    _flags.add_command_to(learner)
+
+    def learn(options: Namespace) -> int:
+        from .learn import learn
+
+        options.argv = _flags.command(learner, options)
+        learn(options)
+
+    learner.set_defaults(main=learn, failure=CANNOT_TEST)
 
 
 def _ask(options: Namespace, method: str, **params: object) -> Any:

@@ -15,7 +15,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from argparse import Namespace
     from collections.abc import Sequence
-    from typing import NoReturn
+    from typing import Any, NoReturn
 
     from ._report import Commands
 
@@ -36,24 +36,16 @@ def register(commands: Commands) -> None:
     _flags.add_to(parser)
     parser.add_argument("--tty", action="store_true", help="give the command a terminal")
     parser.add_argument(
-        "--timeout", metavar="S", type=seconds, help="end it after S seconds, and exit with 124"
+        "--trace", action="store_true", help="report every denial, also those that it hides"
     )
-    parser.add_argument("argv", metavar="ARGV", nargs="...", help="the program and its arguments")
+    _flags.add_command_to(parser)
 
     def main(options: Namespace) -> int:
-        argv = options.argv[1:] if options.argv[:1] == ["--"] else options.argv
-        if not argv:
-            parser.error("a command is required")
-        run(argv, _flags.profile(options), _flags.grant(options), options.tty, options.timeout)
+        argv = _flags.command(parser, options)
+        profile, grant = _flags.profile(options), _flags.grant(options)
+        run(argv, profile, grant, options.tty, options.timeout, options.trace)
 
     parser.set_defaults(main=main, failure=OWN_FAILURE, misuse=OWN_FAILURE)
-
-
-def seconds(text: str) -> float:
-    value = float(text)
-    if not 0 < value < float("inf"):
-        raise ValueError(text)
-    return value
 
 
 def run(
@@ -62,8 +54,11 @@ def run(
     grant: object = None,
     tty: bool = False,
     timeout: float | None = None,
+    trace: bool = False,
 ) -> NoReturn:
     settings = _session.settings(profile)
+    if trace:
+        settings["trace"] = True
     command: dict[str, object] = {"argv": [os_text(argument) for argument in argv]}
     if timeout:
         command["timeout"] = timeout
@@ -75,10 +70,20 @@ def run(
     except CorralError as error:
         complain(error.message)
         status = LAUNCH_FAILURES.get(error.code, OWN_FAILURE)
-    if relay.end and (relay.end["denials"] or relay.end["created"]) and os.isatty(2):
-        from ._flags import hints
-
-        for hint in hints(relay.end):
-            complain(hint)
+    if relay.end and (trace or relay.end["denials"] or relay.end["created"]):
+        _report(relay.end, trace)
     # The relay's threads are blocked in system calls, and nothing is buffered.
     os._exit(status)
+
+
+def _report(end: dict[str, Any], trace: bool) -> None:
+    from . import _flags
+
+    lines: list[str] = []
+    if trace or os.isatty(2):  # A program that reads stderr expects only the command's.
+        lines += _flags.hints(end)
+        if trace and not lines and not end["error"]:
+            lines.append("nothing was denied")
+        lines += _flags.warnings(end)
+    for line in (*lines, *_flags.notices(end)):
+        complain(line)

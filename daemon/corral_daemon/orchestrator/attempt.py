@@ -50,9 +50,9 @@ class Attempt:
 
     def denied(self, denial: Denial) -> None:
         key = (denial.operation, denial.target)
-        if denial.operation == "carry":  # Each may name another rescued commit.
-            key = (denial.evidence, denial.target)
         most = limits.TRACED_DENIALS if self._command.profile.trace else 8 * MAX_DENIALS
+        if denial.operation == "carry":  # Each may name another rescued commit.
+            key, most = (denial.evidence, denial.target), most + 8 * MAX_DENIALS
         if key not in self._seen and len(self._seen) < most:
             self._seen.add(key)
             self._command.denials.append(denial)

@@ -76,7 +76,7 @@ def _denial(path: str, complaint: Complaint, found: Survey) -> Denial | None:
     operation: Operation = "read" if complaint.act == "open" else "write"
     if not replacing and _is_socket(path):
         operation = "connect"
-    if judge(found, operation, path).allowed or not _user_could(operation, path, replacing):
+    if judge(found, operation, path).allowed or not user_could(operation, path, replacing):
         return None
     grant = smallest_grant(found, operation, path, replacing=replacing)
     return Denial(operation, path, complaint.evidence[:500], grant)
@@ -89,7 +89,7 @@ def _is_socket(path: str) -> bool:
         return False
 
 
-def _user_could(operation: Operation, path: str, replacing: bool) -> bool:
+def user_could(operation: Operation, path: str, replacing: bool) -> bool:
     """If not, it would have failed with no sandbox too, and no grant would help."""
     if operation == "read":
         return os.access(path, os.R_OK)

@@ -41,7 +41,7 @@ class Grants:
         return grant
 
     def widened(self, terms: Terms, environment: Environment, grant: Grant) -> Profile:
-        return _widen(self.profile(terms, environment), grant, terms, environment)
+        return widen(self.profile(terms, environment), grant, terms, environment)
 
     def remember(self, environment: Environment, grant: Grant) -> None:
         grants = self._remembered.setdefault(_key(environment), [])
@@ -76,10 +76,10 @@ def _with_grants(
     for grant in grants:
         # If its path has gone, or it is no longer allowed, it grants nothing.
         with contextlib.suppress(Refusal):
-            profile = _widen(profile, grant, terms, environment)
+            profile = widen(profile, grant, terms, environment)
     return profile
 
 
-def _widen(profile: Profile, grant: Grant, terms: Terms, environment: Environment) -> Profile:
+def widen(profile: Profile, grant: Grant, terms: Terms, environment: Environment) -> Profile:
     wider = with_grant(profile, grant, environment.place)
     return terms.requirements.cap_profile(wider, environment.place)

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Iterator
 
-from corral_daemon.orchestrator.denials import MAX_DENIALS
+from corral_daemon.base import limits
+from corral_daemon.orchestrator.denials import MAX_DENIALS, user_could
 from corral_daemon.sandbox import defaults, filter
 from corral_daemon.sandbox.reports import Report
 from corral_daemon.sandbox.survey import Survey
@@ -21,8 +22,16 @@ _PROBES = ("clone3", "openat2")
 
 
 def all_denials(reports: list[Report], found: Survey) -> Iterator[Denial]:
+    if len(reports) >= limits.TRACED_DENIALS:
+        most = f"{limits.TRACED_DENIALS:,}"
+        why = f"the trace is not whole: it holds at most {most} denials"
+        yield Denial("more", f"than {most} operations", why, None)
+    # Both are a `write`, and the grant for replacing a file also allows changing it.
+    replaced = {report.target for report in reports if report.operation is Denied.REPLACE}
     for report in reports:
         call, target = filter.name_of(report.call), report.target
+        if report.operation is Denied.WRITE and target in replaced:
+            continue
         evidence = f"the sandbox refused {call}()"
         if report.operation is Denied.SYSCALL:
             if call not in _PROBES:
@@ -33,7 +42,9 @@ def all_denials(reports: list[Report], found: Survey) -> Iterator[Denial]:
             yield Denial("connect", target, evidence, _grant_for_address(target))
         else:
             operation, replacing = _ON_PATHS[report.operation], report.operation is Denied.REPLACE
-            grant = smallest_grant(found, operation, target, replacing=replacing)
+            grant = None
+            if user_could(operation, target, replacing):
+                grant = smallest_grant(found, operation, target, replacing=replacing)
             yield Denial(operation, target, evidence, grant)
 
 

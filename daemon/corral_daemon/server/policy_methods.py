@@ -1,13 +1,18 @@
 """The methods that widen a session's authority, and those that explain it."""
 
 import os
+from functools import partial
 from typing import Annotated, Any
 
+import trio
 from msgspec import Meta
 
+from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.ostext import OsText
-from corral_daemon.orchestrator import rules
+from corral_daemon.base.settings import Table
+from corral_daemon.orchestrator import learn, rules
+from corral_daemon.orchestrator.grants import widen
 from corral_daemon.orchestrator.requirements import Requirements
 from corral_daemon.process.environment import Environment
 from corral_daemon.sandbox import describe
@@ -17,7 +22,7 @@ from corral_daemon.sandbox.place import absolute
 from corral_daemon.sandbox.profile import Profile, ProfileTable
 from corral_daemon.sandbox.profile_files import layers
 from corral_daemon.sandbox.survey import Survey, survey
-from corral_daemon.sandbox.verdict import Operation, Verdict
+from corral_daemon.sandbox.verdict import Denial, Operation, Verdict
 from corral_daemon.server.connection import Connection, Method
 from corral_daemon.server.params import InSession, Params
 from corral_daemon.server.sessions import Sessions
@@ -41,6 +46,17 @@ class Explain(InEnvironment):
     target: OsText
 
 
+class Traced(Table, frozen=True):
+    operation: str
+    target: OsText
+    evidence: OsText = OsText()
+    grant: dict[str, Any] | None = None
+
+
+class Learn(InEnvironment):
+    denials: Annotated[list[Traced], Meta(max_length=2 * limits.TRACED_DENIALS)]
+
+
 class CheckRules(Params):
     argv: Annotated[list[OsText], Meta(min_length=1)] | None = None
     script: OsText | None = None
@@ -62,6 +78,7 @@ class PolicyMethods:
             "session.grant": Method(AddGrant, self._grant),
             "policy.show": Method(InEnvironment, self._show),
             "policy.explain": Method(Explain, self._explain),
+            "policy.learn": Method(Learn, self._learn),
             "rules.check": Method(CheckRules, self._check_rules),
         }
 
@@ -132,6 +149,29 @@ class PolicyMethods:
         if not profile.confined:
             return Explanation(os.path.realpath(path), unconfined)
         return explain_path(_survey(profile), self._sessions.shared.host, params.operation, path)
+
+    async def _learn(self, connection: Connection, params: Learn) -> Json:
+        session = self._sessions.find(params.session)
+        context = session.steps.context
+        environment = context.environment(params.environment_id)
+        profile = session.orchestrator.grants.profile(context.terms, environment)
+        denials = (
+            Denial(d.operation, d.target, d.evidence, d.grant)
+            for d in params.denials
+            if d.operation not in ("carry", "more")
+        )
+        check = partial(widen, profile, terms=context.terms, environment=environment)
+        propose = partial(learn.propose, denials, profile, environment.place, check)
+        proposal = await trio.to_thread.run_sync(propose)
+
+        def named(denials: list[Denial]) -> list[Json]:
+            return [{"operation": each.operation, "target": each.target} for each in denials]
+
+        return {
+            "entries": [{**e._asdict(), "denials": named(d)} for e, d in proposal.entries.items()],
+            "left_out": [{"reason": r, "denials": named(d)} for r, d in proposal.left_out.items()],
+            "reads_everything": any(rule.path == "/" for rule in profile.read),
+        }
 
     async def _check_rules(self, connection: Connection, params: CheckRules) -> Json:
         if params.files is None:

@@ -1,0 +1,123 @@
+"""`corral run` names the flag that a denied command lacks, and that flag works."""
+
+import http.server
+import os
+import shlex
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+
+import pytest
+
+from sandbox.tools import SECRET, put
+
+
+@pytest.fixture
+def run(daemon, root, workspace):
+    """Runs a script with a terminal as stderr. Returns the status and Corral's own lines."""
+
+    def run(script, flags=""):
+        env = {**daemon.env, "CORRAL_SOCKET": str(daemon.socket), "HOME": str(root / "home")}
+        line = f"{shlex.quote(sys.executable)} -m corral run {flags} -- sh -c {shlex.quote(script)}"
+        master, terminal = os.openpty()
+        streams = {"stdin": subprocess.DEVNULL, "stderr": terminal}
+        with subprocess.Popen(["bash", "-c", line], env=env, cwd=workspace, **streams) as process:
+            os.close(terminal)
+            shown = b""
+            with suppress(OSError):  # The terminal's other end has closed.
+                while data := os.read(master, 4096):
+                    shown += data
+        os.close(master)
+        lines = shown.decode().split("\r\n")
+        return process.returncode, [line for line in lines if line.startswith("corral: ")]
+
+    return run
+
+
+def follow_the_hint(run, script):
+    status, [hint] = run(script)
+    assert status != 0
+    assert hint.isprintable()
+    flags = hint.partition("to allow it, add ")[2]
+    assert run(script, flags) == (0, [])
+    return flags
+
+
+def test_write(run, root, workspace):
+    (root / "it's\x1b odd").mkdir()
+    (workspace / "link").symlink_to(root / "it's\x1b odd")
+    assert follow_the_hint(run, "touch link/new").startswith("--write $'")
+
+
+def test_read_adds_to_what_is_readable(run, root):
+    key, other = put(root / "home/.ssh/config"), put(root / "home/.ssh/id")
+    flags = follow_the_hint(run, f"cat {put(root / 'plain')} {key}")
+    assert flags == f"--read {key}"
+    assert run(f"grep {SECRET} {other}", flags)[0] != 0
+
+
+def test_git_commit(run, workspace):
+    subprocess.run(["git", "init", "-q"], cwd=workspace, check=True)
+    script = "git -c user.name=n -c user.email=n@example.invalid commit -q --allow-empty -m made"
+    assert follow_the_hint(run, script) == "--git-commit"
+    assert b"made" in subprocess.check_output(["git", "log"], cwd=workspace)
+
+
+def test_allow_host(run):
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(204)
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            address = f"127.0.0.1:{server.server_port}"
+            flags = follow_the_hint(run, f"curl -fsS --noproxy '' http://{address}/")
+        finally:
+            server.shutdown()
+    assert flags == f"--allow-host {address}"
+
+
+def test_what_no_flag_allows_and_what_was_created(run, workspace):
+    status, [hint] = run("mkdir -p .git/hooks")
+    assert (status, f"created {workspace}/.git." in hint) == (0, True)
+    assert run("touch .git/hooks/planted")[1][0].endswith("no flag allows it")
+
+
+def test_a_pipe_gets_only_the_commands_own_output(daemon, root, workspace):
+    result = daemon.cli("run", "--", "touch", root / "new", cwd=workspace)
+    assert (result.returncode, "corral:" in result.stderr) == (1, False)
+
+
+def test_what_is_not_carried_is_said_to_a_pipe_too(start_daemon, workspace):
+    subprocess.run(["git", "init", "-q"], cwd=workspace, check=True)
+    daemon = start_daemon(CORRAL_TIER="namespaces")
+    result = daemon.cli("run", "--git-commit", "--", "git", "config", "core.pager", "planted")
+    assert result.returncode == 0
+    assert result.stderr.startswith(f"corral: not carried to the host: {workspace}/.git/config: ")
+    assert "planted" not in (workspace / ".git/config").read_text()
+
+
+@pytest.mark.parametrize(
+    "name", ["other/.git/hooks/x", "other/.git/HEAD", "bare/config", "new/.git"]
+)
+def test_no_flag_opens_a_git_folder(run, daemon, root, workspace, name):
+    subprocess.run(["git", "init", "-q", root / "other"], check=True)
+    subprocess.run(
+        ["git", "init", "-q", "--separate-git-dir", root / "bare", root / "new2"], check=True
+    )
+    (root / "new").mkdir()
+    flags = f"--write {root}/new2"
+    assert run(f"echo >>{root / name}", flags)[1] == [
+        f"corral: denied: write {root / name}; no flag allows it"
+    ]
+    explained = daemon.cli("policy", "explain", "write", root / name, *flags.split(), cwd=workspace)
+    assert "no grant" in explained.stdout
+
+
+def test_a_link_in_the_workspace_does_not_choose_what_is_granted(run, root, workspace):
+    (workspace / "data").symlink_to(put(root / "home/.ssh/id").parent)
+    status, [complaint] = run("cat data/id", "--read data")
+    assert (status, "goes through a link" in complaint) == (125, True)

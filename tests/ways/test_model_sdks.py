@@ -99,6 +99,30 @@ def test_a_number_too_large_for_the_wire_fails_only_its_call(sdk_session):
     assert message["content"][0]["is_error"]
 
 
+def test_a_block_that_ran_out_of_tokens_is_not_run(sdk_session, session, workspace):
+    reply = parsed("anthropic", *(Use("exec_command", {"cmd": f"touch {n}"}) for n in "ab"))
+    reply.stop_reason = "max_tokens"
+    [message] = sdk_session().step(format="anthropic").dispatch(reply)
+    assert [block["is_error"] for block in message["content"]] == [False, True]
+    step = session.call("step.open", format="anthropic")["step"]
+    answer = session.call("step.dispatch", step=step, items=[reply.model_dump()])
+    assert "ended before" in answer["results"][1]["output"]
+    assert [path.name for path in workspace.iterdir()] == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("format", "piece"),
+    [
+        ("responses", {"type": "response.created", "response": {}}),
+        ("chat", {"object": "chat.completion.chunk", "choices": [{"delta": {}}]}),
+        ("anthropic", {"type": "message_start", "message": {}}),
+    ],
+)
+def test_a_stream_is_not_taken_for_a_finished_model(sdk_session, format, piece):
+    with pytest.raises(ValueError, match="final response"):
+        sdk_session().step(format=format).dispatch(iter([piece]))
+
+
 def test_several_choices_are_not_all_run(sdk_session):
     reply = parsed("chat", Use("exec_command", {"cmd": "true"}))
     reply.choices *= 2

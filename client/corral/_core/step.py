@@ -10,6 +10,8 @@ from .connection import Connection, Params
 from .resource import Resource
 from .toolbox import Toolbox
 
+_STREAMED = ("chat.completion.chunk", "response.", "message_start", "content_block_")
+
 
 class Step(Resource):
     """`tools` is the menu for the model. `results` has the details of the latest `dispatch`."""
@@ -57,6 +59,9 @@ def _items(value: Any) -> Iterator[Params]:
     match value:
         case None:  # The `tool_calls` of a message that has none.
             return
+        case {"object": str(kind)} | {"type": str(kind)} if kind.startswith(_STREAMED):
+            # Passing over it would look like a model that has finished.
+            raise ValueError(f"{kind!r} is a piece of a stream; dispatch takes the final response")
         case {"choices": choices}:
             if len(choices or ()) != 1:
                 raise ValueError(
@@ -68,7 +73,10 @@ def _items(value: Any) -> Iterator[Params]:
         case {"message": Mapping() as inner} | {"tool_calls": [_, *_] as inner}:
             yield from _items(inner)
         case {"role": "assistant", "content": list(inner)}:
-            yield from _items(inner)
+            blocks = list(_items(inner))
+            if blocks and (reason := value.get("stop_reason")):
+                blocks[-1]["stop_reason"] = reason  # It may have been cut short.
+            yield from blocks
         case {"type": "tool_use", "input": Mapping() as arguments}:
             # As text, since a model's JSON can hold what MessagePack cannot.
             yield {**value, "input": json.dumps(dict(arguments))}

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from corral_daemon.base import limits
 from corral_daemon.tools.formats.format import (
+    CUT_SHORT,
     Format,
     call_of,
     caption,
@@ -20,7 +21,8 @@ from corral_daemon.tools.formats.format import (
 )
 from corral_daemon.tools.spec import Call, Json, Kind, Status, Tool
 
-_KNOWN_FIELDS = {"type", "id", "name", "input"}
+_KNOWN_FIELDS = {"type", "id", "name", "input", "stop_reason"}
+_EARLY_STOPS = ("max_tokens", "model_context_window_exceeded", "refusal")
 _IMAGE_LENGTH = 5 * limits.MIB  # In base64.
 
 
@@ -37,10 +39,15 @@ def _entries(tools: Iterable[Tool]) -> list[Json]:
 
 
 def _calls_in(item: Json) -> Iterator[Call]:
-    for block in parts_of(item, "content"):
+    """The input of a block that was cut short is still a map, less its last arguments."""
+    blocks = parts_of(item, "content")
+    for block in blocks:
         if block.get("type") == "tool_use":
             id, name, input = map(block.get, ("id", "name", "input"))
-            yield call_of(id, name, Kind.FUNCTION, input, block, _KNOWN_FIELDS)
+            call = call_of(id, name, Kind.FUNCTION, input, block, _KNOWN_FIELDS)
+            if block is blocks[-1] and item.get("stop_reason") in _EARLY_STOPS:
+                call.problem = CUT_SHORT
+            yield call
 
 
 def _item(call: Call, result: Json) -> Json:

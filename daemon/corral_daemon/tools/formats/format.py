@@ -9,6 +9,7 @@ from corral_daemon.base.errors import Refusal
 from corral_daemon.tools.router import check_call_id
 from corral_daemon.tools.spec import Call, Json, Kind, Tool, key_of
 
+CUT_SHORT = "the response ended before the call did"
 _DATA_URL = re.compile(r"data:(image/(?:png|jpeg|gif|webp));base64,")
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from corral_daemon.tools.formats.format import Format, call_of, notes_of
+from corral_daemon.tools.formats.format import CUT_SHORT, Format, call_of, notes_of
 from corral_daemon.tools.spec import Call, Json, Kind, Tool
 
 _CALL_TYPES = {
@@ -65,7 +65,7 @@ def _calls_in(item: Json) -> Iterator[Call]:
     name = "tool_search" if kind is Kind.SEARCH else item.get("name")
     call = call_of(item.get("call_id"), name, kind, item.get(field), item, _KNOWN_FIELDS)
     if item.get("status") == "incomplete":  # The first half of a script may well run.
-        call.problem = "the response ended before the call did"
+        call.problem = CUT_SHORT
     yield call
 
 

@@ -110,6 +110,14 @@ def test_found_tools_join_the_end_of_later_menus(open_session, whoami, format):
     assert dispatch(session, format, Use("sky__rain", {}))["results"][0]["status"] == "failed"
 
 
+def test_a_search_that_is_listed_as_a_function_answers_as_one(open_session):
+    tools = [tool("rain", exposure="deferred")]
+    session = open_session(dynamic_tools=tools, provider={"namespaces": False})
+    step = session.call("step.open")["step"]
+    item = session.tool("tool_search", {"query": "rain"}, step=step)["item"]
+    assert item["type"] == "function_call_output" and "rain" in item["output"]
+
+
 def test_searches_never_overfill_a_menu(open_session):
     tools = [tool(f"cat_{n}", exposure="deferred") for n in range(200)]
     session = open_session(dynamic_tools=[*tools, tool("dog", exposure="deferred")])

@@ -71,6 +71,7 @@ class Menu:
         """Gives the result its `item`."""
         if self._flat and "tools" in result:
             result["output"] = self._take_found(result["tools"])
+            made = replace(made, kind=Kind.FUNCTION)  # As the menu has it.
         result["item"] = self.format.item(made, result)
         return result
 

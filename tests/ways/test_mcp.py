@@ -105,6 +105,7 @@ async def test_approvals_are_elicited(daemon, workspace, outside, version):
     async with connected(daemon, workspace, version, elicitation_callback=elicit) as client:
         calls = [await client.call_tool("exec_command", writing(outside, n)) for n in range(7)]
     assert [call.is_error for call in calls] == [True] * 4 + [False] * 3 and not answers
+    assert ["dismissed" in text(call) for call in calls[:2]] == [False, True]
     assert {f.name: f.read_text() for f in outside.iterdir()} == dict.fromkeys("456", "x\n")
 
 

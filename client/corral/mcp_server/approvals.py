@@ -13,6 +13,7 @@ CANNOT_ASK: Answer = (
     "this MCP client cannot show a question. The user can allow it with the flags of `corral mcp`",
 )
 NOBODY_TO_ASK: Answer = "denied", "no tool call was open to ask the user through"
+DISMISSED: Answer = "denied", "the question was dismissed, or nobody was there to answer it"
 UNREADABLE: Answer = "denied", "the MCP client gave no valid answer"
 
 # Not `abort`, which ends a response's other calls: those are the client's to end.
@@ -44,6 +45,8 @@ def schema_of(request: ApprovalRequest) -> dict[str, Any]:
 def answer_of(request: ApprovalRequest, result: object) -> Answer:
     if not isinstance(result, types.ElicitResult):
         return UNREADABLE
+    if result.action == "cancel":
+        return DISMISSED
     if result.action != "accept":
         return "denied", ""
     chosen = (result.content or {}).get("decision")

@@ -45,6 +45,9 @@ def main(model: str, task: str) -> None:
                 show(message.content)
             if not message.tool_calls:
                 break
+            for call in message.tool_calls:
+                if call.type == "function":
+                    show(f"> {call.function.name} {call.function.arguments}")
             history += [message, *step.dispatch(message)]
             for result in step.results:  # A failure is one more thing for the model to read.
                 show(f"[{result.status}] {result.text}")

@@ -58,6 +58,7 @@ def test_it_fixes_a_bug_and_commits_only_if_allowed(daemon, workspace, model, an
     )
     assert (ran.returncode, ran.stderr) == (0, "")
     assert ran.stdout.count("Allow?") == 1 and ran.stdout.endswith("Fixed.\\x1b[2J\n")
+    assert '> exec_command {"cmd": "git commit' in ran.stdout.partition("Allow?")[0]
     last = model.requests[-1]
     check("chat", last["tools"], last["messages"])
     read = [message["content"] for message in last["messages"] if message["role"] == "tool"]

@@ -38,4 +38,5 @@ def within(path: str, folder: str) -> bool:
 
 
 def within_any(path: str, folders: Iterable[str]) -> bool:
-    return any(within(path, folder) for folder in folders)
+    # Few get past the first test, which runs in C.
+    return any(within(path, folder) for folder in filter(path.startswith, folders))

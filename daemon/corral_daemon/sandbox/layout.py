@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from corral_daemon.base.ostext import within
+from corral_daemon.base.ostext import within, within_any
 from corral_daemon.sandbox import defaults, filter, rights, zones
 from corral_daemon.sandbox.git.mounts import mount_copies
 from corral_daemon.sandbox.survey import Survey
@@ -96,7 +96,7 @@ def _masks(found: Survey) -> Iterator[Step]:
     """Mode 000 on a read-only mount: "permission denied", even to root."""
     covered: list[str] = []
     for path, is_folder in sorted(found.masks.items()):
-        if not defaults.is_replaced(path) and not any(within(path, other) for other in covered):
+        if not defaults.is_replaced(path) and not within_any(path, covered):
             covered.append(path)
             source = f"{STAGE}/closed-folder" if is_folder else f"{STAGE}/closed-file"
             yield Step(Do.BIND, Mount.READ_ONLY, path, source)

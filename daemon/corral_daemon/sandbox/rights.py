@@ -1,6 +1,5 @@
 """The Landlock rules of a view."""
 
-import os
 from collections.abc import Container, Iterable, Iterator, Mapping
 
 from corral_daemon.base.ostext import within, within_any
@@ -65,7 +64,7 @@ def reading(roots: Iterable[str], denied: list[str], exceptions: Container[str])
     for root in roots:
         if root not in exceptions and within_any(root, denied):
             continue
-        beneath = [path for path in denied if within(path, root)]
+        beneath = [path for path in denied if path.startswith(root) and within(path, root)]
         if not beneath:
             yield Step(Do.ALLOW, landlock.READ, root)
         for folder, names in _left_out(root, beneath).items():
@@ -77,9 +76,10 @@ def _left_out(root: str, denied: list[str]) -> dict[str, set[str]]:
     names: dict[str, set[str]] = {}
     for path in denied:
         while path != root:
-            path, name = os.path.split(path)
+            path, _, name = path.rpartition("/")
+            path = path or "/"
             seen = path in names
             names.setdefault(path, set()).add(name)
             if seen:
                 break
-    return {f: left for f, left in names.items() if not any(within(f, path) for path in denied)}
+    return {f: left for f, left in names.items() if not within_any(f, denied)}

@@ -9,7 +9,7 @@ import os
 import stat
 from dataclasses import dataclass, field
 
-from corral_daemon.base.ostext import within
+from corral_daemon.base.ostext import within, within_any
 from corral_daemon.sandbox import defaults
 from corral_daemon.sandbox.git import folders as gitdirs
 from corral_daemon.sandbox.git.scope import add_git_folders
@@ -59,6 +59,7 @@ class _Surveyor:
         self._watch = watch
         self._modes: dict[str, int] = {"/": stat.S_IFDIR}
         self._busy: dict[str, bool] = {}
+        self._followed: dict[str, tuple[str, int]] = {}  # Folders, which many paths share.
         self._found = Survey(dict(profile.write), dict(profile.read), output_folder=output_folder)
 
     def run(self) -> Survey:
@@ -125,6 +126,7 @@ class _Surveyor:
             with contextlib.suppress(OSError):  # Then no command can make it either.
                 os.makedirs(folder, 0o700)
             self._modes = {path: mode for path, mode in self._modes.items() if mode}
+            self._followed.clear()
 
     def _deny(self, rule: Rule, lifted: list[str]) -> str:
         path, mode = self._follow(rule.path)
@@ -152,11 +154,11 @@ class _Surveyor:
             self._mask(child, self._look(path, child), inside)
 
     def _is_writable(self, path: str) -> bool:
-        return any(within(path, root) for root in self._found.write)
+        return within_any(path, self._found.write)
 
     def _is_hidden(self, path: str) -> bool:
         """Whether the session's private folders cover the host's `path`."""
-        for private in defaults.PRIVATE_FOLDERS:
+        for private in filter(path.startswith, defaults.PRIVATE_FOLDERS):
             if within(path, private):
                 shown = (*self._found.write, *self._found.read, *self._found.unix_sockets)
                 return not any(within(root, private) and within(path, root) for root in shown)
@@ -178,8 +180,17 @@ class _Surveyor:
 
     def _follow(self, path: str) -> tuple[str, int]:
         """Resolve `path`: the file and its mode, or its first missing part and 0."""
-        at = max((root for root in self._found.write if within(path, root)), key=len, default="/")
-        todo = path[len(at) :].split("/")[::-1]
+        if path in self._found.write:
+            return self._walk(path, [])
+        folder, _, name = path.rpartition("/")
+        if folder not in self._followed:
+            roots = (root for root in self._found.write if within(folder, root))
+            at = max(roots, key=len, default="/")
+            self._followed[folder] = self._walk(at, folder[len(at) :].split("/")[::-1])
+        at, mode = self._followed[folder]
+        return self._walk(at, [name]) if mode else (at, 0)
+
+    def _walk(self, at: str, todo: list[str]) -> tuple[str, int]:
         links = 0
         while todo:
             name = todo.pop()

@@ -22,6 +22,7 @@ import output
 import patch
 import startup
 import streaming
+import terminal
 import tools
 from measure import Figure, Timing, prepared
 
@@ -35,6 +36,7 @@ SUITES = {
         output,
         streaming,
         cancelling,
+        terminal,
         brokered,
         tools,
         authority,

@@ -63,6 +63,8 @@ class Process(_Face[process.Process]):
     write = _blocking(process.Process.write)
     close_stdin = _blocking(process.Process.close_stdin)
     read = _blocking(process.Process.read)
+    expect = _blocking(process.Process.expect)
+    screen = _blocking(process.Process.screen)
     wait = _blocking(process.Process.wait)
     resize = _blocking(process.Process.resize)
     signal = _blocking(process.Process.signal)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
 Stream = Literal["stdout", "stderr"]
+WaitedUntil = Literal["match", "quiet", "exit", "timeout"]
 Decision = Literal["approved", "approved_for_session", "approved_always", "denied", "abort"]
 
 
@@ -90,6 +91,8 @@ class ExecResult(_Record):
     created: list[str]
     sandbox: Sandbox
     accepted_bytes: int | None
+    waited_until: WaitedUntil | None
+    screen: dict[str, Any] | None  # Its rows, cols and cursor, if `output` is the screen.
 
     _converters: ClassVar = {
         "denials": _each(Denial.from_wire),
@@ -238,6 +241,34 @@ class Chunk(_Record):
     next_offset: int
     exit_code: int | None
     eof: bool
+
+
+@dataclass
+class Reply(_Record):
+    """What `expect` saw. `offset` is higher than the last read's end if text was left out."""
+
+    waited_until: WaitedUntil
+    output: str
+    offset: int
+    next_offset: int
+    accepted_bytes: int
+    exit_code: int | None
+
+
+@dataclass
+class Screen(_Record):
+    """What a terminal shows. `cursor` is a row and a column, from 0."""
+
+    rows: int
+    cols: int
+    cursor: tuple[int, int]
+    lines: list[str]  # Up to the last that has text.
+
+    _converters: ClassVar = {"cursor": tuple}
+
+    @property
+    def text(self) -> str:
+        return "\n".join(self.lines)
 
 
 @dataclass

@@ -118,7 +118,7 @@ def test_reads_say_where_bytes_were_dropped(session):
 def test_reads_and_streams_are_byte_exact(session, workspace, tty):
     data = os.urandom(3 * MIB + 1)
     (workspace / "data").write_bytes(data)
-    script = "stty raw; cat data" if tty else "cat data & cat data >&2; wait"
+    script = "stty raw -echo; cat data" if tty else "cat data & cat data >&2; wait"
     id = session.start("sh", "-c", script, tty=tty, stream=True)
     end = session.client.event("exec.end", process_id=id)
     assert session.client.events[-1] is end

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from ..results import Chunk, Exit, Stream
+from ..results import Chunk, Exit, Reply, Screen, Stream
 from . import params
 from .connection import Connection
 from .resource import Resource
@@ -59,6 +59,38 @@ class Process(Resource):
             self._offsets[stream] = chunk.next_offset
             if timeout is not None or chunk.data or chunk.eof or chunk.exit_code is not None:
                 return chunk
+
+    async def expect(
+        self,
+        pattern: str | None = None,
+        *,
+        send: bytes | str | None = None,
+        quiet: float | None = None,
+        screen: bool = False,
+        timeout: float | None = 10.0,
+        stream: Stream = "stdout",
+    ) -> Reply:
+        """Sends input, then waits for a regular expression or for `quiet` seconds of no output.
+
+        Returns the cleaned text that follows the last read or, with `screen`, the screen.
+        """
+        fields = await self._call(
+            "process.expect",
+            data=send,
+            pattern=pattern,
+            quiet=quiet,
+            screen=screen,
+            timeout=timeout,
+            stream=stream,
+            offset=self._offsets.get(stream),
+        )
+        reply = Reply.from_wire(fields)
+        self._offsets[stream] = reply.next_offset
+        return reply
+
+    async def screen(self) -> Screen:
+        """What its terminal shows now."""
+        return Screen.from_wire(await self._call("process.screen"))
 
     async def wait(self, timeout: float | None = None) -> Exit:
         """Waits for the exit. If the time runs out, `exit_code` is None and the command runs on."""

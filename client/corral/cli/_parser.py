@@ -5,9 +5,9 @@ import sys
 from typing import NoReturn
 
 from ..version import VERSION
-from . import audit, daemon, doctor, mcp, policy, processes, rules, run, tools
+from . import attach, audit, daemon, doctor, mcp, policy, processes, rules, run, tools
 
-FAMILIES = [run, daemon, processes, tools, doctor, policy, rules, audit, mcp]
+FAMILIES = [run, daemon, processes, attach, tools, doctor, policy, rules, audit, mcp]
 
 
 class Parser(argparse.ArgumentParser):

@@ -46,7 +46,8 @@ class Relay:
     def run(self, command: dict[str, object]) -> int:
         """Returns the exit status, once the session is closed and so nothing is left."""
         if self._terminal:
-            command = {**command, "tty": True, **self._terminal.size()}
+            relayed = os.isatty(0) and os.isatty(1)  # Else nobody here would answer its queries.
+            command = {**command, "tty": True, "relayed": relayed, **self._terminal.size()}
         try:
             start = self._link.send(
                 "process.start", session=self._session, stdin=True, stream=True, **command

@@ -7,6 +7,8 @@ import tty
 from contextlib import suppress
 from typing import Any
 
+MAX_ROWS, MAX_COLS = 500, 1000  # What the daemon takes.
+
 
 class Terminal:
     """Does nothing where there is no terminal, or while another job is in front."""
@@ -22,7 +24,7 @@ class Terminal:
             with suppress(OSError):
                 cols, rows = os.get_terminal_size(descriptor)
                 if rows and cols:
-                    return {"rows": rows, "cols": cols}
+                    return {"rows": min(rows, MAX_ROWS), "cols": min(cols, MAX_COLS)}
         return {}
 
     def make_raw(self) -> None:

@@ -38,6 +38,7 @@ class Command:
     tty: bool = False
     rows: int = 24
     cols: int = 80
+    relayed: bool = False  # To a real terminal, which answers queries itself.
     timeout: float | None = None
     stream: bool = False
     silent: bool = False  # Corral's own errand, which has no events.

@@ -24,7 +24,7 @@ class Environment:
     umask: int
     # What a login shell changes, once one has been asked for. Never written to disk.
     login: dict[str, str] | None = None
-    _packed: dict[tuple[Profile, bool, bool], bytes] = field(default_factory=dict)
+    _packed: dict[tuple[Profile, bool, bool, bool], bytes] = field(default_factory=dict)
 
     @property
     def cwd(self) -> str:
@@ -33,20 +33,27 @@ class Environment:
     def shell(self, wanted: str = "") -> str:
         return find_shell(wanted, self.place.variables.get("SHELL", ""))
 
-    def variables(self, profile: Profile, *, plain: bool, login: bool = False) -> dict[str, str]:
+    def variables(
+        self, profile: Profile, *, plain: bool, login: bool = False, tty: bool = False
+    ) -> dict[str, str]:
         given = {**self.place.variables, **(self.login or {})} if login else self.place.variables
         made = defaults.for_profile(given, profile)
         for name in ("PWD", "CORRAL_TOOL_CALL_ID"):  # These are each command's own.
             made.pop(name, None)
-        return made | (defaults.PLAIN if plain else {}) | dict(profile.set_variables)
+        if plain:
+            made |= defaults.PLAIN_TERMINAL if tty else defaults.PLAIN
+        return made | dict(profile.set_variables)
 
-    def packed(self, profile: Profile, *, plain: bool, login: bool = False) -> bytes:
+    def packed(
+        self, profile: Profile, *, plain: bool, login: bool = False, tty: bool = False
+    ) -> bytes:
         """The same, as a keeper takes them."""
-        key = (profile, plain, login)
+        key = (profile, plain, login, tty)
         if key not in self._packed:
             if len(self._packed) > limits.VIEWS:
                 self._packed.clear()
-            self._packed[key] = pack_variables(self.variables(profile, plain=plain, login=login))
+            variables = self.variables(profile, plain=plain, login=login, tty=tty)
+            self._packed[key] = pack_variables(variables)
         return self._packed[key]
 
 

@@ -1,7 +1,7 @@
 """Hands a command to a keeper."""
 
 import os
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import trio
 
@@ -10,10 +10,14 @@ from corral_daemon.base.errors import Refusal
 from corral_daemon.base.peer import Peer
 from corral_daemon.base.poller import Poller
 from corral_daemon.process.command import Command, launch_error
+from corral_daemon.process.terminal.terminal import open_screen
 from corral_daemon.sandbox.sandbox import Sandbox
 from corral_daemon.sandbox.view import Keeper
 from corral_native import cell
 from corral_native.cell import Message, SpawnMode, Type
+
+if TYPE_CHECKING:
+    from corral_daemon.process.terminal.screen import Screen
 
 _ROOM_FOR_TMPDIR = 256
 _BRIEF_SECONDS = 1
@@ -24,6 +28,7 @@ class Launched(NamedTuple):
     outputs: list[int]  # stdout, and stderr unless it is merged.
     input: int | None
     exited: Message | None = None  # The keeper's word, if the command is over already.
+    screen: "Screen | None" = None
 
 
 async def launch(sandbox: Sandbox, command: Command, peer: Peer | None = None) -> Launched:
@@ -36,12 +41,13 @@ async def launch(sandbox: Sandbox, command: Command, peer: Peer | None = None) -
     strings = cell.pack_strings([command.cwd, *command.argv, *own]) + command.variables
     if len(strings) > cell.MAX_STRINGS - _ROOM_FOR_TMPDIR:
         raise Refusal("limit", f"arguments and variables exceed {cell.MAX_STRINGS >> 20} MiB")
+    screen = open_screen(command.rows, command.cols) if command.tty else None
     # Each idle keeper may have been killed or altered since it was last used.
     for _ in range(limits.IDLE_KEEPERS + 2):
         keeper = await sandbox.keeper(command.profile)
         tmp = b"" if b"\0TMPDIR=" in b"\0" + command.variables else keeper.view.tmp_variable
         if launched := await _try(keeper, command, strings + tmp, peer, sandbox.poller):
-            return launched
+            return launched._replace(screen=screen) if screen else launched
     raise Refusal("launch_failed", "another command keeps killing or altering the keepers")
 
 

@@ -3,7 +3,6 @@
 import math
 import os
 import signal
-import termios
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +16,8 @@ from corral_daemon.base.peer import Peer
 from corral_daemon.base.poller import Poller
 from corral_daemon.process.command import Command
 from corral_daemon.process.launch import Launched
-from corral_daemon.process.streams import Reader, Writer
+from corral_daemon.process.streams import Reader, TerminalReader, Writer
+from corral_daemon.process.terminal.terminal import Terminal
 from corral_daemon.sandbox.reports import Report
 from corral_daemon.sandbox.verdict import Denial
 from corral_native.cell import Message, Type
@@ -52,6 +52,8 @@ class Process:
         self.activity = trio.lowlevel.ParkingLot()  # Woken by output, and by both of those.
         self.enforced = launched.keeper.view.enforced
         self.end_reported = False  # Whether the model has read the exit code.
+        self.bytes_reported = 0  # How much of the output it has read.
+        self.terminal: Terminal | None = None
         self.survey = launched.keeper.view.found
         self._absent = self.survey.absent
         self._denials_taken = 0
@@ -63,9 +65,8 @@ class Process:
         self._ended: float | None = None
         self._terminated = False
         self._destroying = False
-        self._terminal = launched.input if command.tty else None
         self._readers = [
-            Reader(
+            (TerminalReader if command.tty else Reader)(
                 fd,
                 Output(clean=command.for_model, open_spill=around.open_spill),
                 around.poller,
@@ -79,6 +80,11 @@ class Process:
         self.stdin: Writer | None = None
         if launched.input is not None:
             self.stdin = Writer(launched.input, around.nursery, terminal=command.tty)
+            if launched.screen and isinstance(reader := self._readers[0], TerminalReader):
+                answer_to = None if command.relayed else self.stdin
+                self.terminal = Terminal(
+                    launched.input, launched.screen, reader, answer_to, around.nursery
+                )
         if launched.exited:
             self._heed(launched.exited)
         if not self.gone.is_set():
@@ -130,11 +136,10 @@ class Process:
         if not self.gone.is_set():
             self._keeper.channel.send(Type.SIGNAL, (number,))
 
-    def resize(self, rows: int, cols: int) -> None:
-        if self._terminal is None:
+    def require_terminal(self) -> Terminal:
+        if self.terminal is None:
             raise Refusal("not_a_terminal", f"process {self.id} was started without tty")
-        if not self.gone.is_set():
-            termios.tcsetwinsize(self._terminal, (rows, cols))
+        return self.terminal
 
     async def kill(self) -> None:
         """SIGTERM, a grace period, SIGKILL. Returns once the whole tree is gone."""
@@ -207,6 +212,8 @@ class Process:
         for reader in self._readers:
             reader.drain()
             reader.close()
+        if self.terminal:
+            self.terminal.close()
         if not self._destroying:
             self._around.poller.forget(self._keeper.channel.fd)
             # The reaper may not have sent that SIGTERM yet, and it must not hit the next command.

@@ -25,7 +25,7 @@ _MAY_END_A_LINE = re.compile(rb"[\0-\x08\n-\x1f\x7f]")
 class Reader:
     """Moves one stream into its buffer as it arrives, and on to the client if asked."""
 
-    __slots__ = ("_fd", "_listening", "_on_data", "_peer", "_poller", "_prefix", "_sent", "output")
+    __slots__ = ("_fd", "_listening", "_peer", "_poller", "_prefix", "_sent", "on_data", "output")
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class Reader:
         self.output = output
         self._fd = fd
         self._poller = poller
-        self._on_data = on_data
+        self.on_data = on_data
         self._peer = peer
         self._prefix = prefix
         self._sent = 0
@@ -57,8 +57,11 @@ class Reader:
             listening &= self._peer.stream(frame, self.listen)
         if self._listening:  # Until then, nobody knows of the process to wait for it.
             if not listening:
-                self._poller.forget(self._fd)
-            self._on_data()
+                self._pause()
+            self.on_data()
+
+    def _pause(self) -> None:
+        self._poller.forget(self._fd)
 
     def drain(self) -> None:
         """Take in all that has been written so far, even for a client that is behind."""
@@ -79,6 +82,30 @@ class Reader:
         self.output.finish()
 
 
+class TerminalReader(Reader):
+    """Its screen can hold it up too. It reads only while neither that nor the client is behind."""
+
+    _held = _paused = False
+
+    def listen(self) -> None:
+        self._paused = False
+        if not self._held:
+            super().listen()
+
+    def _pause(self) -> None:
+        self._paused = True
+        super()._pause()
+
+    def hold(self) -> None:
+        self._held = True
+        super()._pause()
+
+    def release(self) -> None:
+        self._held = False
+        if not self._paused:
+            super().listen()
+
+
 class Writer:
     """A command's stdin. Writes never interleave."""
 
@@ -89,6 +116,7 @@ class Writer:
         self._turn = trio.StrictFIFOLock()
         self._line_open = False
         self._column = 0  # How much of the open line the terminal holds, at least.
+        self._answers = b""
 
     async def write(self, data: bytes, *, close: bool, deadline: float = math.inf) -> int:
         """How many bytes were accepted by the deadline. Closes only if that is all of them."""
@@ -117,6 +145,19 @@ class Writer:
             # The count cannot say that only the end of input is missing, so it must follow.
             self._nursery.start_soon(self._close_in_turn)
         return len(data) - len(rest)
+
+    def answer(self, data: bytes) -> None:
+        """Sends a terminal's answers to queries, or drops them if the command takes none."""
+        if self._fd >= 0 and len(self._answers) + len(data) <= limits.ANSWER_BYTES:
+            if not self._answers:
+                self._nursery.start_soon(self._send_answers)
+            self._answers += data
+
+    async def _send_answers(self) -> None:
+        with contextlib.suppress(Refusal):
+            while self._answers:
+                count = await self.write(self._answers, close=False)
+                self._answers = self._answers[count:]
 
     async def _close_in_turn(self) -> None:
         with contextlib.suppress(Refusal):

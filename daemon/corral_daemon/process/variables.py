@@ -40,6 +40,12 @@ PLAIN = {
     "COLORTERM": "",
     **dict.fromkeys(("LANG", "LC_CTYPE", "LC_ALL"), "C.UTF-8"),
 }
+# Full-screen programs need a real TERM. REPLs would then redraw and indent what is typed.
+PLAIN_TERMINAL = PLAIN | {
+    "TERM": "xterm-256color",
+    "PYTHON_BASIC_REPL": "1",
+    "NODE_NO_READLINE": "1",
+}
 
 
 @functools.lru_cache(maxsize=1024)

@@ -26,6 +26,7 @@ from corral_daemon.server.process_methods import ProcessMethods
 from corral_daemon.server.session_methods import SessionMethods
 from corral_daemon.server.sessions import Sessions
 from corral_daemon.server.shared import Shared
+from corral_daemon.server.terminal_methods import TerminalMethods
 from corral_daemon.server.tool_methods import ToolMethods
 from corral_daemon.tools.spec import Json
 from corral_native import cell
@@ -60,6 +61,7 @@ class Daemon:
             **PatchMethods(self._sessions).table(),
             **PolicyMethods(self._sessions).table(),
             **ProcessMethods(self._sessions).table(),
+            **TerminalMethods(self._sessions).table(),
         }
 
     async def run(self, on_ready: Callable[[], None]) -> None:

@@ -16,15 +16,15 @@ from corral_daemon.orchestrator.orchestrator import Request
 from corral_daemon.process.command import Command
 from corral_daemon.process.environment import check_names, pack_variables
 from corral_daemon.process.process import STREAMS, Process
+from corral_daemon.process.streams import Writer
+from corral_daemon.process.terminal.waiting import Condition, cleaned
 from corral_daemon.sandbox.profile import Profile
 from corral_daemon.server.connection import Connection, Method
-from corral_daemon.server.params import InSession, Params, Seconds
+from corral_daemon.server.params import Cols, InSession, Params, Rows, Seconds
 from corral_daemon.server.session import Session
 from corral_daemon.server.sessions import Sessions
 from corral_daemon.tools.router import check_call_id
 from corral_daemon.tools.spec import Json
-
-Cells = Annotated[int, Meta(ge=1, le=65_535)]
 
 
 class Start(InSession):
@@ -33,8 +33,9 @@ class Start(InSession):
     env: dict[OsText, OsText] | None = None
     stdin: bool = False
     tty: bool = False
-    rows: Cells = 24
-    cols: Cells = 80
+    rows: Rows = 24
+    cols: Cols = 80
+    relayed: bool = False
     timeout: Seconds | None = None
     stream: bool = False
     call_id: str | None = None
@@ -45,9 +46,8 @@ class InProcess(InSession):
     process_id: int
 
 
-class Write(InProcess):
+class WithInput(InProcess):
     data: Any = b""  # Declared as bytes, a string would be read as base64.
-    close_stdin: bool = False
     timeout: Seconds | None = None
 
     def __post_init__(self) -> None:
@@ -55,6 +55,23 @@ class Write(InProcess):
             self.data = self.data.encode()
         elif not isinstance(self.data, bytes):
             raise TypeError("`data` must be bytes or a string")
+
+
+class Write(WithInput):
+    close_stdin: bool = False
+
+
+class Expect(WithInput):
+    pattern: str | None = None
+    quiet: Seconds | None = None
+    screen: bool = False
+    stream: Literal["stdout", "stderr"] = "stdout"
+    offset: Annotated[int, Meta(ge=0)] = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.pattern and self.quiet is None:
+            raise ValueError("give `pattern`, `quiet` or both")
 
 
 class Read(InProcess):
@@ -69,8 +86,8 @@ class Wait(InProcess):
 
 
 class Resize(InProcess):
-    rows: Cells
-    cols: Cells
+    rows: Rows
+    cols: Cols
 
 
 class Signal(InProcess):
@@ -107,6 +124,17 @@ def _after(seconds: float | None) -> float:
     return math.inf if seconds is None else trio.current_time() + seconds
 
 
+def _check_offset(offset: int, size: int) -> None:
+    if offset > size:
+        raise Refusal("invalid_params", f"offset {offset} is past the end, at {size}")
+
+
+def _stdin(process: Process) -> Writer:
+    if process.stdin is None:
+        raise Refusal("stdin_closed", f"process {process.id} was started without stdin or tty")
+    return process.stdin
+
+
 class ProcessMethods:
     def __init__(self, sessions: Sessions) -> None:
         self._sessions = sessions
@@ -116,6 +144,8 @@ class ProcessMethods:
             "process.start": Method(Start, self._start),
             "process.write": Method(Write, self._write),
             "process.read": Method(Read, self._read),
+            "process.expect": Method(Expect, self._expect),
+            "process.screen": Method(InProcess, self._screen),
             "process.wait": Method(Wait, self._wait),
             "process.resize": Method(Resize, self._resize),
             "process.signal": Method(Signal, self._signal),
@@ -150,6 +180,7 @@ class ProcessMethods:
             tty=params.tty,
             rows=params.rows,
             cols=params.cols,
+            relayed=params.relayed,
             timeout=params.timeout,
             stream=params.stream,
         )
@@ -163,21 +194,53 @@ class ProcessMethods:
 
     async def _write(self, connection: Connection, params: Write) -> Json:
         process = self._process(connection, params)
-        if process.stdin is None:
-            raise Refusal("stdin_closed", f"process {process.id} was started without stdin or tty")
         deadline = _after(params.timeout)
-        accepted = await process.stdin.write(
-            params.data, close=params.close_stdin, deadline=deadline
-        )
-        return {"accepted_bytes": accepted}
+        if process.terminal and not await process.terminal.wait_until_free(deadline):
+            return {"accepted_bytes": 0}
+        write = _stdin(process).write(params.data, close=params.close_stdin, deadline=deadline)
+        return {"accepted_bytes": await write}
+
+    async def _expect(self, connection: Connection, params: Expect) -> Json:
+        process = self._process(connection, params)
+        condition, deadline = Condition(params.pattern, params.quiet), _after(params.timeout)
+        terminal = process.require_terminal() if params.screen else None
+        if params.stream == "stderr" and len(process.outputs) == 1:
+            raise Refusal("invalid_params", f"the stderr of process {process.id} is in its stdout")
+        output = process.outputs[STREAMS.index(params.stream)]
+        _check_offset(params.offset, output.size)
+        start, accepted = 0 if terminal else params.offset, 0
+        if params.data:
+            free = not process.terminal or await process.terminal.wait_until_free(deadline)
+            start = output.size  # An earlier prompt is no answer to this input.
+            if free:
+                accepted = await _stdin(process).write(params.data, close=False, deadline=deadline)
+        reason = await condition.wait(process, output, start, deadline, on_screen=params.screen)
+        if terminal:
+            await terminal.settle()
+            offset, text = params.offset, terminal.screen.plain().text
+        else:
+            offset = max(params.offset, output.size - limits.READ_BYTES)
+            offset, data = output.read(offset, limits.READ_BYTES)
+            text = cleaned(data).text
+        return {
+            "waited_until": reason,
+            "output": text,
+            "offset": offset,
+            "next_offset": output.size,
+            "accepted_bytes": accepted,
+            "exit_code": process.exit_code,
+        }
+
+    async def _screen(self, connection: Connection, params: InProcess) -> Json:
+        terminal = self._process(connection, params).require_terminal()
+        await terminal.settle()
+        return terminal.screen.plain()._asdict()
 
     async def _read(self, connection: Connection, params: Read) -> Json:
         process = self._process(connection, params)
         index = STREAMS.index(params.stream)
         output = process.outputs[index] if index < len(process.outputs) else None
-        size = output.size if output else 0
-        if params.offset > size:
-            raise Refusal("invalid_params", f"offset {params.offset} is past the end, at {size}")
+        _check_offset(params.offset, output.size if output else 0)
         state = process.state
         with trio.move_on_after(params.wait):
             while process.state == state != "exited" and not (
@@ -202,7 +265,7 @@ class ProcessMethods:
         return process.ending()
 
     async def _resize(self, connection: Connection, params: Resize) -> Json:
-        self._process(connection, params).resize(params.rows, params.cols)
+        self._process(connection, params).require_terminal().resize(params.rows, params.cols)
         return {}
 
     async def _signal(self, connection: Connection, params: Signal) -> Json:
@@ -210,10 +273,9 @@ class ProcessMethods:
         return {}
 
     async def _kill(self, connection: Connection, params: Kill) -> Json:
-        owner = params.session or self._sessions.shared.process_owners.get(params.process_id)
-        if owner is None:
-            raise Refusal("unknown_process", f"Unknown process id {params.process_id}")
-        process = self._sessions.find(owner).processes.get(params.process_id)
+        sessions, id = self._sessions, params.process_id
+        owner = sessions.find(params.session) if params.session else sessions.owner_of(id)
+        process = owner.processes.get(id)
         await process.kill()
         return {"exit_code": process.exit_code}
 

@@ -37,6 +37,11 @@ class Sessions:
             raise Refusal("unknown_session", f"there is no session {id!r:.100}")
         return self._open[id]
 
+    def owner_of(self, process_id: int) -> Session:
+        if (id := self.shared.process_owners.get(process_id)) is None:
+            raise Refusal("unknown_process", f"Unknown process id {process_id}")
+        return self.find(id)
+
     def held_by(self, connection: Connection, id: str) -> Session:
         session = self.find(id)
         if session.link.connection is not connection:

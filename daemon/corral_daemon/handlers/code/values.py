@@ -14,6 +14,7 @@ RESULT_TYPES = {
 // Has exit_code once the command has exited, and session_id while any of its processes runs.
 type CommandResult = { output: string; exit_code?: number; session_id?: number; chunk_id: string; \
 wall_time_seconds: number; original_token_count: number; \
+waited_until?: "match" | "quiet" | "exit" | "timeout"; \
 denials?: Array<{ operation: string; target: string; grant: object | null }> };""",
     "McpResult": """\
 type McpResult = { content: Array<{ type: string; text?: string; data?: string; \
@@ -92,6 +93,8 @@ def _command_result(text: str, ran: Json | None) -> Json:
         "original_token_count": int(header[2]) if header else -(-len(ran["output"].encode()) // 4),
         "output": ran["output"],
         "accepted_bytes": ran.get("accepted_bytes"),
+        "waited_until": ran.get("waited_until"),
+        "screen": ran.get("screen"),
         "denials": ran.get("denials") or None,
         "created": ran.get("created") or None,
     }

@@ -10,10 +10,8 @@ from corral_native.output import Excerpt
 
 
 def report(
-    process: Process, seconds: float, max_tokens: int, notes: tuple[str, ...], *, may_ask: bool
+    process: Process, seconds: float, excerpt: Excerpt, notes: tuple[str, ...], *, may_ask: bool
 ) -> Outcome:
-    """Takes the output that is new since the last report."""
-    excerpt = process.outputs[0].take(max_tokens)
     if process.exit_code is None:
         state = f"Process running with session ID {process.id}"
     else:

@@ -13,7 +13,13 @@ Permissions = Literal["use_default", "with_additional_permissions", "require_esc
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 
 
-class ExecArguments(msgspec.Struct):
+class WatchArguments(msgspec.Struct, kw_only=True):
+    wait_for: str = ""
+    quiet_ms: Count = 0
+    screen: bool = False
+
+
+class ExecArguments(WatchArguments):
     cmd: OsText
     workdir: OsText = OsText()
     shell: str = ""
@@ -37,7 +43,7 @@ class ExecArguments(msgspec.Struct):
             raise ValueError("justification needs sandbox_permissions")
 
 
-class WriteArguments(msgspec.Struct):
+class WriteArguments(WatchArguments):
     session_id: int
     chars: str = ""
     close_stdin: bool = False
@@ -52,6 +58,18 @@ _COMMON = {
     "shell": typed("string", "bash, zsh or sh. Default: the user's shell."),
     "login": typed("boolean", "Use the variables that a login shell sets. Default: false."),
     "max_output_tokens": _BUDGET,
+}
+
+_WATCHING = {
+    "wait_for": typed(
+        "string",
+        "Return as soon as this regular expression (RE2; ^ and $ match at each line) is in the new "
+        "output, or on the screen. A terminal echoes input, and the echo can match.",
+    ),
+    "quiet_ms": typed("integer", "Return as soon as there has been no output for this long."),
+    "screen": typed(
+        "boolean", "With a terminal, return what it shows now as the output: for vim, less or top."
+    ),
 }
 
 _LIST = {"type": "array", "items": {"type": "string"}}
@@ -97,6 +115,7 @@ def exec_schema(*, one_shot: bool, may_ask: bool) -> Json:
         tty=typed("boolean", "Run on a terminal, for interactive programs."),
         stdin=typed("boolean", "Without a terminal, keep a pipe open for write_stdin."),
         yield_time_ms=typed("integer", "How long to wait for the exit: 250-30000. Default: 10000."),
+        **_WATCHING,
     )
 
 
@@ -107,7 +126,10 @@ def write_schema() -> Json:
         chars=typed("string", "The input. Empty only waits, and \\u0003 interrupts."),
         close_stdin=typed("boolean", "End the input after chars."),
         yield_time_ms=typed(
-            "integer", "How long to wait for the exit: 250-30000 with input, 5000-300000 without."
+            "integer",
+            "How long to wait for the exit: 250-30000 with input, 5000-300000 without. "
+            "With wait_for or quiet_ms the default is 10000.",
         ),
+        **_WATCHING,
         max_output_tokens=_BUDGET,
     )

@@ -16,6 +16,7 @@ from corral_daemon.base.visible import visible
 from corral_daemon.handlers.shell import shells, specs
 from corral_daemon.handlers.shell.report import aborted_text, report, report_aborted
 from corral_daemon.handlers.shell.specs import MAX_OUTPUT_TOKENS, ExecArguments, WriteArguments
+from corral_daemon.handlers.shell.watching import Watching
 from corral_daemon.orchestrator.orchestrator import Orchestrator, Request
 from corral_daemon.orchestrator.policy import Action, Situation
 from corral_daemon.process.command import Command
@@ -84,6 +85,10 @@ class ShellTools:
         if arguments.login and environment.login is None:
             await shells.snapshot_login(self._processes, environment, invocation.call.call_id)
         request = _request(invocation, environment)
+        watching = None
+        asked = arguments.wait_for or arguments.quiet_ms or arguments.screen
+        if asked and request.command.timeout is None:
+            watching = Watching(arguments, tty=arguments.tty)
         try:
             invocation.process = process = await self._orchestrator.start(invocation, request)
         except Refusal as refusal:
@@ -93,7 +98,7 @@ class ShellTools:
         seconds = _clamp(arguments.yield_time_ms, 250, 30_000)
         if request.command.timeout is not None:
             seconds = math.inf
-        await _wait(process, seconds)
+        await _wait(process, seconds, watching)
         try:
             again = process.command.denials and await self._orchestrator.may_retry(
                 invocation, request, process
@@ -102,17 +107,19 @@ class ShellTools:
             if refusal.code == "aborted":
                 return await self._tear_down(invocation)
             note = f"Not run again with more permissions: {visible(refusal.message)}"
-            return self._report(invocation, process, process.wall_time, note, refused=True)
+            return self._report(
+                invocation, process, process.wall_time, watching, note, refused=True
+            )
         if not again:
-            return self._report(invocation, process, process.wall_time)
+            return self._report(invocation, process, process.wall_time, watching)
         await process.kill()  # Whatever the first run left in the background.
         self._processes.forget(process)
         invocation.process = process = await self._orchestrator.retry(invocation, request)
-        await _wait(process, seconds)
+        await _wait(process, seconds, watching)
         note = (
             f"The sandbox stopped a first run. This is a second, with {json.dumps(request.grant)}"
         )
-        return self._report(invocation, process, process.wall_time, note)
+        return self._report(invocation, process, process.wall_time, watching, note)
 
     async def _tear_down(self, invocation: Invocation) -> Outcome:
         if (process := invocation.process) is None:
@@ -129,20 +136,27 @@ class ShellTools:
         began = time.monotonic()
         data = arguments.chars.encode()
         accepted, notes = 0, []
+        watching, milliseconds = None, arguments.yield_time_ms
+        if arguments.wait_for or arguments.quiet_ms or arguments.screen:
+            watching = Watching(arguments, tty=process.command.tty)
+            milliseconds = milliseconds or (10_000 if watching.ends_early else 0)
         if data or arguments.close_stdin:
-            seconds = _clamp(arguments.yield_time_ms, 250, 30_000)
+            seconds = _clamp(milliseconds, 250, 30_000)
             if data and arguments.chars != _INTERRUPT:
                 await self._orchestrator.approve_input(invocation, process, arguments.chars)
                 began = time.monotonic()
+            start = process.outputs[0].size  # An earlier prompt is no answer to this input.
             accepted = await _send(process, data, arguments.close_stdin, seconds)
             if accepted < len(data):
                 notes.append(f"Only {accepted} of {len(data)} bytes of input were accepted")
         else:
-            seconds = _clamp(arguments.yield_time_ms, 5_000, 300_000)
+            seconds = _clamp(milliseconds, 250 if watching else 5_000, 300_000)
+            start = 0 if arguments.screen else process.bytes_reported
         invocation.leave_gate()
-        await _wait(process, began + seconds - time.monotonic(), for_tree=process.end_reported)
+        seconds -= time.monotonic() - began
+        await _wait(process, seconds, watching, start, for_tree=process.end_reported)
         seconds = time.monotonic() - began
-        outcome = self._report(invocation, process, seconds, *notes)
+        outcome = self._report(invocation, process, seconds, watching, *notes)
         outcome.details["exec"]["accepted_bytes"] = accepted
         return outcome
 
@@ -151,14 +165,26 @@ class ShellTools:
         invocation: Invocation,
         process: Process,
         seconds: float,
+        watching: Watching | None,
         *notes: str,
         refused: bool = False,
     ) -> Outcome:
         if process.gone.is_set():
             self._processes.forget(process)
+        else:
+            process.bytes_reported = process.outputs[0].size
+            notes += _terminal_notes(process, watching)
         process.end_reported = process.exit_code is not None
         may_ask = not refused and _may_ask(invocation.step.context)
-        outcome = report(process, seconds, _budget(invocation), notes, may_ask=may_ask)
+        if watching and watching.screen:
+            excerpt = watching.take_screen(process, _budget(invocation))
+        else:
+            excerpt = process.outputs[0].take(_budget(invocation))
+        if watching:
+            notes += watching.notes
+        outcome = report(process, seconds, excerpt, notes, may_ask=may_ask)
+        if watching:
+            outcome.details["exec"] |= watching.details
         script = {"command": process.command.argv[-1]}
         outcome.hook_subject = HookSubject(
             ("Bash", "exec_command"), process.command.call_id, script
@@ -187,13 +213,23 @@ def _request(invocation: Invocation, environment: Environment) -> Request:
     return Request(
         command,
         environment,
-        partial(environment.packed, plain=True, login=arguments.login),
+        partial(environment.packed, plain=True, login=arguments.login, tty=command.tty),
         arguments.cmd,
         arguments.sandbox_permissions == "require_escalated",
         arguments.additional_permissions or None,
         arguments.justification,
         arguments.prefix_rule,
     )
+
+
+def _terminal_notes(process: Process, watching: Watching | None) -> tuple[str, ...]:
+    notes = []
+    if terminal := process.terminal:
+        if terminal.holder is not None:
+            notes.append("The user has taken over this terminal")
+        if terminal.screen.alternate and not (watching and watching.screen):
+            notes.append("This is a full-screen program: pass screen=true to see what it shows")
+    return tuple(notes)
 
 
 def _may_ask(context: Context) -> bool:
@@ -214,6 +250,11 @@ def _clamp(milliseconds: int, least: int, most: int) -> float:
 async def _send(process: Process, data: bytes, close: bool, seconds: float) -> int:
     if process.gone.is_set():
         return 0  # The result has the exit, which explains it better than an error would.
+    if process.terminal and process.terminal.holder is not None:
+        raise Refusal(
+            "taken_over",
+            "nothing was sent: the user has taken over this terminal. You can still read it",
+        )
     if data == _INTERRUPT.encode() and not process.command.tty:
         process.signal(signal.SIGINT)
         return len(data)
@@ -225,10 +266,27 @@ async def _send(process: Process, data: bytes, close: bool, seconds: float) -> i
     return await process.stdin.write(data, close=close, deadline=trio.current_time() + seconds)
 
 
-async def _wait(process: Process, seconds: float, *, for_tree: bool = False) -> None:
-    """Wait for the exit or, `for_tree`, for the last background process."""
-    if process.gone.is_set():
-        return
+async def _wait(
+    process: Process,
+    seconds: float,
+    watching: Watching | None,
+    start: int = 0,
+    *,
+    for_tree: bool = False,
+) -> None:
+    """Wait for what is watched for, from the offset `start` on. Else for the exit or, `for_tree`,
+    for the last background process."""
+    if watching and watching.ends_early:
+        await watching.wait(process, seconds, start)
+    elif not process.gone.is_set():
+        await _wait_for_exit(process, seconds, for_tree)
+    if not process.gone.is_set():
+        await process.carry_commits()
+    if watching and watching.screen:
+        await process.require_terminal().settle()
+
+
+async def _wait_for_exit(process: Process, seconds: float, for_tree: bool) -> None:
     with trio.move_on_after(max(seconds, 0)) as scope:
         await process.exited.wait()
         if not process.gone.is_set():
@@ -237,5 +295,3 @@ async def _wait(process: Process, seconds: float, *, for_tree: bool = False) -> 
             elif not for_tree:
                 scope.deadline = trio.current_time() + _STRAGGLER_SECONDS
             await process.gone.wait()
-    if not process.gone.is_set():
-        await process.carry_commits()

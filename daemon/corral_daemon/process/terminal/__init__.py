@@ -1,0 +1,1 @@
+"""Interactive processes: the emulated screen, and waiting for what a process writes."""

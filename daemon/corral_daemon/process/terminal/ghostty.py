@@ -1,0 +1,190 @@
+"""The terminal emulator: libghostty-vt, as the pinned pyghostty ships it.
+
+Importing pyghostty parses the library's whole header, which takes most of a second. So this loads
+the library itself and declares the little that it uses. A test holds the numbers and the layouts
+against pyghostty's own.
+"""
+
+import ctypes
+import enum
+import importlib.util
+import os
+import weakref
+from ctypes import POINTER, Structure, byref, c_bool, c_int, c_size_t, c_uint16, c_uint32, c_void_p
+from typing import Any
+
+_CELL_PIXELS = 8, 16
+_OUT_OF_SPACE = -3
+
+
+class Option(enum.IntEnum):
+    WRITE_PTY = 1
+    SIZE = 6
+    COLOR_FOREGROUND = 11
+    COLOR_BACKGROUND = 12
+    KITTY_IMAGE_STORAGE_LIMIT = 15
+    APC_MAX_BYTES = 19
+    GLYPH_PROTOCOL = 24
+    SCROLLBACK_MAX_BYTES = 27
+    CLIPBOARD_WRITE_MAX_BYTES = 39
+
+
+class Data(enum.IntEnum):
+    COLS = 1
+    ROWS = 2
+    CURSOR_X = 3
+    CURSOR_Y = 4
+    SCROLLBACK_ROWS = 15
+    MODE = 37
+
+
+class SizeReportSize(Structure):
+    _fields_ = (
+        ("rows", c_uint16),
+        ("columns", c_uint16),
+        ("cell_width", c_uint32),
+        ("cell_height", c_uint32),
+    )
+
+
+class TerminalModeConfig(Structure):
+    _fields_ = (("mode", c_uint16), ("value", c_bool))
+
+
+class FormatterScreenExtra(Structure):
+    _fields_ = (("size", c_size_t), ("cursor", c_bool * 6))
+
+
+class FormatterTerminalExtra(Structure):
+    _fields_ = (("size", c_size_t), ("palette", c_bool * 6), ("screen", FormatterScreenExtra))
+
+
+class FormatterTerminalOptions(Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("emit", c_int),
+        ("unwrap", c_bool),
+        ("trim", c_bool),
+        ("extra", FormatterTerminalExtra),
+        ("selection", c_void_p),
+    )
+
+
+def _load() -> ctypes.CDLL:
+    package = importlib.util.find_spec("pyghostty")
+    if not (package and package.origin):
+        raise ModuleNotFoundError("No module named 'pyghostty'")
+    library = ctypes.PyDLL(os.path.join(os.path.dirname(package.origin), "_lib/libghostty-vt.so"))
+    signatures: dict[str, tuple[Any, ...]] = {
+        "terminal_new": (c_void_p, c_void_p, c_uint16, c_uint16),
+        "terminal_free": (c_void_p,),
+        "terminal_set": (c_void_p, c_int, c_void_p),
+        "terminal_get": (c_void_p, c_int, c_void_p),
+        "terminal_resize": (c_void_p, c_uint16, c_uint16, c_uint32, c_uint32),
+        "terminal_vt_write": (c_void_p, ctypes.c_char_p, c_size_t),
+        "formatter_terminal_new": (c_void_p, c_void_p, c_void_p, FormatterTerminalOptions),
+        "formatter_format_buf": (c_void_p, c_void_p, c_size_t, c_void_p),
+        "formatter_free": (c_void_p,),
+    }
+    for name, arguments in signatures.items():
+        getattr(library, f"ghostty_{name}").argtypes = arguments
+    return library
+
+
+_lib = _load()
+_replies: list[bytes] = []  # Of the one `feed` that is running.
+
+
+def _check(result: int) -> None:
+    if result:
+        raise RuntimeError(f"the terminal emulator failed with code {result}")
+
+
+def _get(terminal: c_void_p | int, data: Data) -> int:
+    value = c_size_t() if data is Data.SCROLLBACK_ROWS else c_uint16()
+    _check(_lib.ghostty_terminal_get(terminal, data, byref(value)))
+    return value.value
+
+
+def _on_reply(terminal: int, userdata: int, data: int, length: int) -> None:
+    _replies.append(ctypes.string_at(data, length))
+
+
+def _on_size_query(terminal: int, userdata: int, size: Any) -> bool:
+    size[0] = SizeReportSize(_get(terminal, Data.ROWS), _get(terminal, Data.COLS), *_CELL_PIXELS)
+    return True
+
+
+_SETTINGS = {
+    Option.WRITE_PTY: ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_void_p, c_size_t)(_on_reply),
+    Option.SIZE: ctypes.CFUNCTYPE(c_bool, c_void_p, c_void_p, POINTER(SizeReportSize))(
+        _on_size_query
+    ),
+    Option.COLOR_FOREGROUND: b"\xff\xff\xff",
+    Option.COLOR_BACKGROUND: b"\0\0\0",
+    # Only the grid is kept: no history, images, fonts or clipboard for a command to fill.
+    Option.SCROLLBACK_MAX_BYTES: byref(c_size_t(0)),
+    Option.KITTY_IMAGE_STORAGE_LIMIT: byref(ctypes.c_uint64(0)),
+    Option.APC_MAX_BYTES: byref(c_size_t(0)),
+    Option.GLYPH_PROTOCOL: byref(c_bool(False)),
+    Option.CLIPBOARD_WRITE_MAX_BYTES: byref(c_size_t(0)),
+}
+
+
+class Emulator:
+    def __init__(self, rows: int, cols: int) -> None:
+        self._terminal = c_void_p()
+        _check(_lib.ghostty_terminal_new(None, byref(self._terminal), cols, rows))
+        weakref.finalize(self, _lib.ghostty_terminal_free, self._terminal)
+        for option, value in _SETTINGS.items():
+            _check(_lib.ghostty_terminal_set(self._terminal, option, value))
+        self._room = 8192
+
+    def feed(self, data: bytes) -> list[bytes]:
+        """Returns what a terminal would send back."""
+        _lib.ghostty_terminal_vt_write(self._terminal, data, len(data))
+        replies = _replies.copy()
+        _replies.clear()
+        return replies
+
+    def resize(self, rows: int, cols: int) -> None:
+        _check(_lib.ghostty_terminal_resize(self._terminal, cols, rows, *_CELL_PIXELS))
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return _get(self._terminal, Data.ROWS), _get(self._terminal, Data.COLS)
+
+    @property
+    def cursor(self) -> tuple[int, int]:
+        """Its row and column, from 0."""
+        return _get(self._terminal, Data.CURSOR_Y), _get(self._terminal, Data.CURSOR_X)
+
+    def mode(self, number: int) -> bool:
+        """Whether that DEC private mode is set."""
+        config = TerminalModeConfig(number)
+        _check(_lib.ghostty_terminal_get(self._terminal, Data.MODE, byref(config)))
+        return bool(config.value)
+
+    def dump(self, *, styled: bool) -> list[str]:
+        """The rows, up to the last that has text. They may hold control characters."""
+        screen = FormatterScreenExtra(ctypes.sizeof(FormatterScreenExtra))
+        extra = FormatterTerminalExtra(ctypes.sizeof(FormatterTerminalExtra), screen=screen)
+        size = ctypes.sizeof(FormatterTerminalOptions)
+        options = FormatterTerminalOptions(size, emit=styled, extra=extra)
+        formatter, length = c_void_p(), c_size_t()
+        _check(_lib.ghostty_formatter_terminal_new(None, byref(formatter), self._terminal, options))
+        try:
+            while True:
+                into = (ctypes.c_char * self._room)()
+                result = _lib.ghostty_formatter_format_buf(
+                    formatter, into, self._room, byref(length)
+                )
+                if result != _OUT_OF_SPACE:
+                    break
+                self._room = 1 << length.value.bit_length()
+        finally:
+            _lib.ghostty_formatter_free(formatter)
+        _check(result)
+        lines = ctypes.string_at(into, length.value).decode(errors="replace").split("\n")
+        # Some ways to clear the screen make history, even where none is to be kept.
+        return lines[_get(self._terminal, Data.SCROLLBACK_ROWS) :]

@@ -46,8 +46,8 @@ class BlockingConnection(Connection):
         super().__init__()
         self._socket = link.socket
         self._unpacker = link.unpacker
-        receive = partial(link.socket.recv, _wire.READ_SIZE)
-        self._feeds = map(link.unpacker.feed, iter(receive, b""))
+        counts = iter(partial(link.socket.recv_into, link.buffer), 0)
+        self._feeds = map(link.unpacker.feed, map(link.buffer.__getitem__, map(slice, counts)))
         self._inbox: deque[list[Any]] = deque()
         self._outbox: deque[tuple[bytes, list[int]]] = deque()  # Frames, and the counts sent.
         self._sending = threading.Lock()
@@ -103,7 +103,8 @@ class BlockingConnection(Connection):
     def _hand_over(self, me: int) -> None:
         if self._reader == me:
             self._reader = None
-            self._wake()
+            if self._pending:  # Whoever waits for a turn has a request there.
+                self._wake()
 
     def _read(self) -> None:
         """Routes at least one message, or takes in part of one."""

@@ -20,6 +20,8 @@ class Link:
         self.socket = socket
         self.peer_pid = peer_pid
         self.unpacker = _wire.unpacker()
+        # Used for every read. A new one of this size would be mapped and unmapped each time.
+        self.buffer = memoryview(bytearray(_wire.READ_SIZE))
         self._sending = _thread.allocate_lock()
         self._last_number = 0
 
@@ -80,12 +82,12 @@ class Link:
 
     def _read(self) -> None:
         try:
-            data = self.socket.recv(_wire.READ_SIZE)
+            count = self.socket.recv_into(self.buffer)
         except TimeoutError:
             message = f"the daemon (pid {self.peer_pid}) does not answer"
             raise CorralError("unresponsive", message) from None
         except OSError as error:
             raise _wire.disconnected() from error
-        if not data:
+        if not count:
             raise _wire.disconnected()
-        self.unpacker.feed(data)
+        self.unpacker.feed(self.buffer[:count])

@@ -27,15 +27,19 @@ def os_text(value: str | bytes | os.PathLike[str] | os.PathLike[bytes]) -> str |
         return raw
 
 
-def _path(value: object) -> str | bytes:
+def _plain(value: object) -> object:
     if isinstance(value, os.PathLike):
         return os_text(value)
+    from collections.abc import Mapping
+
+    if isinstance(value, Mapping):
+        return dict(value)
     raise TypeError(f"a value of type {type(value).__name__} cannot be sent")
 
 
 def _pack(what: str, message: object) -> bytes:
     try:
-        frame: bytes = msgpack.packb(message, default=_path, buf_size=4096)
+        frame: bytes = msgpack.packb(message, default=_plain, buf_size=4096)
     except (TypeError, ValueError, OverflowError) as error:
         raise CorralError("invalid_params", f"{what}: {error}") from None
     if len(frame) > MAX_FRAME:

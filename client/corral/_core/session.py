@@ -84,21 +84,17 @@ class Session(Resource):
     ) -> CallResult:
         """Calls a tool with `arguments` (a map or JSON text), or a freeform one with `input`."""
         call_id = call_id or params.new_call_id()
-        if arguments is None and input is None:
-            arguments = {}
-        fields = params.given(
-            session=self.id,
-            call_id=call_id,
-            name=name,
-            namespace=namespace,
-            arguments=dict(arguments) if isinstance(arguments, Mapping) else arguments,
-            input=input,
-            step=step,
-            stream=stream,
-        )
+        fields: Params = {"session": self.id, "call_id": call_id, "name": name}
+        if arguments is not None:
+            fields["arguments"] = arguments
+        if stream or (input, namespace, step) != (None, None, None):
+            fields |= params.given(input=input, namespace=namespace, step=step, stream=stream)
         stop = [params.cancellation(self.id, call_id)]
-        with self._duties.toolbox.calling(step, [call_id]):
+        begun = self._duties.toolbox.begin(step, [call_id])
+        try:
             return CallResult.from_wire(await self._connection.call("tool.call", fields, stop=stop))
+        finally:
+            self._duties.toolbox.end(begun)
 
     async def explain(self, name: str | None = None) -> list[ToolInfo]:
         """Why each tool is in the next step or is not, or only those with this name."""

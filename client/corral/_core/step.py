@@ -39,8 +39,11 @@ class Step(Resource):
         fields = {"session": self._session, "step": self.id, "items": items, "stream": stream}
         # Last first, or ending one call would let the next through the gate.
         stop = [params.cancellation(self._session, call_id) for call_id in reversed(call_ids)]
-        with self._toolbox.calling(self.id, call_ids):
+        begun = self._toolbox.begin(self.id, call_ids)
+        try:
             answer = await self._connection.call("step.dispatch", fields, stop=stop)
+        finally:
+            self._toolbox.end(begun)
         self.results = [CallResult.from_wire(result) for result in answer["results"]]
         return list(answer["items"])
 

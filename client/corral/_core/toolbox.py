@@ -2,8 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
 from ..functions import Tool, ToolCall, describe_error, output_of
@@ -45,17 +44,20 @@ class Toolbox:
         self._steps[step] = self.current
         self._steps.pop(step - REMEMBERED_STEPS, None)
 
-    @contextmanager
-    def calling(self, step: int | None, call_ids: Iterable[str]) -> Iterator[None]:
+    def begin(self, step: int | None, call_ids: Iterable[str]) -> list[str]:
+        """Returns what `end` takes."""
         table = self._steps.get(step or 0, self.current)
-        # An id that is in use, or is no string, is the daemon's to refuse.
-        added = {id: table for id in call_ids if isinstance(id, str) and id not in self._calls}
-        self._calls.update(added)
-        try:
-            yield
-        finally:
-            for id in added:
-                self._calls.pop(id, None)
+        added = []
+        for id in call_ids:
+            # An id that is in use, or is no string, is the daemon's to refuse.
+            if isinstance(id, str) and id not in self._calls:
+                self._calls[id] = table
+                added.append(id)
+        return added
+
+    def end(self, call_ids: list[str]) -> None:
+        for id in call_ids:
+            self._calls.pop(id, None)
 
     def find(self, request: Params) -> Tool[..., Any] | None:
         return self.of_call(request["call_id"]).get(_key(request))

@@ -25,6 +25,7 @@ class AsyncConnection(Connection):
         self._socket = link.socket
         self._socket.setblocking(False)
         self._unpacker = link.unpacker
+        self._buffer = link.buffer
         self._runtime = runtime
         self._outbox: deque[memoryview] = deque()
         runtime.spawn(self._read)
@@ -44,9 +45,9 @@ class AsyncConnection(Connection):
             while True:
                 await self._runtime.readable(self._socket.fileno())
                 with suppress(BlockingIOError):
-                    if not (data := self._socket.recv(_wire.READ_SIZE)):
+                    if not (count := self._socket.recv_into(self._buffer)):
                         return
-                    self._unpacker.feed(data)
+                    self._unpacker.feed(self._buffer[:count])
                 for message in self._unpacker:
                     self._route(message)
         except OSError:

@@ -106,6 +106,7 @@ class Daemon:
 
     def _take(self, client: socket.socket) -> trio.Event:
         client.setblocking(False)
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, limits.STREAM_BACKLOG)
         outbox = Outbox(client, self._shared.poller, self._flusher)
         connection = Connection(
             client, outbox, self._methods, self._shared.nursery, self._shared.poller

@@ -18,8 +18,6 @@ class AuditListener:
         self._audit.add("call", invocation.call_id, fields)
 
     def finished(self, invocation: Invocation, outcome: Outcome) -> None:
-        fields = {
-            "status": outcome.status,
-            "seconds": round(time.monotonic() - invocation.began, 6),
-        }
+        microseconds = int((time.monotonic() - invocation.began) * 1e6)  # `round` is far slower.
+        fields = {"status": outcome.status, "seconds": microseconds / 1e6}
         self._audit.add("outcome", invocation.call_id, fields)

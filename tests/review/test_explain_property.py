@@ -181,7 +181,7 @@ def compare(daemon, client, root, seed, seen):
 @pytest.mark.timeout(20 * SEEDS)
 @pytest.mark.parametrize(
     ("host", "parent"),
-    [("root", "/var/tmp"), ("user", "/var/tmp"), ("abi2", "/var/tmp"), ("root", "/tmp")],
+    [*((host, "/var/tmp") for host in ("root", "user", "abi2", "brokered")), ("root", "/tmp")],
 )
 def test_explain_agrees_with_the_kernel(shared_daemons, host, parent):
     wrapper, variables = HOSTS[host]

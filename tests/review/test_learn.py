@@ -1,10 +1,8 @@
 """`corral policy learn`."""
 
-import http.server
 import json
 import os
 import subprocess
-import threading
 import tomllib
 
 import pytest
@@ -24,19 +22,6 @@ def cli(daemon, root, workspace):
     """On one tier, for what does not depend on it."""
     env = {**daemon.env, "CORRAL_SOCKET": str(daemon.socket), "HOME": str(root / "home")}
     return lambda *argv: daemon.cli(*argv, cwd=workspace, env=env)
-
-
-@pytest.fixture
-def server():
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(204)
-            self.end_headers()
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as made:
-        threading.Thread(target=made.serve_forever, args=(0.01,)).start()
-        yield f"127.0.0.1:{made.server_port}"
-        made.shutdown()
 
 
 def test_the_profile_allows_the_command_and_no_more(corral, root, server):

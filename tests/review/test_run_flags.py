@@ -1,11 +1,9 @@
 """`corral run` names the flag that a denied command lacks, and that flag works."""
 
-import http.server
 import os
 import shlex
 import subprocess
 import sys
-import threading
 from contextlib import suppress
 
 import pytest
@@ -64,20 +62,9 @@ def test_git_commit(run, workspace):
     assert b"made" in subprocess.check_output(["git", "log"], cwd=workspace)
 
 
-def test_allow_host(run):
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(204)
-            self.end_headers()
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever).start()
-        try:
-            address = f"127.0.0.1:{server.server_port}"
-            flags = follow_the_hint(run, f"curl -fsS --noproxy '' http://{address}/")
-        finally:
-            server.shutdown()
-    assert flags == f"--allow-host {address}"
+def test_allow_host(run, server):
+    flags = follow_the_hint(run, f"curl -fsS --noproxy '' http://{server}/")
+    assert flags == f"--allow-host {server}"
 
 
 def test_what_no_flag_allows_and_what_was_created(run, workspace):

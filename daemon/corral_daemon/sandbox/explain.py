@@ -1,14 +1,17 @@
 """The verdict on a path as a command would spell it, or on a host."""
 
 import os
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from corral_daemon.sandbox import defaults
 from corral_daemon.sandbox.host import Host
 from corral_daemon.sandbox.hosts import HostRule, is_literal
+from corral_daemon.sandbox.network import policy
 from corral_daemon.sandbox.profile import Profile
 from corral_daemon.sandbox.survey import Survey
 from corral_daemon.sandbox.verdict import (
+    LISTED,
     Operation,
     Verdict,
     closed_by,
@@ -28,19 +31,26 @@ class Explanation(NamedTuple):
 
 
 def explain_path(found: Survey, host: Host, operation: Operation, written: str) -> Explanation:
-    path, stopped = _walk(found, written)
+    # With no mounts, a denied folder can be passed through, but is never listed.
+    mounted = host.tier != "brokered"
+    path, stopped = _walk(found if mounted else replace(found, masks={}), written)
     if operation == "connect" and host.abi < 9 and not host.notifies:
         why = f"named Unix sockets are off, as Landlock ABI {host.abi} cannot tell them apart"
         return Explanation(path, Verdict(False, why))
-    if stopped and (closed := closed_by(found, path)):
+    if stopped and mounted and (closed := closed_by(found, path)):
         return Explanation(
             path, judge(found, "read", closed), smallest_grant(found, "read", closed)
         )
     if stopped:
         return Explanation(path, Verdict(False, "it has too many links"))
     verdict = judge(found, operation, path)
+    if not mounted and verdict.rule == LISTED and verdict.path:
+        verdict = Verdict(False, found.deny[verdict.path], verdict.path)
     if verdict.allowed:
-        return Explanation(path, verdict, private=private_folder(found, path) is not None)
+        private = private_folder(found, path) is not None
+        if private and not mounted:
+            verdict = verdict._replace(rule="the session can use only its own entries there")
+        return Explanation(path, verdict, private=private)
     return Explanation(path, verdict, smallest_grant(found, operation, path))
 
 
@@ -72,14 +82,12 @@ def _walk(found: Survey, written: str) -> tuple[str, bool]:
 
 
 def explain_host(profile: Profile, wanted: HostRule) -> Explanation:
-    """By the lists alone: no name is resolved, and nothing is dialled."""
+    """As the proxy decides before any lookup. Nothing is dialled."""
     target = str(wanted)
-    for rule in profile.denied_hosts:
-        if rule.matches(wanted.host, wanted.port):
-            return Explanation(target, Verdict(False, rule.origin, str(rule)))
-    for rule in profile.hosts:
-        if rule.covers(wanted):
-            return Explanation(target, Verdict(True, rule.origin, str(rule)))
+    if rule := policy.forbidding_rule(profile, wanted.host, wanted.port):
+        return Explanation(target, Verdict(False, rule.origin, str(rule)))
+    if rule := policy.allowing_rule(profile, wanted.host, wanted.port):
+        return Explanation(target, Verdict(True, rule.origin, str(rule)))
     why = "it is not in network.allow"
     if is_literal(wanted.host):
         why += ", where an address needs an entry of its own"

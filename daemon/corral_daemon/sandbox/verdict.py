@@ -11,6 +11,7 @@ from corral_daemon.sandbox.git.scope import PROTECTED
 from corral_daemon.sandbox.survey import Survey
 
 Operation = Literal["read", "write", "connect"]
+LISTED = "it holds an allowed path, so its names can be listed"
 
 
 class Denial(NamedTuple):
@@ -76,7 +77,7 @@ def judge(found: Survey, operation: Operation, path: str) -> Verdict:
         return Verdict(bool(known), "the session has its own /proc and a minimal /dev")
     if denied := _denied(found, path):
         if operation == "read" and _is_listed(found, path):
-            return Verdict(True, "it holds an allowed path, so its names can be listed", denied)
+            return Verdict(True, LISTED, denied)
         return Verdict(False, found.deny[denied], denied)
 
     writable, fixed = _deepest(path, found.write), _deepest(path, found.read_only)

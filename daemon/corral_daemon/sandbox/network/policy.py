@@ -32,14 +32,19 @@ def allowing_rule(
     return None
 
 
-def forbidden(profile: Profile, host: str, port: int) -> Denial | None:
-    """What is refused before any lookup, and never asked about."""
+def forbidding_rule(profile: Profile, host: str, port: int | None) -> HostRule | None:
     rule = denying_rule(profile, host, port)
     if not rule and host == "localhost":
         rules = [denying_rule(profile, address, port) for address in LOCALHOST]
         # A deny of one address is not got round by asking for the name.
         if all(rules) or not allowing_rule(profile, host, port):
             rule = rules[0] or rules[1]
+    return rule
+
+
+def forbidden(profile: Profile, host: str, port: int) -> Denial | None:
+    """What is refused before any lookup, and never asked about."""
+    rule = forbidding_rule(profile, host, port)
     return _denied(host, port, "is", rule) if rule else None
 
 

@@ -30,6 +30,10 @@ def test_a_bom_crlf_and_other_agents_events_are_read(configured):
         ("hooks.json", json.dumps({"PreToolUse": GROUPS}), "unknown field `PreToolUse`"),
         ("hooks.json", '{"hooks": {}, "hooks": {}}', "appears twice"),
         ("hooks.json", hooks(groups=[{**GROUPS[0], "matcher": "("}]), "the matcher '('"),
+        *(
+            ("hooks.json", hooks(groups=[{**GROUPS[0], "matcher": near}]), "spelled Bash")
+            for near in ("Edit|bash", "Bash.", "\uff22ash")
+        ),
         ("hooks.json", hooks().replace('"command",', '"prompt",'), "prompt"),
         ("hooks.json", hooks().replace("echo né >&2; exit 2", " "), "command is empty"),
         ("hooks.json", hooks().encode("utf-16"), "save it as UTF-8"),
@@ -37,7 +41,7 @@ def test_a_bom_crlf_and_other_agents_events_are_read(configured):
         ("config.toml", "\n[mcp_servers", "end of document"),
         ("config.toml", "a = " + "9" * 5000, "digits"),
     ],
-    ids=range(12),
+    ids=range(15),
 )
 def test_a_file_that_cannot_be_read_refuses_the_session(configured, name, content, said):
     (configured.config / name).write_bytes(content.encode() if type(content) is str else content)

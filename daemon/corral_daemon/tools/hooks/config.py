@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import unicodedata
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -14,6 +15,7 @@ from corral_daemon.base.settings import Table
 from corral_daemon.base.userfiles import Parsed, check, invalid
 
 PRE, POST, PERMISSION = EVENTS = ("PreToolUse", "PostToolUse", "PermissionRequest")
+_GUARDED = ("Bash", "Edit", "exec_command", "write_stdin", "apply_patch")
 _NAMES = re.compile(r"[\w|,\s-]+")
 
 
@@ -94,7 +96,17 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _matcher(where: str, text: str | None) -> re.Pattern[str]:
-    text = (text or "").strip()
+    """A near miss of a built-in tool's name is refused, as it would silently guard nothing."""
+    pattern = _pattern(where, (text or "").strip())
+    plain = unicodedata.normalize("NFKC", text or "").casefold()
+    words = {word.removesuffix(".") for word in re.split(r"[|,\s]+", plain)}
+    for name in _GUARDED:
+        if name.casefold() in words and not pattern.search(name):
+            raise invalid(where, f"the matcher {text!r} misses the tool, which is spelled {name}")
+    return pattern
+
+
+def _pattern(where: str, text: str) -> re.Pattern[str]:
     if text in ("", "*"):
         return re.compile("")
     if _NAMES.fullmatch(text):  # No name has a space or a comma, so those can only separate.

@@ -31,7 +31,7 @@ def test_the_examples_pass_and_need_their_sandbox(start_daemon, name, program, r
 
     result = daemon.cli("policy", "test", tests, "--json", "--profile", "danger-full-access")
     passed = [test["passed"] for test in json.loads(result.stdout)["tests"]]
-    assert (result.returncode, passed[0], passed[-3:]) == (1, True, [False] * 3)
+    assert (result.returncode, passed[0], passed[-4:]) == (1, True, [False] * 4)
 
     profile = EXAMPLES / f"{name}.toml"
     explained = daemon.cli("policy", "explain", "connect", f"{registry}:443", "--profile", profile)
@@ -102,6 +102,13 @@ def test_a_real_workspace_rules_and_a_file_saved_on_windows(start_daemon, root):
     result = daemon.cli("policy", "test", put(root / "t.toml", tests.replace("\n", "\r\n")))
     assert result.returncode == 0, result.stdout + result.stderr
     assert os.listdir(root / "ws") == ["made"]
+
+
+def test_text_that_the_locale_cannot_spell(daemon, root):
+    env = {**daemon.env, "CORRAL_SOCKET": str(daemon.socket), "LC_ALL": "C", "PYTHONUTF8": "0"}
+    tests = put(root / "t.toml", ONE + 'fixtures = {"café" = ""}')
+    result = daemon.cli("policy", "test", tests, env=env)
+    assert (result.returncode, "Set PYTHONUTF8=1" in result.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,9 @@ def main(options: Namespace) -> int:
                 results.append(_try(link, suite, case, profile, grant))
             except (CorralError, OSError) as error:
                 raise CorralError("cannot_test", f"{options.file}: {case.name}: {error}") from None
+            except UnicodeEncodeError as error:
+                why = f"this locale's {error.encoding} cannot spell its text. Set PYTHONUTF8=1"
+                raise CorralError("cannot_test", f"{options.file}: {case.name}: {why}") from None
             if not options.json:
                 report.print_result(results[-1])
     if options.json:

@@ -78,6 +78,15 @@ class Sandbox(_Record):
 
 
 @dataclass
+class Limit(_Record):
+    """The limit of the profile that a command met. `value` is in bytes, tasks or seconds."""
+
+    name: Literal["memory", "processes", "cpu_seconds", "tmp"]
+    value: int
+    message: str
+
+
+@dataclass
 class ExecResult(_Record):
     """A command's cleaned output. `process_id` is None once its whole tree has ended."""
 
@@ -93,11 +102,15 @@ class ExecResult(_Record):
     accepted_bytes: int | None
     waited_until: WaitedUntil | None
     screen: dict[str, Any] | None  # Its rows, cols and cursor, if `output` is the screen.
+    cpu_time: float
+    peak_memory: int
+    limit: Limit | None
 
     _converters: ClassVar = {
         "denials": _each(Denial.from_wire),
         "created": _each(os.fsdecode),
         "sandbox": Sandbox.from_wire,
+        "limit": Limit.from_wire,
     }
 
 
@@ -280,8 +293,11 @@ class Exit(_Record):
     wall_time: float
     background: bool
     denials: list[Denial]
+    cpu_time: float
+    peak_memory: int
+    limit: Limit | None
 
-    _converters: ClassVar = {"denials": _each(Denial.from_wire)}
+    _converters: ClassVar = {"denials": _each(Denial.from_wire), "limit": Limit.from_wire}
 
 
 @dataclass
@@ -344,6 +360,9 @@ class Event(_Record):
     changes: list[Change] | None
     left: list[str] | None
     sandbox: Sandbox | None
+    cpu_time: float | None
+    peak_memory: int | None
+    limit: Limit | None
     error: str | None
     plan: list[PlanStep] | None
     explanation: str | None
@@ -356,6 +375,7 @@ class Event(_Record):
     _converters: ClassVar = {
         "plan": _each(PlanStep.from_wire),
         "result": CallResult.from_wire,
+        "limit": Limit.from_wire,
         "command": _each(os.fsdecode),
         "cwd": os.fsdecode,
         **PatchResult._converters,

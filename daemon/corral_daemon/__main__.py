@@ -11,6 +11,7 @@ import signal
 import socket
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 
 import trio
 
@@ -20,7 +21,9 @@ from corral_daemon.base.errors import Refusal
 from corral_daemon.base.poller import Poller
 from corral_daemon.orchestrator.audit import AuditLog
 from corral_daemon.process.spill import Scratch
+from corral_daemon.process.watchdog import Watchdog
 from corral_daemon.sandbox.probe import probe
+from corral_daemon.sandbox.resources.cgroups import take_delegated
 from corral_daemon.server.daemon import Daemon
 from corral_daemon.server.listener import AlreadyRunning, Listener
 from corral_daemon.server.shared import Shared
@@ -73,9 +76,10 @@ async def _serve(options: argparse.Namespace, on_ready: Callable[[], None]) -> N
     )
     _start_log(foreground=options.ready_fd is None and not private)
     poller = Poller()
+    cgroups = take_delegated(poller)
     scratch = Scratch()
     try:
-        host = await probe(poller, scratch.path)
+        host = replace(await probe(poller, scratch.path), cgroups=cgroups)
     except BaseException:
         scratch.close()
         raise
@@ -92,7 +96,9 @@ async def _serve(options: argparse.Namespace, on_ready: Callable[[], None]) -> N
         async with trio.open_nursery() as nursery:
             nursery.start_soon(poller.run)
             own_paths = (options.socket, scratch.path)
-            shared = Shared(nursery, poller, host, scratch, own_paths, umask, audit)
+            shared = Shared(
+                nursery, poller, host, scratch, own_paths, umask, audit, Watchdog(nursery)
+            )
             gc.freeze()  # Collections then skip the imported modules.
             await Daemon(shared, source, idle_seconds).run(announce)
             scratch.close()  # Before the connections close: clients take that as the end.
@@ -100,6 +106,8 @@ async def _serve(options: argparse.Namespace, on_ready: Callable[[], None]) -> N
     finally:
         scratch.close()
         audit.flush()
+        if cgroups:
+            cgroups.close()
 
 
 def main() -> int:

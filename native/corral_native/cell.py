@@ -30,6 +30,7 @@ class Type(IntEnum):
     OPEN = lib.MSG_OPEN
     VIEW = lib.MSG_VIEW
     SOCKET = lib.MSG_SOCKET
+    RESIZE = lib.MSG_RESIZE
     BUILD = lib.MSG_BUILD
     KEEPER = lib.MSG_KEEPER
     TERMINATE = lib.MSG_TERMINATE

@@ -21,7 +21,7 @@ def test_the_events_of_a_command(session, client, workspace, stream):
     named = {"process_id": begin["process_id"]}
     data = {"type": "exec.output", **named, "stream": "stdout", "offset": 0, "data": b"hi"}
     assert output == [data] * stream
-    assert end.pop("wall_time") > 0
+    assert end.pop("wall_time") > 0 and end.pop("peak_memory") > 0 and end.pop("cpu_time") >= 0
     assert end == {
         "type": "exec.end",
         **named,
@@ -31,6 +31,7 @@ def test_the_events_of_a_command(session, client, workspace, stream):
         "denials": [],
         "created": [],
         "error": None,
+        "limit": None,
     }
     assert finish == {"type": "call.finish", "status": "completed"}
 

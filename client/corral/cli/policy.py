@@ -81,9 +81,11 @@ def show(options: Namespace) -> int:
             if calls
             else "none",
             "requirements": ", ".join(shown["requirements"]),
+            "cgroup": (cgroup := shown["cgroup"])
+            and f"{cgroup['path']} ({', '.join(cgroup['controllers']) or 'no controllers'})",
         }
     )
-    rules = shown["rules"]
+    rules = shown["rules"] + shown["limits"]
     listed = [r for r in rules if r["key"] not in _BUILT_IN_DENIALS or r["state"] != "absent"]
     if listed:
         print()

@@ -70,6 +70,8 @@ def run(
     except CorralError as error:
         complain(error.message)
         status = LAUNCH_FAILURES.get(error.code, OWN_FAILURE)
+    if relay.end and (limit := relay.end.get("limit")):
+        complain(limit["message"])
     if relay.end and (trace or relay.end["denials"] or relay.end["created"]):
         _report(relay.end, trace)
     # The relay's threads are blocked in system calls, and nothing is buffered.

@@ -23,6 +23,7 @@ class Attempt:
         self._command = command
         self._audit = audit
         self._ticket: Ticket | None = None
+        self._limit_at_exit: str | None = None
         self._seen: set[tuple[str, str]] = set()
 
     async def start(
@@ -75,7 +76,13 @@ class Attempt:
             for denial in observed.likely_causes(process.reports, process.survey, output):
                 self.denied(denial)
         fields = {"process_id": process.id, "exit_code": process.exit_code}
-        self._audit.add("exit", command.call_id, fields)
+        self._limit_at_exit = process.meter.met
+        self._audit.add("exit", command.call_id, fields | process.meter.fields())
+
+    def background_ended(self, process: Process) -> None:
+        if process.meter.met != self._limit_at_exit:
+            fields = {"process_id": process.id, **process.meter.fields()}
+            self._audit.add("limit", self._command.call_id, fields)
 
     def gone(self) -> None:
         if self._ticket:

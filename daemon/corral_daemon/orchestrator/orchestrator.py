@@ -219,11 +219,12 @@ class Orchestrator:
 
 
 def _escalated(terms: Terms, environment: Environment) -> Profile:
-    """No sandbox, but still the variables that the profile sets and drops."""
+    """No sandbox, but still the profile's limits, and the variables that it sets and drops."""
     profile = replace(
         unconfined(environment.cwd),
         dropped_variables=environment.profile.dropped_variables,
         set_variables=environment.profile.set_variables,
+        limits=environment.profile.limits,
     )
     return terms.requirements.cap_profile(profile, environment.place)
 

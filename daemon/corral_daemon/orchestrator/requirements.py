@@ -17,6 +17,7 @@ from corral_daemon.sandbox import defaults
 from corral_daemon.sandbox.hosts import HostRule
 from corral_daemon.sandbox.place import Place, absolute, unexpanded
 from corral_daemon.sandbox.profile import WORKSPACE, GrantTable, Profile, Rule
+from corral_daemon.sandbox.resources.model import LimitsTable, spelled
 
 PATH = "/etc/corral/requirements.toml"
 
@@ -31,6 +32,7 @@ class _File(Table, frozen=True):
     deny: tuple[OsText, ...] = ()
     # The most that a profile or a grant may add to a built-in profile.
     ceiling: GrantTable | None = None
+    limits: LimitsTable = LimitsTable()
     rules: tuple[PrefixRule, ...] = ()
 
     @property
@@ -89,7 +91,7 @@ class Requirements:
         return settings
 
     def cap_profile(self, profile: Profile, place: Place) -> Profile:
-        """Refuses what goes too far, and adds the administrator's denied paths."""
+        """Refuses what goes too far, and adds the administrator's denied paths and limits."""
         for path, file in self.files.items():
             if excess := next(_excess(file, profile, place), None):
                 raise _forbidden(path, excess)
@@ -101,7 +103,18 @@ class Requirements:
             }
             if new := [rule for rule in denied if rule not in profile.deny]:
                 profile = replace(profile, deny=(*profile.deny, *new))
+            profile = _cap_limits(profile, file.limits, path)
         return profile
+
+
+def _cap_limits(profile: Profile, caps: LimitsTable, path: str) -> Profile:
+    asked = {limit.name: limit.value for limit in profile.limits if not limit.is_cap}
+    for cap in caps.entries(path, caps=True):
+        if asked.get(cap.name, 0) > cap.value:
+            raise _forbidden(path, f"limits.{cap.name} above {spelled(cap.name, cap.value)}")
+        if cap not in profile.limits:
+            profile = replace(profile, limits=(*profile.limits, cap))
+    return profile
 
 
 def _settled(path: str, place: Place) -> str:

@@ -19,6 +19,9 @@ class Watcher(Protocol):
     def exited(self, process: "Process") -> None:
         """Called before anyone hears of the exit, so that it can add denials."""
 
+    def background_ended(self, process: "Process") -> None:
+        """What the command left running has gone too."""
+
     def denied(self, denial: Denial) -> None: ...
 
     def gone(self) -> None: ...

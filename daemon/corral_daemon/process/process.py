@@ -16,8 +16,10 @@ from corral_daemon.base.peer import Peer
 from corral_daemon.base.poller import Poller
 from corral_daemon.process.command import Command
 from corral_daemon.process.launch import Launched
+from corral_daemon.process.meter import Meter
 from corral_daemon.process.streams import Reader, TerminalReader, Writer
 from corral_daemon.process.terminal.terminal import Terminal
+from corral_daemon.process.watchdog import Watchdog
 from corral_daemon.sandbox.reports import Report
 from corral_daemon.sandbox.verdict import Denial
 from corral_native.cell import Message, Type
@@ -26,6 +28,7 @@ from corral_native.output import Output
 STREAMS = ("stdout", "stderr")
 _TIMED_OUT = 124
 _KILLED = 128 + signal.SIGKILL
+_ENDINGS = (Type.EXITED, Type.EMPTY)
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +39,7 @@ class Surroundings:
     poller: Poller
     nursery: trio.Nursery
     open_spill: Callable[[], tuple[int, str]]
+    watchdog: Watchdog
 
 
 class Process:
@@ -46,6 +50,7 @@ class Process:
         self.command = command
         self.exit_code: int | None = None
         self.timed_out = False
+        self.meter = Meter(launched.keeper)
         self.exited = trio.Event()  # The command itself.
         self.gone = trio.Event()  # Its whole tree, with all output read.
         self.gone_at = math.inf
@@ -64,6 +69,7 @@ class Process:
         self._began = began
         self._ended: float | None = None
         self._terminated = False
+        self._over_limit = False
         self._destroying = False
         self._readers = [
             (TerminalReader if command.tty else Reader)(
@@ -91,6 +97,7 @@ class Process:
             around.poller.watch(self._keeper.channel.fd, self._hear_keeper)
             for reader in self._readers:
                 reader.listen()
+            around.watchdog.watch(self.meter, self._stop_at_limit)
         if command.timeout is not None and self.exit_code is None:
             around.nursery.start_soon(self._enforce_timeout, command.timeout - self.wall_time)
 
@@ -111,6 +118,7 @@ class Process:
             "timed_out": self.timed_out,
             "background": self.state == "background",
             "denials": [denial._asdict() for denial in self.command.denials],
+            **self.meter.fields(),
         }
 
     def take_created(self) -> list[str]:
@@ -162,6 +170,15 @@ class Process:
             self.timed_out = not self._terminated
             await self.kill()
 
+    def _stop_at_limit(self) -> None:
+        """With no grace: a runaway would use it to grow."""
+        if self._destroying:
+            return
+        self._over_limit = True
+        self.signal(signal.SIGKILL)  # Its group needs no walk, which a fork bomb would slow down.
+        self._keeper.terminate_tree(signal.SIGKILL)
+        self._around.nursery.start_soon(self.kill)
+
     def _hear_keeper(self) -> None:
         try:
             message = self._keeper.channel.receive_nowait()
@@ -180,17 +197,22 @@ class Process:
             self._heed(message)
 
     def _heed(self, message: Message | None) -> None:
+        if message and message.type in _ENDINGS:
+            self.meter.hear(message.values)
+        # What Corral has ended is reported once the whole tree is gone.
+        ended = self.timed_out or self._over_limit
         if message and message.type == Type.EXITED and self.exit_code is None:
             code, empty = message.values[:2]
             if empty:
                 self._finish(code & 0xFF)
-            elif not self.timed_out:  # A timeout is reported once the whole tree is gone.
+            elif not ended:
                 for reader in self._readers:
                     reader.drain()
                 self._take_reports(code)
+                self.meter.settle(code, self.outputs)
                 self._exit(code & 0xFF)
-        elif message and message.type == Type.EMPTY and self.timed_out:
-            self._finish(_TIMED_OUT)
+        elif message and message.type == Type.EMPTY and ended:
+            self._finish(_KILLED)
         elif message and message.type == Type.EMPTY and self.exit_code is not None:
             self._finish(self.exit_code)
         else:
@@ -214,11 +236,15 @@ class Process:
             reader.close()
         if self.terminal:
             self.terminal.close()
+        self._around.watchdog.forget(self.meter)
+        self.meter.settle(code, self.outputs)
         if not self._destroying:
             self._around.poller.forget(self._keeper.channel.fd)
             # The reaper may not have sent that SIGTERM yet, and it must not hit the next command.
-            self._keeper.release(reusable=not self._terminated)
+            self._keeper.release(reusable=not (self._terminated or self.meter.met))
         if self.command.watcher:
+            if self.exit_code is not None:
+                self.command.watcher.background_ended(self)
             self.command.watcher.gone()
         self.gone.set()
         self.gone_at = time.monotonic()
@@ -234,7 +260,7 @@ class Process:
 
     def _exit(self, code: int) -> None:
         self._ended = time.monotonic()
-        self.exit_code = _TIMED_OUT if self.timed_out else code
+        self.exit_code = _TIMED_OUT if self.timed_out else _KILLED if self._over_limit else code
         if self.command.watcher:
             self.command.watcher.exited(self)
         self.exited.set()

@@ -10,6 +10,7 @@ from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.process.command import Command
 from corral_daemon.process.launch import launch
+from corral_daemon.process.meter import UNUSED
 from corral_daemon.process.process import Process, Surroundings
 from corral_daemon.sandbox.sandbox import Sandbox
 
@@ -57,6 +58,7 @@ class ProcessTable:
                 "background": False,
                 "denials": [],
                 "created": [],
+                **UNUSED,
                 "error": error.message if isinstance(error, Refusal) else "aborted",
             }
             if announced:

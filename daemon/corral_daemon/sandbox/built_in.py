@@ -19,7 +19,7 @@ def unconfined(workspace: str) -> Profile:
 
 def without_writes(profile: Profile, place: Place) -> Profile:
     if not profile.confined:
-        return built_in("read-only", place)
+        return replace(built_in("read-only", place), limits=profile.limits)
     read = profile.read + tuple(rule for rule in profile.write if rule.origin != WORKSPACE)
     reach = replace(profile, devices=(), unix_sockets=(), hosts=(), publish=(), git_commit=False)
     return replace(reach, name="read-only", base="read-only", write=(), read=read, cache=None)

@@ -1,5 +1,6 @@
 """A running cell: its builder and its reaper."""
 
+import errno
 import os
 import resource
 import signal
@@ -9,19 +10,21 @@ from collections.abc import Callable, Sequence
 import trio
 
 from corral_daemon.base import limits
+from corral_daemon.base.errors import Refusal
 from corral_daemon.base.poller import Poller
 from corral_daemon.sandbox.channel import Channel, SetupError, done_or_raise, setup_deadline
 from corral_daemon.sandbox.host import Host
 from corral_daemon.sandbox.private import PrivateFolder
 from corral_native import cell, landlock
-from corral_native.cell import Step, Type
+from corral_native.cell import Message, Step, Type
 
 # Read before the daemon raises it.
 _DESCRIPTOR_LIMIT = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**63, 2**31 - 1)
 
 
 class Cell:
-    def __init__(self, poller: Poller) -> None:
+    def __init__(self, poller: Poller, tmp_bytes: int) -> None:
+        self.tmp_bytes = tmp_bytes
         self._poller = poller
         self._builder = Channel()
         self._reaper = Channel()
@@ -55,7 +58,8 @@ class Cell:
         if host and self.private:
             values, text = (False, _DESCRIPTOR_LIMIT, landlock.scopes(host.abi)), self.private.path
         else:
-            values, text = (bool(host), _DESCRIPTOR_LIMIT, 0), "mode=1777" if host else ""
+            values = (bool(host), _DESCRIPTOR_LIMIT, 0)
+            text = f"size={self.tmp_bytes}" if host else ""
         with setup_deadline() as progress:
             with self._reaper.far:
                 fds = [self._reaper.far.fileno(), progress]
@@ -75,16 +79,32 @@ class Cell:
             raise
         return view
 
-    async def borrow_socket(self, family: int) -> socket.socket:
+    async def _ask_builder(
+        self, type: Type, values: tuple[int, ...] = (), strings: bytes = b""
+    ) -> Message:
         """One caller at a time, and no `is_whole` meanwhile: it would take the answer."""
         answer = None
         # If this were cancelled, the next caller would get this one's answer.
         with trio.move_on_after(limits.SETUP_SECONDS, shield=True):
-            if self._builder.send(Type.SOCKET, (family,)):
+            if self._builder.send(type, values, strings):
                 answer = await self._builder.receive()
         if answer is None:
             self._hang_up()
-        if (fd := done_or_raise(answer).fd) is None:
+        return done_or_raise(answer)
+
+    async def resize_tmp(self, size: int) -> None:
+        if size != self.tmp_bytes and not self.private:
+            try:
+                await self._ask_builder(Type.RESIZE, strings=cell.pack_strings([f"size={size}"]))
+            except SetupError as error:
+                if error.errno != errno.EINVAL:
+                    raise
+                message = "limits.tmp is less than the session's /tmp and /dev/shm already hold"
+                raise Refusal("invalid_profile", message) from None
+        self.tmp_bytes = size
+
+    async def borrow_socket(self, family: int) -> socket.socket:
+        if (fd := (await self._ask_builder(Type.SOCKET, (family,))).fd) is None:
             raise SetupError("the daemon has no descriptors left")
         if self.private:
             self.private.claim_listener(fd)
@@ -96,9 +116,9 @@ class Cell:
         except BlockingIOError:
             return True
 
-    def terminate(self, keeper_pid: int, keeper_pidfd: int) -> None:
-        """Send SIGTERM to all beneath a keeper."""
-        self._reaper.send(Type.TERMINATE, (keeper_pid,), fds=[keeper_pidfd])
+    def terminate(self, keeper_pid: int, keeper_pidfd: int, number: int) -> None:
+        """Send a signal to all beneath a keeper."""
+        self._reaper.send(Type.TERMINATE, (keeper_pid, number), fds=[keeper_pidfd])
 
     async def sweep(self) -> None:
         """Return once the orphans of every dead keeper are gone."""

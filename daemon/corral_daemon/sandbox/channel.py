@@ -45,10 +45,10 @@ class Channel:
             return False
         return True
 
-    def introduce(self, type: Type, other: "Channel") -> None:
+    def introduce(self, type: Type, other: "Channel", values: tuple[int, ...] = ()) -> None:
         """Hand over the far end of `other`. If that fails, `other` reads as closed."""
         with other.far:
-            self.send(type, fds=[other.far.fileno()])
+            self.send(type, values, fds=[other.far.fileno()])
 
     def receive_nowait(self) -> Message | None:
         """None if the peer has gone. Raises BlockingIOError if it has said nothing."""

@@ -11,6 +11,7 @@ from corral_daemon.sandbox.host import Host
 from corral_daemon.sandbox.notified import notified
 from corral_daemon.sandbox.profile import Profile, ProfileTable
 from corral_daemon.sandbox.refusals import refusals
+from corral_daemon.sandbox.resources.model import deciding, spelled
 from corral_daemon.sandbox.survey import Survey
 from corral_daemon.sandbox.verdict import judge, private_folder
 
@@ -39,6 +40,15 @@ def rules(profile: Profile, found: Survey, tables: Mapping[str, ProfileTable]) -
     add("env.drop", profile.dropped_variables, lambda table: table.env.drop)
     add("env.set", dict(profile.set_variables).items(), lambda table: table.env.set.items())
     return entries
+
+
+def limits(profile: Profile, host: Host) -> list[Entry]:
+    found = deciding(profile.limits, brokered=host.tier == "brokered").values()
+    return [
+        _entry(f"limits.{name}", spelled(name, value), origin)
+        for name, value, origin, _ in found
+        if profile.confined or name != "tmp"
+    ]
 
 
 def _paths(profile: Profile, found: Survey) -> Iterator[Entry]:

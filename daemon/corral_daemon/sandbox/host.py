@@ -5,6 +5,8 @@ from typing import Literal
 
 from corral_daemon.base.errors import Refusal
 from corral_daemon.sandbox.profile import Profile
+from corral_daemon.sandbox.resources.cgroups import Cgroups
+from corral_daemon.sandbox.resources.model import Limits, in_force
 from corral_native.cell import Broker
 
 Tier = Literal["namespaces", "brokered"]
@@ -17,6 +19,7 @@ class Host:
     scratch: str  # A folder of the daemon's under the host's /tmp.
     problem: str | None = None  # Why it is not `namespaces`, with the remedy.
     notifies: bool = True  # Whether seccomp can send calls to a broker.
+    cgroups: Cgroups | None = None
 
     def require(self, profile: Profile) -> None:
         if self.tier is None:
@@ -35,6 +38,9 @@ class Host:
         if self.tier == "brokered":
             return broker | Broker.ENFORCES | Broker.CONNECTS
         return broker | Broker.CONNECTS if self.abi < 9 and self.notifies else broker
+
+    def limits(self, profile: Profile) -> Limits:
+        return in_force(profile.limits, brokered=self.tier == "brokered")
 
     def describe(self, profile: Profile) -> dict[str, object]:
         """The `sandbox` field of a result."""

@@ -13,9 +13,9 @@ from corral_native.cell import STAGE, Broker, Do, Mount, Step, Zone
 _DEVICE = Mount.READ_ONLY | Mount.DEVICES | Mount.CREATE
 _PRIVATE_MOUNTS = (
     Step(Do.BIND, 0, "/proc", f"{STAGE}/proc"),
-    Step(Do.BIND, 0, "/tmp", f"{STAGE}/tmp"),
+    Step(Do.BIND, 0, "/tmp", f"{STAGE}/scratch/tmp"),
     Step(Do.TMPFS, 0, "/dev", "mode=755"),
-    Step(Do.BIND, Mount.CREATE, "/dev/shm", f"{STAGE}/shm"),
+    Step(Do.BIND, Mount.CREATE, "/dev/shm", f"{STAGE}/scratch/shm"),
     Step(Do.BIND, Mount.CREATE | Mount.DEVICES, "/dev/pts", f"{STAGE}/pts"),
     *(Step(Do.BIND, _DEVICE, device, device) for device in defaults.DEVICES),
     *(Step(Do.SYMLINK, 0, path, target) for path, target in defaults.DEV_LINKS.items()),

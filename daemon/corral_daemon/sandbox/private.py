@@ -7,6 +7,8 @@ import contextlib
 import os
 import tempfile
 
+from corral_daemon.sandbox.resources.shared_tmp import SharedTmp
+
 _KINDS = ("tmp-file", "shm-file", "socket", "terminal", "listener", "shm", "sem", "msg")
 
 
@@ -18,6 +20,7 @@ class PrivateFolder:
         os.mkdir(self.tmp, 0o700)
         for kind in ("", *_KINDS):  # A broker would make them under its caller's umask.
             os.mkdir(f"{self.path}/claims/{kind}", 0o700)
+        self.kept = SharedTmp(self.path)
 
     def open_terminal(self) -> tuple[int, int]:
         """A master and its slave, which the broker lets the session open by name."""

@@ -10,6 +10,7 @@ from corral_daemon.base.ostext import OsText
 from corral_daemon.base.settings import Table
 from corral_daemon.sandbox.git.folders import Repository
 from corral_daemon.sandbox.hosts import HostRule
+from corral_daemon.sandbox.resources.model import Limit, LimitsTable
 
 WORKSPACE = "the workspace"
 EVERYTHING = "everything is readable by default"
@@ -67,6 +68,7 @@ class ProfileTable(Table, frozen=True):
     files: FilesTable = FilesTable()
     network: NetworkTable = NetworkTable()
     env: EnvTable = EnvTable()
+    limits: LimitsTable = LimitsTable()
 
 
 def merge_grants(grants: Iterable[dict[str, Any] | None]) -> dict[str, Any]:
@@ -123,6 +125,8 @@ class Profile:
     passed_variables: tuple[str, ...] = ()
     dropped_variables: tuple[str, ...] = ()
     set_variables: tuple[tuple[str, str], ...] = ()
+
+    limits: tuple[Limit, ...] = ()  # Only those that someone has set.
 
     _hash: int = field(init=False, repr=False, compare=False)
 

@@ -191,10 +191,13 @@ def _apply(base: Profile, table: ProfileTable, origin: str, place: Place) -> Pro
         name=base.name if origin == INLINE else os.path.basename(origin).removesuffix(".toml"),
         dropped_variables=base.dropped_variables + env.drop,
         set_variables=base.set_variables + tuple(env.set.items()),
+        limits=(*base.limits, *table.limits.entries(origin)),
     )
     if not base.confined:
         if files.read is not None or files.read_only or files.deny or table.network.deny:
             raise invalid(f"{origin}: {base.base} has no sandbox, so it cannot restrict anything")
+        if table.limits.tmp is not None:
+            raise invalid(f"{origin}: limits.tmp: {base.base} has no /tmp of its own to limit")
         return base
 
     profile = _widen(base, table, origin, place)

@@ -2,7 +2,7 @@
 
 import errno
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import trio
 
@@ -38,6 +38,7 @@ class Sandbox:
         self._guard = Guard()
         self._building = trio.Lock()
         self._closed = False
+        self._tmp_bytes = 0  # The first profile's, until `resize_tmp`.
 
     async def keeper(self, profile: Profile) -> Keeper:
         """A keeper confined by `profile` as its paths stand on the host now."""
@@ -71,6 +72,13 @@ class Sandbox:
             cell.on_end = on_end
             return await cell.borrow_socket(family)
 
+    async def resize_tmp(self, profiles: Iterable[Profile]) -> None:
+        """These share one /tmp, so the smallest of their limits holds."""
+        if sizes := [self._host.limits(profile).tmp for profile in profiles if profile.confined]:
+            async with self._building:
+                await (await self._cell(confined=True)).resize_tmp(min(sizes))
+                self._tmp_bytes = min(sizes)
+
     async def _current_view(self, profile: Profile) -> View:
         view = self._views.get(profile)
         if view and view.is_current():
@@ -84,6 +92,8 @@ class Sandbox:
         except BaseException:
             watch.close()
             raise
+        view.limits, view.cgroups = self._host.limits(profile), self._host.cgroups
+        view.strict = any(limit.name in ("memory", "processes") for limit in profile.limits)
         return view
 
     async def _build(self, profile: Profile, watch: Watch) -> View:
@@ -93,6 +103,7 @@ class Sandbox:
             return View(cell, await cell.build_view([], []), watch, Survey(), enforced)
         host = self._host
         host.require(profile)
+        self._tmp_bytes = self._tmp_bytes or host.limits(profile).tmp
         found = survey(profile, self._output_folder, watch)
         _check(profile, found)
         cell, broker = await self._cell(confined=True), host.broker_for(profile)
@@ -131,7 +142,7 @@ class Sandbox:
             if cell.is_whole():
                 return cell
             await cell.aclose()
-        self._cells[confined] = cell = Cell(self.poller)
+        self._cells[confined] = cell = Cell(self.poller, self._tmp_bytes)
         try:
             await cell.open(self._host if confined else None)
         except BaseException:

@@ -12,6 +12,9 @@ from corral_daemon.sandbox.channel import Channel, SetupError, setup_deadline
 from corral_daemon.sandbox.git.copies import Mounted
 from corral_daemon.sandbox.git.guard import Guard
 from corral_daemon.sandbox.reports import Report, Reports
+from corral_daemon.sandbox.resources import machine, tree
+from corral_daemon.sandbox.resources.cgroups import Cgroup, Cgroups
+from corral_daemon.sandbox.resources.model import Limits
 from corral_daemon.sandbox.survey import Survey
 from corral_native.cell import Type, pack_strings
 from corral_native.watch import Watch
@@ -25,9 +28,15 @@ class Keeper:
         self.channel = channel
         self.pid = pid  # As the cell numbers it.
         self.pidfd = pidfd
+        self.cgroup: Cgroup | None = None
 
-    def terminate_tree(self) -> None:
-        self.view.cell.terminate(self.pid, self.pidfd)
+    def own_cgroup(self) -> Cgroup | None:
+        if not self.cgroup and (cgroups := self.view.cgroups):
+            self.cgroup = cgroups.new(self.view.limits, may_swap=not self.view.strict)
+        return self.cgroup
+
+    def terminate_tree(self, number: int = signal.SIGTERM) -> None:
+        self.view.cell.terminate(self.pid, self.pidfd, number)
 
     def release(self, *, reusable: bool = True) -> None:
         """Its tree is empty."""
@@ -53,10 +62,19 @@ class Keeper:
 
     def close(self) -> None:
         self.channel.close()
-        os.close(self.pidfd)
+        if self.cgroup:
+            self.cgroup.close(self.pidfd)
+        else:
+            os.close(self.pidfd)
 
 
 class View:
+    limits: Limits
+    cgroups: Cgroups | None = None
+    # Whether even a brief command could reach the limits. If not, a keeper is spared the slow move
+    # to a cgroup until the watchdog first looks at it.
+    strict = False
+
     def __init__(
         self,
         cell: Cell,
@@ -95,11 +113,12 @@ class View:
         return self._lend(self._idle.pop())
 
     async def new_keeper(self) -> Keeper:
+        backstop = machine.task_backstop(self.limits.processes)
         channel = Channel()
         self._forking += 1
         try:
             with setup_deadline():
-                self._channel.introduce(Type.KEEPER, channel)
+                self._channel.introduce(Type.KEEPER, channel, (backstop,))
                 hello = await channel.expect_done()
             if hello.fd is None:
                 raise SetupError("the daemon has no descriptors left")
@@ -109,7 +128,14 @@ class View:
             self._close_if_unused()
             raise
         self._forking -= 1
-        return self._lend(Keeper(self, channel, hello.values[0], hello.fd))
+        keeper = self._lend(Keeper(self, channel, hello.values[0], hello.fd))
+        try:
+            if self.strict and (cgroup := keeper.own_cgroup()) and (pid := tree.pid_of(hello.fd)):
+                await trio.to_thread.run_sync(cgroup.take_in, pid)
+        except BaseException:
+            keeper.release(reusable=False)
+            raise
+        return keeper
 
     def _lend(self, keeper: Keeper) -> Keeper:
         self._lent.add(keeper)

@@ -16,6 +16,7 @@ from corral_daemon.base.settings import Provider, Settings, Table
 from corral_daemon.process.environment import Environment
 from corral_daemon.sandbox.hosts import HostRule
 from corral_daemon.sandbox.profile import Profile, Rule
+from corral_daemon.sandbox.resources.model import are_within
 from corral_daemon.tools.context import Context
 
 _SESSION_ID = "CORRAL_SESSION_ID"
@@ -34,7 +35,7 @@ _OF_TOOLS = (
 # A profile's lists that widen it, those that narrow it, and what is compared apart or not at all.
 _OPEN = ("write", "read", "devices", "unix_sockets", "hosts", "publish", "passed_variables")
 _CLOSED = ("read_only", "deny", "denied_hosts", "dropped_variables")
-_LABELS = ("name", "base", "git_commit")
+_LABELS = ("name", "base", "git_commit", "limits")
 _SEARCH_REACH = ("disabled", "cached", "live")
 
 
@@ -101,6 +102,8 @@ def _environment_within(inner: Environment, outer: Environment) -> bool:
 
 
 def _profile_within(inner: Profile, outer: Profile) -> bool:
+    if not are_within(inner.limits, outer.limits):
+        return False
     if not outer.confined:
         return True
     rest = replace(inner, **{name: getattr(outer, name) for name in (*_OPEN, *_CLOSED, *_LABELS)})

@@ -105,6 +105,8 @@ class PolicyMethods:
             "cache": profile.cache,
             "requirements": list(filter(os.path.exists, context.terms.requirements.files)),
             "rules": describe.rules(profile, _survey(profile), _tables(context, environment)),
+            "limits": describe.limits(profile, host),
+            "cgroup": host.cgroups and host.cgroups.describe(),
             "syscalls": describe.system_calls(host, profile) if profile.confined else None,
         }
 

@@ -61,7 +61,9 @@ class Session:
 
         self._spills = Spills(shared.scratch)
         self._sandbox = Sandbox(shared.host, shared.poller, self._spills.path)
-        around = Surroundings(self.link, shared.poller, shared.nursery, self._spills.open)
+        around = Surroundings(
+            self.link, shared.poller, shared.nursery, self._spills.open, shared.watchdog
+        )
         self.processes = ProcessTable(self._sandbox, around, shared.process_owners, self.id)
         self._errands = Errands(ProcessTable(self._sandbox, around, {}, self.id))
         self._mcp = Servers(
@@ -123,6 +125,7 @@ class Session:
             (await self._sandbox.keeper(profile)).release()
             await self._network.prepare(profile)
         await self._extensions.prepare(context)
+        await self._sandbox.resize_tmp(e.profile for e in context.environments.values())
         self.steps.configure(context)
         self._extensions.watch(context, self._tools_changed)
         places = {e.name: [e.cwd, e.profile.name] for e in context.environments.values()}

@@ -8,6 +8,7 @@ from corral_daemon.base.poller import Poller
 from corral_daemon.handlers.extensions.loading import Extensions
 from corral_daemon.orchestrator.audit import AuditLog
 from corral_daemon.process.spill import Scratch
+from corral_daemon.process.watchdog import Watchdog
 from corral_daemon.sandbox.host import Host
 from corral_daemon.tools.stats import Stats
 
@@ -21,6 +22,7 @@ class Shared:
     own_paths: tuple[str, ...]
     umask: int
     audit: AuditLog
+    watchdog: Watchdog
     stats: Stats = field(default_factory=Stats)
     extensions: Extensions = field(default_factory=Extensions)
     process_owners: dict[int, str] = field(default_factory=dict)

@@ -3,6 +3,7 @@
 import time
 
 from corral_daemon.orchestrator.audit import Audit
+from corral_daemon.process.meter import UNUSED
 from corral_daemon.tools.invocation import Invocation
 from corral_daemon.tools.spec import Outcome
 
@@ -20,4 +21,6 @@ class AuditListener:
     def finished(self, invocation: Invocation, outcome: Outcome) -> None:
         microseconds = int((time.monotonic() - invocation.began) * 1e6)  # `round` is far slower.
         fields = {"status": outcome.status, "seconds": microseconds / 1e6}
+        if ran := outcome.details.get("exec"):
+            fields |= {name: ran[name] for name in UNUSED}
         self._audit.add("outcome", invocation.call_id, fields)

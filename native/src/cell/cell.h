@@ -47,6 +47,7 @@ bool wait_for_message(int child_signals, int timeout_ms);
 /* namespaces.c */
 void enter_user_namespace(int proc, int other_namespaces);
 void enter_cell_namespaces(const char *tmp_options);
+int resize_tmp(const char *options);
 void stage_pid_namespace(void);
 int open_pid_namespace(void);
 
@@ -76,6 +77,7 @@ void end_all_children(void);
 
 /* inherited.c */
 void remember_inherited(void);
+void limit_tasks(int most);
 bool inherited_changed(void);
 
 /* spawn.c */

@@ -29,6 +29,16 @@ static void look(struct inherited *now) {
 
 void remember_inherited(void) { look(&remembered); }
 
+/* In a new keeper. Only this one value is noted anew: a command may have altered another. */
+void limit_tasks(int most) {
+    struct rlimit *limit = &remembered.limits[RLIMIT_NPROC];
+    if (limit->rlim_cur > (rlim_t)most)
+        limit->rlim_cur = (rlim_t)most;
+    if (limit->rlim_max > (rlim_t)most)
+        limit->rlim_max = (rlim_t)most;
+    MUST(setrlimit(RLIMIT_NPROC, limit));
+}
+
 bool inherited_changed(void) {
     struct inherited now;
     look(&now);

@@ -4,6 +4,7 @@
 #include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/statfs.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -70,6 +71,22 @@ static void announce_if_slow(struct command *command, int *slices) {
     }
 }
 
+static int32_t clamp(int64_t value) { return value < INT32_MAX ? (int32_t)value : INT32_MAX; }
+
+static bool tmp_is_full(void) {
+    struct statfs space;
+    return statfs("/tmp", &space) == 0 && space.f_bavail == 0;
+}
+
+static void report(enum message_type type, int code, bool empty, const struct usage *usage) {
+    struct header header = {
+        .type = type,
+        .value = {code, empty, clamp((usage->cpu_us + 500) / 1000), clamp(usage->peak_kib),
+                  type == MSG_EXITED && code && tmp_is_full()},
+    };
+    answer(header, NULL, -1);
+}
+
 static void keep(struct command *command, int child_signals) {
     struct usage usage = {0};
     int code = -1, slices = 0;
@@ -81,14 +98,10 @@ static void keep(struct command *command, int child_signals) {
         if (code >= 0 && !empty && group && kill(-group, 0) < 0 && errno == ESRCH)
             group = 0; /* Its number may pass to a stranger. */
         if (code >= 0 && !reported) {
-            struct header exited = {
-                .type = MSG_EXITED,
-                .value = {code, empty, (int32_t)(usage.cpu_us / 1000), (int32_t)usage.peak_kib},
-            };
-            answer(exited, NULL, -1);
+            report(MSG_EXITED, code, empty, &usage);
             reported = command->announced = true;
         } else if (empty) {
-            answer((struct header){.type = MSG_EMPTY}, NULL, -1);
+            report(MSG_EMPTY, code, empty, &usage);
         } else if (!command->announced) {
             announce_if_slow(command, &slices);
         }

@@ -80,6 +80,13 @@ static void lend_socket(int family) {
     MUST(close(fd));
 }
 
+static void resize(const char *options) {
+    if (resize_tmp(options) < 0)
+        answer((struct header){.type = MSG_FAILED, .value = {errno}}, "resize /tmp", -1);
+    else
+        answer((struct header){.type = MSG_DONE}, NULL, -1);
+}
+
 int main(void) {
     become_channel(CHANNEL);
     MUST(fcntl(CHANNEL, F_SETFD, FD_CLOEXEC));
@@ -110,6 +117,8 @@ int main(void) {
             break;
         if (message.header.type == MSG_VIEW) {
             start_view(&message);
+        } else if (message.header.type == MSG_RESIZE) {
+            resize(next_string(&message));
         } else {
             REQUIRE(message.header.type == MSG_SOCKET);
             lend_socket(message.header.value[0]);

@@ -49,6 +49,15 @@ static void stage(const char *path, const char *type, unsigned long flags, const
     MUST(mount(type, path, type, MS_NOSUID | flags, options));
 }
 
+static void stage_scratch_folder(const char *folder) {
+    MUST(mkdir(folder, 0));
+    MUST(chmod(folder, 01777));
+}
+
+int resize_tmp(const char *options) {
+    return mount(NULL, STAGE "/scratch", NULL, MS_REMOUNT | MS_NOSUID | MS_NODEV, options);
+}
+
 void enter_cell_namespaces(const char *tmp_options) {
     step("open /proc");
     int proc = MUST(open("/proc", O_PATH | O_CLOEXEC));
@@ -62,8 +71,10 @@ void enter_cell_namespaces(const char *tmp_options) {
     MUST(mount("tmpfs", STAGE, "tmpfs", MS_NOSUID | MS_NODEV, "mode=755"));
     MUST(mkdir(STAGE "/closed-folder", 0));
     MUST(mknod(STAGE "/closed-file", S_IFREG, 0));
-    stage(STAGE "/tmp", "tmpfs", MS_NODEV, tmp_options);
-    stage(STAGE "/shm", "tmpfs", MS_NODEV, tmp_options);
+    /* One file system, so that one size bounds both. */
+    stage(STAGE "/scratch", "tmpfs", MS_NODEV, tmp_options);
+    stage_scratch_folder(STAGE "/scratch/tmp");
+    stage_scratch_folder(STAGE "/scratch/shm");
     stage(STAGE "/pts", "devpts", MS_NOEXEC, "newinstance,ptmxmode=0666,mode=620");
 }
 

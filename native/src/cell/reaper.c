@@ -11,7 +11,7 @@ static void terminate(const char *proc, const struct message *request) {
     REQUIRE(request->fd_count == 1);
     /* While the keeper lives, its pid cannot have passed to a stranger. */
     if (syscall(SYS_pidfd_send_signal, request->fds[0], 0, NULL, 0) == 0)
-        signal_descendants(proc, request->header.value[0], 0, SIGTERM);
+        signal_descendants(proc, request->header.value[0], 0, request->header.value[1]);
     else if (errno != ESRCH)
         die();
 }

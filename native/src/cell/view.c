@@ -163,6 +163,7 @@ noreturn void run_view(void) {
         /* If fork fails, the daemon learns it from the socket closing. */
         if (fork() == 0) {
             become_channel(message.fds[0]);
+            limit_tasks(message.header.value[0]);
             run_keeper();
         }
         discard(&message);

@@ -28,13 +28,14 @@ enum message_type {
                    options, else the private folder if any; the reaper's socket, progress */
     MSG_VIEW,   /* ; ; the view's socket. The view answers, not the builder */
     MSG_SOCKET, /* family. Done: ; ; a TCP socket in the cell's network */
+    MSG_RESIZE, /* ; the new options of the tmpfs behind /tmp and /dev/shm */
 
     /* To a view. */
     MSG_BUILD,  /* ; four strings for each step; enum build_descriptor */
-    MSG_KEEPER, /* ; ; the keeper's socket. The keeper's Done: its pid; ; its pidfd */
+    MSG_KEEPER, /* RLIMIT_NPROC; ; the keeper's socket. The keeper's Done: its pid; ; its pidfd */
 
     /* To the reaper. */
-    MSG_TERMINATE, /* a keeper's pid; ; its pidfd. Sends SIGTERM to its tree, with no answer */
+    MSG_TERMINATE, /* a keeper's pid, signal; ; its pidfd. Signals its tree, with no answer */
     MSG_SWEEP,     /* ticket. Done, with the ticket, once no orphan is left */
 
     /* To a keeper. */
@@ -45,8 +46,9 @@ enum message_type {
 
     /* From a keeper. */
     MSG_ALTERED, /* Something changed the keeper. Nothing was started, and it exits */
-    MSG_EXITED,  /* exit code, whether the tree is empty, CPU ms, peak KiB */
-    MSG_EMPTY,   /* The last background process has gone */
+    MSG_EXITED,  /* exit code, whether the tree is empty, CPU ms, peak KiB, whether /tmp is
+                    full (after a failure) */
+    MSG_EMPTY,   /* As Exited. The last background process has gone */
 
     /* From a broker, which sends MSG_ALTERED to ask for a new view. */
     MSG_DENIED, /* enum denied, the keeper's pid, the system call; the target */

@@ -7,6 +7,7 @@ from corral_daemon.base.visible import visible
 from corral_daemon.handlers.patch.language import Operation
 from corral_daemon.handlers.patch.rewrite import WriteError
 from corral_daemon.orchestrator.denials import MAX_DENIALS
+from corral_daemon.process.meter import UNUSED
 from corral_daemon.sandbox.verdict import Denial
 from corral_daemon.tools.spec import Json, Outcome, Status
 
@@ -85,6 +86,7 @@ def as_command(outcome: Outcome) -> Outcome:
         "wall_time": 0.0,
         "omitted_bytes": 0,
         "timed_out": False,
+        **UNUSED,
         **{name: patch[name] for name in ("denials", "created", "sandbox")},
     }
     text = f"Wall time: 0.0000 seconds\nOutput:\n{outcome.output}"

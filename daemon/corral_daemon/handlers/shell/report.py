@@ -20,6 +20,8 @@ def report(
             notes += (f"Background processes are still running with session ID {process.id}",)
     details = _details(process, excerpt, seconds)
     created = details["created"]
+    if limit := details["limit"]:
+        notes += (f"Limit reached: {limit['message']}. Only the user can raise it.",)
     notes += tuple(_denial_note(denial, may_ask) for denial in details["denials"])
     notes += tuple(f"Created {path}, which is protected from now on" for path in created)
     text = "\n".join(
@@ -73,4 +75,5 @@ def _details(process: Process, excerpt: Excerpt, seconds: float) -> Json:
         "denials": [denial._asdict() for denial in process.take_denials()],
         "created": process.take_created(),
         "sandbox": process.enforced,
+        **process.meter.fields(),
     }

@@ -1,0 +1,1 @@
+"""A profile's limits on memory, processes, CPU time and /tmp. process/watchdog.py polices them."""

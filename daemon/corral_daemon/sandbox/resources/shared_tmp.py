@@ -1,0 +1,47 @@
+"""How much a session keeps in the host's /tmp and /dev/shm, where it has no mounts of its own."""
+
+import contextlib
+import os
+import shutil
+import stat
+
+_FOLDERS = {"tmp-file": "/tmp", "shm-file": "/dev/shm"}  # By the kind of claim.
+FOLDERS = tuple(f"{folder}/" for folder in _FOLDERS.values())
+
+
+def _used() -> int:
+    return sum(shutil.disk_usage(path).used for path in _FOLDERS.values() if os.path.isdir(path))
+
+
+class SharedTmp:
+    def __init__(self, private: str) -> None:
+        self._private = private
+        self.counted = 0
+        self._used = _used()
+
+    def at_most(self) -> int:
+        """Counting takes a walk. This is what was counted, and all that anyone has added since."""
+        used = _used()
+        self._used = min(self._used, used)
+        return self.counted + used - self._used
+
+    def count(self) -> int:
+        self._used = _used()
+        todo = [f"{self._private}/tmp"]
+        for kind, folder in _FOLDERS.items():
+            with contextlib.suppress(FileNotFoundError):
+                for claim in list(os.scandir(f"{self._private}/claims/{kind}")):
+                    with contextlib.suppress(OSError):
+                        path = f"{folder}/{claim.name}"
+                        # The name may since have passed to someone else's file.
+                        if os.readlink(claim).startswith(f"{os.lstat(path).st_ino}:"):
+                            todo.append(path)
+        sizes = {}
+        while todo:
+            with contextlib.suppress(OSError):
+                status = os.lstat(path := todo.pop())
+                sizes[status.st_dev, status.st_ino] = status.st_blocks * 512
+                if stat.S_ISDIR(status.st_mode):
+                    todo += (f"{path}/{name}" for name in os.listdir(path))
+        self.counted = sum(sizes.values())
+        return self.counted

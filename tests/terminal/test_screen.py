@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from harness import PYTHON, RpcError, until
+from harness import NO_USER_NAMESPACES, PYTHON, UNPRIVILEGED, RpcError, until
 
 
 def show(session, cmd, wait_for, **arguments):
@@ -23,7 +23,11 @@ def press(session, id, keys, wait_for):
     return ran
 
 
-def test_vim_edits_a_file(session, workspace):
+@pytest.mark.parametrize(
+    "host", [(), UNPRIVILEGED, NO_USER_NAMESPACES], ids=["own", "user", "broker"]
+)
+def test_vim_edits_a_file(shared_daemons, host, workspace):
+    session = shared_daemons(host).session(cwd=str(workspace))
     (workspace / "notes").write_text("first\nsecond\n")
     opened = show(session, "vim -u NONE -N -i NONE notes", '"notes" 2L')
     assert opened["output"].splitlines()[:3] == ["first", "second", "~"]
@@ -33,6 +37,7 @@ def test_vim_edits_a_file(session, workspace):
     assert edited["screen"]["cursor"][0] == 1
     assert session.write(id, ":wq\r", yield_time_ms=30_000)["exec"]["exit_code"] == 0
     assert (workspace / "notes").read_text() == "first\nsecondn 漢字\n"
+    session.call("session.close")
 
 
 def test_less_pages_and_searches(session):

@@ -34,8 +34,12 @@ class Data(enum.IntEnum):
     ROWS = 2
     CURSOR_X = 3
     CURSOR_Y = 4
+    ACTIVE_SCREEN = 6
     SCROLLBACK_ROWS = 15
     MODE = 37
+
+
+_TYPES: dict[Data, Any] = {Data.ACTIVE_SCREEN: c_int, Data.SCROLLBACK_ROWS: c_size_t}
 
 
 class SizeReportSize(Structure):
@@ -101,9 +105,9 @@ def _check(result: int) -> None:
 
 
 def _get(terminal: c_void_p | int, data: Data) -> int:
-    value = c_size_t() if data is Data.SCROLLBACK_ROWS else c_uint16()
+    value = _TYPES.get(data, c_uint16)()
     _check(_lib.ghostty_terminal_get(terminal, data, byref(value)))
-    return value.value
+    return int(value.value)
 
 
 def _on_reply(terminal: int, userdata: int, data: int, length: int) -> None:
@@ -158,6 +162,10 @@ class Emulator:
     def cursor(self) -> tuple[int, int]:
         """Its row and column, from 0."""
         return _get(self._terminal, Data.CURSOR_Y), _get(self._terminal, Data.CURSOR_X)
+
+    @property
+    def alternate(self) -> bool:
+        return bool(_get(self._terminal, Data.ACTIVE_SCREEN))
 
     def mode(self, number: int) -> bool:
         """Whether that DEC private mode is set."""

@@ -44,7 +44,7 @@ def _compile(source: str) -> Any:
         compiled = re2.compile(f"(?m){source}".encode(), options)
     except re2.error as error:
         reason = error.args[0].decode(errors="replace").replace("(?m)", "", 1)
-        message = f"the pattern is not valid RE2, which has no lookaround or \\1: {reason}"
+        message = f"bad pattern: {reason} (the syntax is RE2's: no lookaround or backreferences)"
         raise Refusal("invalid_params", message) from None
     re2.purge()  # Its own cache is larger than is needed.
     if compiled.programsize > limits.PATTERN_STEPS:

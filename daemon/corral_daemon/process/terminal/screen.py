@@ -13,7 +13,6 @@ _PIECE = re.compile(rb"\x1b?(?:[^\x1b]+|\x1b\[[0-9;]*[mHKA-DG])*")
 _PIECE_BYTES = 1024
 _CONTROL = re.compile(r"[\0-\x1f\x7f-\x9f]")
 _STYLE_OR_CONTROL = re.compile(rf"(\x1b\[[0-9;:]*m)|{_CONTROL.pattern}")
-_ALTERNATE_SCREEN_MODES = (47, 1047, 1049)
 # What a real terminal must copy: cursor keys, the cursor's visibility, the mouse, and pasting.
 _SHARED_MODES = (1, 25, 1000, 1002, 1003, 1006, 2004)
 
@@ -53,7 +52,7 @@ class Screen:
     @property
     def alternate(self) -> bool:
         """Whether a full-screen program has it."""
-        return any(map(self._emulator.mode, _ALTERNATE_SCREEN_MODES))
+        return self._emulator.alternate
 
     @property
     def modes(self) -> list[int]:

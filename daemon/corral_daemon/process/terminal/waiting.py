@@ -2,6 +2,7 @@
 
 import math
 import time
+from contextlib import nullcontext
 from typing import Literal
 
 import trio
@@ -37,7 +38,7 @@ class Condition:
         window = _Window()
         now = trio.current_time()
         size, quiet_at = output.size, now + self._quiet
-        with trio.move_on_at(max(deadline, now + _LEAST_SECONDS)):
+        with trio.move_on_at(max(deadline, now + _LEAST_SECONDS)) as scope:
             while True:
                 if self._pattern and start < output.size:
                     if terminal:
@@ -65,7 +66,8 @@ class Condition:
                     return "quiet"
                 if now >= deadline:
                     break
-                with trio.move_on_at(min(quiet_at, deadline)):
+                wake_at = min(quiet_at, deadline)
+                with trio.move_on_at(wake_at) if wake_at < scope.deadline else nullcontext():
                     await process.activity.park()
         return "timeout"
 

@@ -29,7 +29,7 @@ def press(session, id, keys, wait_for):
 def test_vim_edits_a_file(shared_daemons, host, workspace):
     session = shared_daemons(host).session(cwd=str(workspace))
     (workspace / "notes").write_text("first\nsecond\n")
-    opened = show(session, "vim -u NONE -N -i NONE notes", '"notes" 2L')
+    opened = show(session, "vim -u NONE -N -i NONE notes", "^~")
     assert opened["output"].splitlines()[:3] == ["first", "second", "~"]
     id = opened["process_id"]
     edited = press(session, id, "jAn 漢字\x1b:set ruler\r", r"2,\d")

@@ -41,8 +41,11 @@ def test_a_match_in_the_middle_of_a_flood_is_seen(session):
     assert ran["waited_until"] == "match"
 
 
-def test_anchors_match_only_at_real_line_ends(session):
-    ran = session.run("yes xaaaaaaaaaaaaaaaaaaaax | head -5000 >f; cat f", wait_for="^a|a$")
+def test_a_long_text_gains_no_line_ends(session, workspace):
+    id = session.live(f"{GATE}; yes xaaaaaaaaaaaaaaaaaaaax | head -5000")
+    (workspace / "go").touch()
+    session.call("process.wait", process_id=id)
+    ran = session.write(id, wait_for="^a|a$")["exec"]
     assert (ran["waited_until"], ran["exit_code"]) == ("exit", 0)
 
 

@@ -155,6 +155,13 @@ def test_a_program_with_a_huge_address_space_runs_under_a_small_limit(limited, w
     limited(memory="256MiB").output(build)
 
 
+def test_a_crowd_of_sleepers_does_not_hide_a_runaway(open_session, limited):
+    for session in [open_session() for _ in range(3)]:
+        for _ in range(50):
+            session.start("sleep", "600")
+    assert met(limited(memory="64MiB").run(f"sleep 0.1; {holding(100, 1.5)}")) == "memory"
+
+
 def test_the_watchdog_sleeps_once_nothing_runs(start_daemon):
     daemon = start_daemon()
     daemon.session().output("sleep 0.3")

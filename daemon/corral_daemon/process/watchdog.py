@@ -113,13 +113,16 @@ class Watchdog:
     def _schedule(self, entry: _Entry, safe_seconds: float, cost: float) -> None:
         now = trio.current_time()
         pause = max(_busy_pause(safe_seconds), _REST * cost)
-        if busy := entry.meter.cpu_time >= entry.cpu_time + _SOONEST:
+        if entry.meter.cpu_time >= entry.cpu_time + _SOONEST:
             entry.busy_at, entry.cpu_time = now, entry.meter.cpu_time
+        quiet_for, turns = now - entry.busy_at, (len(self._stops) - _CROWD) * _TURN
+        entry.due = now + max(pause, min(quiet_for / 8, _WHILE_QUIET), min(quiet_for, turns))
+        if quiet_for < _WHILE_QUIET:
+            heapq.heappush(self._busy, entry)
         else:
-            turns = (len(self._stops) - _CROWD) * _TURN
-            pause = max(pause, min((now - entry.busy_at) / 8, _WHILE_QUIET), turns)
-        entry.due = now + pause
-        heapq.heappush(self._busy if busy else self._quiet, entry)
+            if turns > 0:  # On the same beat, many share one trip to the thread.
+                entry.due += -entry.due % _WHILE_BUSY
+            heapq.heappush(self._quiet, entry)
 
     def _take_pulse(self) -> None:
         """In a crowd, a quiet command's turn may be far off. The machine shows when one wakes."""

@@ -18,7 +18,7 @@ _CHANNEL = 3
 _ENCODING = sys.getfilesystemencoding()
 _HEADER = struct.Struct("=HH5i")
 _NO_VALUES = (0,) * 5
-_MAX_TEXT = 8192
+_MAX_PACKET = _HEADER.size + 2 * 4096  # The longest text is two paths.
 _ONE_DESCRIPTOR = socket.CMSG_LEN(4)
 _SEND_FLAGS = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 _RECEIVE_FLAGS = int(socket.MSG_CMSG_CLOEXEC | socket.MSG_DONTWAIT)
@@ -190,16 +190,18 @@ def _send(channel: socket.socket, packet: bytes, fds: Sequence[int]) -> None:
     channel.sendmsg([packet], rights if fds else [], _SEND_FLAGS)
 
 
-def receive(channel: socket.socket) -> Message | None:
-    """The next message, or None if the peer has gone or talks nonsense. Never blocks."""
+def receive(channel: socket.socket, carrier: Type) -> Message | None:
+    """The next message, or None if the peer has gone or talks nonsense. Never blocks.
+
+    Only a message of the type `carrier` may bring a descriptor.
+    """
     try:
-        packet, control, _, _ = channel.recvmsg(_MAX_TEXT, _ONE_DESCRIPTOR, _RECEIVE_FLAGS)
+        packet, control, _, _ = channel.recvmsg(_MAX_PACKET, _ONE_DESCRIPTOR, _RECEIVE_FLAGS)
     except ConnectionResetError:
         return None
     fd = struct.unpack("i", control[0][2])[0] if control else None
-    if len(packet) < _HEADER.size:
-        if fd is not None:
-            os.close(fd)
-        return None
-    fields = _HEADER.unpack_from(packet)
-    return Message(fields[0], fields[2:], packet[_HEADER.size :], fd)
+    fields = _HEADER.unpack_from(packet) if len(packet) >= _HEADER.size else None
+    if fd is not None and not (fields and fields[0] == carrier):
+        os.close(fd)
+        fd = None
+    return Message(fields[0], fields[2:], packet[_HEADER.size :], fd) if fields else None

@@ -92,6 +92,9 @@ class Files:
             raise OSError(errno.EIO, "The sandbox's file server was stopped or killed", paths[0])
         if answer.type != Type.DONE:
             raise OSError(answer.values[0], os.strerror(answer.values[0]), paths[0])
+        if answer.fd is not None and type != Type.FILE_OPEN:
+            os.close(answer.fd)  # A command can trace the server, and speak for it.
+            return None
         return answer.fd
 
 

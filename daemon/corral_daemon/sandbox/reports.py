@@ -22,7 +22,7 @@ class Report(NamedTuple):
 
 class Reports:
     def __init__(self, poller: Poller, guard: Guard, *, tracing: bool) -> None:
-        self.channel = Channel()
+        self.channel = Channel(Type.GUARDED)
         self.stale = False  # The broker has gone, or wants a new view to take over.
         self.on_broker_lost: Callable[[], None] | None = None
         self._poller = poller

@@ -92,11 +92,21 @@ def parse(parser, data):
     return None
 
 
-@given(st.ip_addresses().map(str) | st.just("a.test"), st.integers(1, 65_535), st.binary())
+@given(
+    st.ip_addresses().map(str) | st.sampled_from(["a.test", "localhost"]),
+    st.integers(1, 65_535),
+    st.binary(),
+)
 def test_a_socks_request_is_read_to_its_end_and_no_further(host, port, rest):
     request = socks.message(socks.CONNECT, host, port)
     assert parse(socks.parse_request(), request + rest) == ((normal_host(host), port), rest)
     assert parse(socks.parse_request(), request[:-1]) is None
+
+
+def test_an_unknown_kind_of_socks_address_has_its_own_reply():
+    with pytest.raises(Rejection) as raised:
+        parse(socks.parse_request(), b"\5\1\0\2")
+    assert socks.refusal(raised.value)[:2] == b"\5\x08"
 
 
 @given(st.binary(max_size=255))

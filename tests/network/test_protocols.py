@@ -79,18 +79,37 @@ def test_each_request_on_a_connection_is_judged(session, web):
             b"PUT URL HTTP/1.0\r\nContent-Length: 1\r\nTransfer-Encoding: chunked\r\n",
             "400 Corral: a request cannot have both",
         ),
+        (b"PUT URL HTTP/1.0\r\nTransfer-Encoding: chunked\r\n", "400 Corral: HTTP/1.0 has no"),
+        (b"PUT URL HTTP/1.1\r\nHost: site.test\r\nTransfer-Encoding: gzip\r\n", "501 Corral: "),
+        (b"TRACE URL HTTP/1.0\r\nMax-Forwards: 0\r\n", "501 Corral: Max-Forwards"),
         (b"GET / HTTP/1.0\r\n", "400 Corral: the proxy takes a whole http:// URL"),
         (b"CONNECT site.test HTTP/1.0\r\n", "400 Corral: 'site.test' needs a port"),
         (b"CONNECT 0x7f.1:80 HTTP/1.0\r\n", "400 Corral: '0x7f.1:80' is not a host"),
         (b"\x16\x03\x01\x1b[31m\r\n", "400 Corral: that is not HTTP"),
         (b"GET URL HTTP/1.0\r\nX: " + b"x" * limits.HEAD_BYTES + b"\r\n", "431 Corral: the head"),
     ],
-    ids=["host", "framing", "relative", "port", "number", "junk", "long"],
+    ids=["host", "framing", "old", "coding", "hops", "relative", "port", "number", "junk", "long"],
 )
 def test_bad_requests(session, web, request_, expected):
     request = request_.replace(b"URL", b"http://site.test:%d/" % web.port) + b"@AUTH\r\n"
     assert raw(session, request).startswith(f"HTTP/1.1 {expected}")
     assert not web.seen
+
+
+def test_options_about_a_whole_server(session, serve):
+    class Options(Web):
+        do_OPTIONS = Web.do_GET
+
+    web = serve(Options)
+    raw(session, b"OPTIONS http://site.test:%d HTTP/1.0\r\nMax-Forwards: 3\r\n@AUTH\r\n" % web.port)
+    ((_, path, headers),) = web.seen
+    assert (path, headers["Max-Forwards"]) == ("*", "2")
+
+
+def test_socks_tells_a_closed_port_from_a_lost_host(allowing):
+    session, curl = allowing("site.test", "lost.test"), WAYS["socks"]
+    assert "(5)" in session.run(f"{curl} site.test:1")["output"]
+    assert "(4)" in session.run(f"{curl} lost.test:1")["output"]
 
 
 def test_a_broken_answer_does_not_pass_for_a_whole_one(session, serve):

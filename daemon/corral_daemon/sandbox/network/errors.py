@@ -6,8 +6,10 @@ from http import HTTPStatus
 class Rejection(Exception):
     """The client reads the message, so it never holds a credential."""
 
-    def __init__(self, status: HTTPStatus, message: str) -> None:
+    def __init__(self, status: HTTPStatus, message: str, error: int | None = None) -> None:
+        """`error` is an errno, as SOCKS5 tells more causes apart than HTTP does."""
         super().__init__(message)
+        self.error = error
         self.status = status
         self.message = message
 
@@ -16,8 +18,8 @@ def malformed(message: str) -> Rejection:
     return Rejection(HTTPStatus.BAD_REQUEST, message)
 
 
-def unreachable(message: str) -> Rejection:
-    return Rejection(HTTPStatus.BAD_GATEWAY, message)
+def unreachable(message: str, error: int | None = None) -> Rejection:
+    return Rejection(HTTPStatus.BAD_GATEWAY, message, error)
 
 
 def unidentified() -> Rejection:

@@ -24,7 +24,7 @@ _FRAMING = {b"content-length", b"transfer-encoding"}
 class Target(NamedTuple):
     host: str
     port: int
-    path: str | None  # None for a tunnel.
+    path: str | None  # None for a tunnel. Empty for OPTIONS about the server as a whole.
 
 
 def _authority(text: str, default_port: int) -> tuple[str, int]:
@@ -43,6 +43,8 @@ def target_of(request: h11.Request) -> Target:
     # Servers disagree on where such a body ends, so it could hide a second request.
     if headers.keys() >= _FRAMING:
         raise malformed("a request cannot have both Content-Length and Transfer-Encoding")
+    if b"transfer-encoding" in headers and request.http_version < b"1.1":
+        raise malformed("HTTP/1.0 has no Transfer-Encoding")
     if request.method == b"CONNECT":
         if b"transfer-encoding" in headers or int(headers.get(b"content-length", 0)):
             raise malformed("CONNECT cannot have a body")
@@ -53,7 +55,8 @@ def target_of(request: h11.Request) -> Target:
     # One address may serve many sites, and it is this header that picks among them.
     if b"host" in headers and _authority(headers[b"host"].decode("latin-1"), port) != (host, port):
         raise malformed(f"the Host header does not name {address_text(host, port)}")
-    return Target(host, port, url[2] if url[2].startswith("/") else f"/{url[2]}")
+    as_it_is = url[2].startswith("/") or (request.method == b"OPTIONS" and not url[2])
+    return Target(host, port, url[2] if as_it_is else f"/{url[2]}")
 
 
 def token_of(request: h11.Request) -> bytes:
@@ -75,13 +78,26 @@ def _end_to_end(message: h11.Request | h11.Response | h11.InformationalResponse)
     return [(n, value) for n, value in message.headers.raw_items() if n.lower() not in dropped]
 
 
+def _one_hop_less(headers: Headers) -> Headers:
+    def lowered(name: bytes, value: bytes) -> bytes:
+        if name.lower() != b"max-forwards" or not re.fullmatch(rb"[0-9]{1,9}", value):
+            return value
+        if not int(value):
+            raise Rejection(HTTPStatus.NOT_IMPLEMENTED, "Max-Forwards ends it at the proxy")
+        return b"%d" % (int(value) - 1)
+
+    return [(name, lowered(name, value)) for name, value in headers]
+
+
 def onward_request(request: h11.Request, target: Target, upstream: Headers | None) -> h11.Request:
     """`upstream` has the headers for the next proxy, if it goes to one."""
     if upstream and request.method.upper() == b"TRACE":
         raise Rejection(HTTPStatus.NOT_IMPLEMENTED, "TRACE is not sent to the upstream proxy")
     authority = address_text(target.host, None if target.port == 80 else target.port)
     headers = [(b"Host", authority.encode()), *_end_to_end(request), (b"Connection", b"close")]
-    url = f"{'' if upstream is None else f'http://{authority}'}{target.path}"
+    if request.method in (b"OPTIONS", b"TRACE"):
+        headers = _one_hop_less(headers)
+    url = f"{'' if upstream is None else f'http://{authority}'}{target.path}" or "*"
     return h11.Request(
         method=request.method, target=url.encode("latin-1"), headers=headers + (upstream or [])
     )

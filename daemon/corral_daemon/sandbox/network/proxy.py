@@ -9,7 +9,7 @@ import h11
 import trio
 
 from corral_daemon.sandbox.network import limits, messages, socks
-from corral_daemon.sandbox.network.errors import Rejection, malformed, unidentified
+from corral_daemon.sandbox.network.errors import Rejection, unidentified
 from corral_daemon.sandbox.network.exchange import exchange
 from corral_daemon.sandbox.network.relay import BROKEN, abort, relay
 from corral_daemon.sandbox.network.route import Route, Router
@@ -72,7 +72,8 @@ async def _next_request(client: Http, deadline: float) -> h11.Request | None:
         try:
             return await client.receive_request()
         except h11.RemoteProtocolError as error:
-            raise malformed(f"that is not HTTP/1 or SOCKS5: {error!s:.200}") from None
+            message = f"that is not HTTP/1 or SOCKS5: {error!s:.200}"
+            raise Rejection(HTTPStatus(error.error_status_hint), message) from None
     message = f"the request took more than {limits.HANDSHAKE_SECONDS:g} s to arrive"
     raise Rejection(HTTPStatus.REQUEST_TIMEOUT, message)
 

@@ -53,7 +53,8 @@ class Router:
             with trio.move_on_after(limits.DIAL_SECONDS):
                 return await self._connect(ticket, host, port, own, tunnel)
         except BROKEN as error:
-            raise unreachable(f"cannot reach {target}: {_cause(error)}") from None
+            number = getattr(error, "errno", None)
+            raise unreachable(f"cannot reach {target}: {_cause(error)}", number) from None
         message = f"{target} did not answer in {limits.DIAL_SECONDS:g} s"
         raise Rejection(HTTPStatus.GATEWAY_TIMEOUT, message)
 

@@ -4,6 +4,7 @@ A parser is a generator. It yields how many bytes it needs next, and is sent exa
 nothing past the message is ever read.
 """
 
+import errno
 from collections.abc import Generator
 from http import HTTPStatus
 from ipaddress import ip_address
@@ -28,6 +29,7 @@ _REPLIES = {
     HTTPStatus.GATEWAY_TIMEOUT: 6,
     HTTPStatus.NOT_IMPLEMENTED: 7,
 }
+_REPLIES_BY_ERROR = {errno.ENETUNREACH: 3, errno.ECONNREFUSED: 5, errno.EAFNOSUPPORT: 8}
 
 
 def _expect(wanted: bytes) -> Parser[None]:
@@ -61,7 +63,8 @@ def _parse_message() -> Parser[tuple[int, str, int]]:
     elif kind in (_IPV4, _IPV6):
         host = str(ip_address((yield 4 if kind == _IPV4 else 16)))
     else:
-        raise malformed("an unknown kind of SOCKS5 address")
+        problem = "an unknown kind of SOCKS5 address"
+        raise Rejection(HTTPStatus.BAD_REQUEST, problem, errno.EAFNOSUPPORT)
     return code, host, int.from_bytes((yield 2))
 
 
@@ -92,7 +95,7 @@ def counted(data: bytes) -> bytes:
 
 def message(code: int, host: str = "0.0.0.0", port: int = 0) -> bytes:
     """A request, or a reply."""
-    if is_literal(host):
+    if is_literal(host) and host != "localhost":
         address = (_IPV6 if ":" in host else _IPV4) + ip_address(host).packed
     else:
         address = _NAME + counted(host.encode())
@@ -100,4 +103,4 @@ def message(code: int, host: str = "0.0.0.0", port: int = 0) -> bytes:
 
 
 def refusal(rejection: Rejection) -> bytes:
-    return message(_REPLIES.get(rejection.status, 1))
+    return message(_REPLIES_BY_ERROR.get(rejection.error or 0) or _REPLIES.get(rejection.status, 1))

@@ -23,6 +23,8 @@ FULL = patch(
 
 def test_a_patch_reads_back_as_it_was_written():
     assert render(parse(FULL)) == FULL
+    returns = patch(add("new", "x\r"), update("a", "@@ f\r\r", "-o\r\r", "+n\r\r\r"))
+    assert render(parse(returns)) == returns
 
 
 @pytest.mark.parametrize(

@@ -71,8 +71,10 @@ def render(patch: Patch) -> str:
         if operation.move_to:
             lines.append(f"{_MOVE} {operation.move_to}")
         for chunk in operation.chunks:
-            lines.append("@@" if chunk.anchor is None else f"@@ {chunk.anchor}")
-            lines += (sign + text for sign, text in chunk.lines)
+            written = ["@@" if chunk.anchor is None else f"@@ {chunk.anchor}"]
+            written += (sign + text for sign, text in chunk.lines)
+            # Parsing takes one CR from the end of each.
+            lines += (line + "\r" * line.endswith("\r") for line in written)
             if chunk.at_end:
                 lines.append(_END_OF_FILE)
     return "\n".join([*lines, END, ""])

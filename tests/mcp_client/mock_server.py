@@ -98,7 +98,7 @@ def handle(id, method, params):
         )
     elif method == "resources/list":
         page = params.get("cursor", "one")
-        more = {"nextCursor": "two"} if page == "one" else {}
+        more = {"nextCursor": orders().get("cursor", "two")} if page == "one" else {}
         answer(id, {"resources": [{"uri": f"mock://{page}", "name": page}]} | more)
     elif method == "tools/call":
         threading.Thread(target=call, args=(id, params), daemon=True).start()

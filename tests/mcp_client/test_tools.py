@@ -267,3 +267,10 @@ def test_resources_are_paged(connect, mock):
     for server, why in [("nobody", "there are: m, dead"), ("m", "no such method")]:
         result = session.tool("read_mcp_resource", {"server": server, "uri": "mock://one"})
         assert result["status"] == "failed" and why in result["output"]
+
+
+@pytest.mark.parametrize(("modern", "pages"), [(False, ["one"]), (True, ["one", ""])])
+def test_an_empty_cursor_ends_a_list_only_in_the_older_protocol(connect, mock, modern, pages):
+    session = connect({"m": mock(cursor="", modern=modern).table()})
+    listing = json.loads(session.tool("list_mcp_resources", {"server": "m"})["output"])
+    assert [resource["name"] for resource in listing["resources"]] == pages

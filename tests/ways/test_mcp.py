@@ -59,6 +59,14 @@ def configure(daemon, name, argv):
 
 
 @both
+async def test_an_unknown_tool_is_an_error_of_the_protocol(daemon, workspace, version):
+    async with connected(daemon, workspace, version) as client:
+        with pytest.raises(MCPError, match="no tool 'nonesuch'") as raised:
+            await client.call_tool("nonesuch", {})
+        assert raised.value.code == types.INVALID_PARAMS
+
+
+@both
 async def test_the_tools_work_in_the_sandbox(daemon, workspace, outside, version):
     png = b"\x89PNG\r\n\x1a\n" + bytes(16)
     (workspace / "dot.png").write_bytes(png)
@@ -76,8 +84,7 @@ async def test_the_tools_work_in_the_sandbox(daemon, workspace, outside, version
         assert (image.mime_type, base64.b64decode(image.data)) == ("image/png", png)
         denied = await client.call_tool("exec_command", {"cmd": f"touch {outside}/no"})
         assert "Sandbox denied" in text(denied) and not (outside / "no").exists()
-        for name, arguments in [("nothing", {}), ("exec_command", {"cmd": 10**30})]:
-            assert (await client.call_tool(name, arguments)).is_error
+        assert (await client.call_tool("exec_command", {"cmd": 10**30})).is_error
         # This client has not said that it can elicit.
         refused = await client.call_tool("exec_command", writing(outside, "no"))
         assert refused.is_error and "cannot show a question" in text(refused)

@@ -60,6 +60,10 @@ class Backend:
         """Calls go to these from now on."""
         return (await _new_step(await self.open())).tools
 
+    def lacks(self, name: str) -> bool:
+        step = self._open.step if self._open else None
+        return step is not None and all(tool["name"] != name for tool in step.tools)
+
     async def starting(self) -> set[str | None]:
         """The daemon's own MCP servers that have yet to list their tools."""
         servers = await (await self.open()).session.explain("*")

@@ -119,6 +119,9 @@ class _Handlers:
         except BaseException:
             await call.cancel(self._backend)
             raise
+        failed = isinstance(reply, types.CallToolResult) and reply.is_error
+        if failed and self._backend.lacks(call.name):
+            raise MCPError(types.INVALID_PARAMS, f"there is no tool {call.name!r:.200}")
         return reply
 
     async def _attend(self, context: Context, call: Call) -> Reply:

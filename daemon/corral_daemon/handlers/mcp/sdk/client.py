@@ -90,6 +90,10 @@ class Client:
     def _capabilities(self) -> types.ServerCapabilities:
         return self.session.server_capabilities or types.ServerCapabilities()
 
+    def _next_cursor(self, page: types.PaginatedResult) -> str | None:
+        """From 2026-07-28 an empty one is a cursor like any other. Before, it often meant none."""
+        return page.next_cursor if self.session.discover_result else page.next_cursor or None
+
     async def list_tools(self) -> Listing:
         """One at a time."""
         tools: list[Listed] = []
@@ -103,7 +107,7 @@ class Client:
             )
             if len(tools) > limits.TOOLS:
                 raise Refusal("limit", f"it lists more than {limits.TOOLS} tools")
-            return page.next_cursor
+            return self._next_cursor(page)
 
         if self._capabilities.tools is not None:
             await _walk(read_page)
@@ -151,12 +155,14 @@ class Client:
         async def read_page(params: types.PaginatedRequestParams | None) -> str | None:
             page = await ask(params=params)
             found[field] += _plain(page)[field]
+            # The model's empty cursor means none, so it cannot be asked to send that back.
             if page.next_cursor and not whole:
                 found["nextCursor"] = page.next_cursor
-            return page.next_cursor if whole else None
+                return None
+            return self._next_cursor(page)
 
         if self._capabilities.resources is not None:
-            await _walk(read_page, cursor)
+            await _walk(read_page, cursor or None)
         return found
 
 
@@ -178,9 +184,10 @@ async def _walk(
 ) -> None:
     seen: set[str] = set()
     with _as_refusal():
-        while cursor := await read_page(
-            types.PaginatedRequestParams(cursor=cursor) if cursor else None
-        ):
+        while True:
+            params = None if cursor is None else types.PaginatedRequestParams(cursor=cursor)
+            if (cursor := await read_page(params)) is None:
+                return
             if cursor in seen or len(seen) == _PAGES:
                 raise Refusal("limit", "the pages of its list never end")
             seen.add(cursor)

@@ -9,6 +9,7 @@
 #include <sys/mount.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include "cell.h"
@@ -97,9 +98,19 @@ static void seal_kernel_files(void) {
     make_mount_writable(STAGE "/proc");
 }
 
+/* In a user namespace, the kernel refuses a new /proc whose access times differ from the host's. */
+static unsigned long access_time_flags(const char *path) {
+    struct statvfs mounted;
+    MUST(statvfs(path, &mounted));
+    unsigned long flags = mounted.f_flag & ST_NODIRATIME ? MS_NODIRATIME : 0;
+    if (mounted.f_flag & ST_NOATIME)
+        return flags | MS_NOATIME;
+    return mounted.f_flag & ST_RELATIME ? flags : flags | MS_STRICTATIME;
+}
+
 /* Called by PID 1, as a new /proc shows the PID namespace of whoever mounts it. */
 void stage_pid_namespace(void) {
-    stage(STAGE "/proc", "proc", MS_NODEV | MS_NOEXEC, NULL);
+    stage(STAGE "/proc", "proc", MS_NODEV | MS_NOEXEC | access_time_flags("/proc"), NULL);
     struct stat kernel_file;
     MUST(stat(STAGE "/proc/meminfo", &kernel_file));
     if (kernel_file.st_uid == geteuid())

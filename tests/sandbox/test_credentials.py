@@ -114,7 +114,7 @@ def test_corrals_own_files_are_closed_even_in_a_writable_root(
 def test_saved_output_is_read_only_and_the_sessions_own(open_session, unconfined):
     session = open_session()
     output = session.exec("seq 400000", max_output_tokens=50)["output"]
-    path = next(word for word in output.split() if "-output-" in word).rstrip(".,;:])")
+    path = next(word for word in output.split() if word.endswith(".log"))
     assert session.output(f"tail -1 {path}") == "400000\n"
     assert fails(open_session(), f"cat {path}")
     # The daemon truncates these files, so a link among them would be a way out.

@@ -128,6 +128,11 @@ def test_the_next_command_inherits_nothing_from_an_altered_keeper(change, sessio
     assert session.output(look) == before
 
 
+def test_a_command_that_leaves_its_keeper_unable_to_wait_is_known_to_have_run(session):
+    ran = session.run("echo ran; prlimit --pid $PPID --nofile=1:1 && sleep 60")
+    assert ran["output"].startswith("ran\n") and ran["exit_code"] in (1, 137)
+
+
 def test_the_reaper_cannot_be_altered(session):
     look = "cat /proc/1/limits; cut -d' ' -f19 /proc/1/stat"
     before = session.output(f"grep -q corral-cell /proc/1/comm && ({look})")

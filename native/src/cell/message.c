@@ -142,7 +142,12 @@ int open_child_signals(void) {
 /* Sleeps until a message comes (true), a child changes state or the time is up. */
 bool wait_for_message(int child_signals, int timeout_ms) {
     struct pollfd watched[] = {{CHANNEL, POLLIN, 0}, {child_signals, POLLIN, 0}};
-    MUST(TEMP_FAILURE_RETRY(poll(watched, COUNT(watched), timeout_ms)));
+    int ready = TEMP_FAILURE_RETRY(poll(watched, COUNT(watched), timeout_ms));
+    /* A command has lowered the descriptor limit to less than that count. It has started, so the
+     * daemon must not hear of a failure to start it. */
+    if (ready < 0 && errno == EINVAL)
+        _exit(1);
+    MUST(ready);
     struct signalfd_siginfo info;
     if (watched[1].revents && read(child_signals, &info, sizeof info) < 0 && errno != EAGAIN)
         die();

@@ -50,15 +50,20 @@ def loaded_by_view(broker: Broker) -> list[Program]:
 
 @functools.lru_cache(maxsize=512)
 def name_of(number: int) -> str:
+    import ctypes
+
     import pyseccomp as seccomp
 
     for name, known in syscalls.NUMBERS.items():
         if known == number:
             return name
-    try:
-        return os.fsdecode(seccomp.resolve_syscall(seccomp.Arch.NATIVE, number))
-    except ValueError:
+    # resolve_syscall hands the name to glibc's own free, which aborts under a preloaded malloc.
+    found = seccomp._libseccomp.seccomp_syscall_resolve_num_arch(seccomp.Arch.NATIVE, number)
+    if not found:
         return f"syscall_{number}"
+    name = ctypes.string_at(found).decode()
+    ctypes.CDLL(None).free(ctypes.c_void_p(found))
+    return name
 
 
 def _allowed() -> list[str]:

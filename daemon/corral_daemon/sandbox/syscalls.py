@@ -65,8 +65,14 @@ _GROUPS = {
 }
 ALLOWED = {group: tuple(names.split()) for group, names in _GROUPS.items()}
 
-# Newer than some libseccomp releases. From 424 on, every architecture shares one numbering.
+# Newer than libseccomp 2.5.0. From 424 on, every architecture shares one numbering.
 NUMBERS = {
+    "close_range": 436,
+    "epoll_pwait2": 441,
+    "landlock_create_ruleset": 444,
+    "landlock_add_rule": 445,
+    "landlock_restrict_self": 446,
+    "futex_waitv": 449,
     "cachestat": 451,
     "fchmodat2": 452,
     "map_shadow_stack": 453,

@@ -49,7 +49,8 @@ def check(data):
 WORDS = [b"Transfer-Encoding: chunked\r\n", b"Content-Length: 1\r\n", b"OPTIONS", b"[::1]", b"@"]
 SEEDS = [
     b"CONNECT [2001:db8::1]:443 HTTP/1.1\r\nHost: a\r\nProxy-Authorization: Basic dTpw\r\n\r\n",
-    b"GET http://u:p@Site.test.:81?q#f HTTP/1.1\r\nHost: site.test\r\nConnection: a\r\nA: b\r\n\r\n",
+    b"GET http://u:p@A.test.:81?q#f HTTP/1.1\r\nHost: a.test\r\nConnection: a\r\nA: b\r\n\r\n",
     b"POST http://192.0.2.1/ HTTP/1.0\r\nContent-Length: 2\r\nProxy-Authorization: x\r\n\r\nab",
-    b"OPTIONS http://site.test HTTP/1.1\r\nHost: other.test\r\n\r\n",
+    b"OPTIONS http://a.test HTTP/1.1\r\nHost: a.test\r\nMax-Forwards: 1\r\n\r\n",
+    b"GET http://a.test/ HTTP/1.1\r\nHost: b.test\r\n\r\n",
 ]

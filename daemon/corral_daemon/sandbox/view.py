@@ -93,6 +93,7 @@ class View:
         self._idle: list[Keeper] = []
         self._lent: set[Keeper] = set()
         self._forking = 0
+        self._backstop = 0
         self.reports = reports
         if reports:
             reports.on_broker_lost = self._kill_keepers
@@ -113,12 +114,12 @@ class View:
         return self._lend(self._idle.pop())
 
     async def new_keeper(self) -> Keeper:
-        backstop = machine.task_backstop(self.limits.processes)
+        self._backstop = machine.task_backstop(self.limits.processes, self._backstop)
         channel = Channel()
         self._forking += 1
         try:
             with setup_deadline():
-                self._channel.introduce(Type.KEEPER, channel, (backstop,))
+                self._channel.introduce(Type.KEEPER, channel, (self._backstop,))
                 hello = await channel.expect_done()
             if hello.fd is None:
                 raise SetupError("the daemon has no descriptors left")

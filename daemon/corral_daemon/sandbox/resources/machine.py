@@ -67,9 +67,11 @@ def tasks_now() -> int:
         return int(file.read().split()[3].partition(b"/")[2])
 
 
-def task_backstop(processes: int) -> int:
+def task_backstop(processes: int, last: int) -> int:
     """An RLIMIT_NPROC, for a fork bomb that outruns the watchdog.
 
     The kernel may count all of the user's tasks against it, so it must lie well above the limit.
+    It stays at `last` until the machine has far more tasks, so that commands see one value.
     """
-    return tasks_now() + 2 * max(processes, usual_tasks())
+    wanted = tasks_now() + 2 * max(processes, usual_tasks())
+    return wanted if wanted > last + usual_tasks() // 2 else last

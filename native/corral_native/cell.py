@@ -168,6 +168,11 @@ def start_program(channel: socket.socket) -> int:
     )
 
 
+def start_remover(private_folder: str) -> int:
+    """Start a process that only removes what a cell has left, and return its pid."""
+    return os.posix_spawn(PROGRAM, ["corral-cell", private_folder], {})
+
+
 def send(
     channel: socket.socket,
     type: Type,

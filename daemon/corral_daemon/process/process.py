@@ -51,6 +51,7 @@ class Process:
         self.exit_code: int | None = None
         self.timed_out = False
         self.meter = Meter(launched.keeper)
+        self.lost = False  # Whether it was ended because its keeper or its cell had died.
         self.exited = trio.Event()  # The command itself.
         self.gone = trio.Event()  # Its whole tree, with all output read.
         self.gone_at = math.inf
@@ -216,6 +217,7 @@ class Process:
         elif message and message.type == Type.EMPTY and self.exit_code is not None:
             self._finish(self.exit_code)
         else:
+            self.lost = not (self._terminated or ended)
             self._around.poller.forget(self._keeper.channel.fd)
             self._around.nursery.start_soon(self._destroy)
 

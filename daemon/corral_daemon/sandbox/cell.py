@@ -12,6 +12,7 @@ import trio
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.poller import Poller
+from corral_daemon.sandbox import strays
 from corral_daemon.sandbox.channel import Channel, SetupError, done_or_raise, setup_deadline
 from corral_daemon.sandbox.host import Host
 from corral_daemon.sandbox.private import PrivateFolder
@@ -29,6 +30,7 @@ class Cell:
         self._builder = Channel()
         self._reaper = Channel()
         self._pidfd: int | None = None
+        self._mark: int | None = None
         self._asked = self._swept = 0
         self._changed = trio.lowlevel.ParkingLot()
         self.pid = 0
@@ -44,6 +46,7 @@ class Cell:
             self.pid = cell.start_program(self._builder.far)
         try:
             self._pidfd = os.pidfd_open(self.pid)
+            self._mark = strays.mark(self.pid)
             await self._set_up(host)
         except BaseException:
             # No command has run, and a process that is stuck would not see its socket close.
@@ -53,6 +56,7 @@ class Cell:
                 self.pid = 0
             raise
         self._poller.watch(self._reaper.fd, self._hear_reaper)
+        self._poller.watch(self._pidfd, self._hear_exit)
 
     async def _set_up(self, host: Host | None) -> None:
         if host and self.private:
@@ -141,11 +145,18 @@ class Cell:
         else:
             self._hang_up()
 
+    def _hear_exit(self) -> None:
+        assert self._pidfd is not None
+        if os.waitid(os.P_PIDFD, self._pidfd, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            self._hang_up()
+
     def _hang_up(self) -> None:
         """Builder and reaper each end everything beneath them when their socket closes."""
         if self.alive:
             self.alive = False
             self._poller.forget(self._reaper.fd)
+            if self._pidfd is not None:
+                self._poller.forget(self._pidfd)
             self._reaper.close()
             self._builder.close()
             self._changed.unpark_all()
@@ -161,6 +172,8 @@ class Cell:
                 await self._reap(pidfd)
             while self.pid:
                 await self._changed.park()
+            if self.private:
+                await self.private.remove()
 
     async def _reap(self, pidfd: int) -> None:
         try:
@@ -168,7 +181,8 @@ class Cell:
             with trio.move_on_after(limits.SWEEP_SECONDS):
                 await trio.lowlevel.wait_readable(pidfd)
             # Only a process stuck in the kernel outlasts that, and it dies when it wakes.
-            os.waitpid(self.pid, os.WNOHANG)
+            if os.waitpid(self.pid, os.WNOHANG)[1] and self._mark:  # It was killed.
+                await strays.end_all(self._mark)
         finally:
             os.close(pidfd)
             self.pid = 0

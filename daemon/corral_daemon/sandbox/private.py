@@ -5,9 +5,13 @@ The cell's reaper removes it. native/src/cell/broker/registry.c describes the cl
 
 import contextlib
 import os
+import shutil
 import tempfile
 
+import trio
+
 from corral_daemon.sandbox.resources.shared_tmp import SharedTmp
+from corral_native import cell
 
 _KINDS = ("tmp-file", "shm-file", "socket", "terminal", "listener", "shm", "sem", "msg")
 
@@ -17,10 +21,20 @@ class PrivateFolder:
         os.makedirs(scratch, 0o700, exist_ok=True)
         self.path = tempfile.mkdtemp(prefix="", dir=scratch)
         self.tmp = f"{self.path}/tmp"
-        os.mkdir(self.tmp, 0o700)
-        for kind in ("", *_KINDS):  # A broker would make them under its caller's umask.
-            os.mkdir(f"{self.path}/claims/{kind}", 0o700)
         self.kept = SharedTmp(self.path)
+        try:
+            os.mkdir(self.tmp, 0o700)
+            for kind in ("", *_KINDS):  # A broker would make them under its caller's umask.
+                os.mkdir(f"{self.path}/claims/{kind}", 0o700)
+        except OSError:
+            shutil.rmtree(self.path, ignore_errors=True)
+            raise
+
+    async def remove(self) -> None:
+        """Does the reaper's work, if that was killed or never began."""
+        if os.path.exists(self.path):
+            with contextlib.suppress(OSError):
+                await trio.to_thread.run_sync(os.waitpid, cell.start_remover(self.path), 0)
 
     def open_terminal(self) -> tuple[int, int]:
         """A master and its slave, which the broker lets the session open by name."""

@@ -87,7 +87,11 @@ static void resize(const char *options) {
         answer((struct header){.type = MSG_DONE}, NULL, -1);
 }
 
-int main(void) {
+int main(int argc, char **argv) {
+    if (argc == 2) { /* In the place of a reaper that was killed. */
+        remove_leftovers(argv[1]);
+        return 0;
+    }
     become_channel(CHANNEL);
     MUST(fcntl(CHANNEL, F_SETFD, FD_CLOEXEC));
     reset_and_block_signals();

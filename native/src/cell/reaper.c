@@ -16,7 +16,7 @@ static void terminate(const char *proc, const struct message *request) {
         die();
 }
 
-/* Returns when the daemon has gone. `spared` is the builder, where that is a child. */
+/* Returns when the daemon has gone, or `spared`: the builder, where that is a child. */
 void run_reaper(const char *proc, pid_t spared) {
     step("find the children of a process in /proc (CONFIG_PROC_CHILDREN)");
     MUST(chdir(proc));
@@ -28,7 +28,7 @@ void run_reaper(const char *proc, pid_t spared) {
     for (int32_t ticket = 0;;) {
         for (pid_t pid; (pid = waitpid(-1, NULL, WNOHANG | __WALL)) > 0;)
             if (pid == spared)
-                spared = 0;
+                return; /* Brokers know the session's processes by their descent from it. */
         if (ticket && signal_descendants(proc, getpid(), spared, SIGKILL) == 0) {
             answer((struct header){.type = MSG_DONE, .value = {ticket}}, NULL, -1);
             ticket = 0;

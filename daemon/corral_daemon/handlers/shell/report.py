@@ -18,6 +18,8 @@ def report(
         state = f"Process exited with code {process.exit_code}"
         if not process.gone.is_set():
             notes += (f"Background processes are still running with session ID {process.id}",)
+        elif process.lost:
+            notes += ("It was ended, as a process of its sandbox was killed",)
     details = _details(process, excerpt, seconds)
     created = details["created"]
     if limit := details["limit"]:

@@ -1,5 +1,10 @@
 """Errors that are the caller's to read. Any other exception is a fault in Corral."""
 
+import errno
+import os
+
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.EDQUOT)
+
 
 class Refusal(Exception):
     """Becomes an RPC error, or a result for the model when a tool raises it."""
@@ -8,3 +13,18 @@ class Refusal(Exception):
         super().__init__(message)
         self.code = code
         self.message = message
+
+
+def shortage(error: BaseException) -> Refusal | None:
+    """The refusal that `error` amounts to, if it only says that the host is out of something.
+
+    That can be met anywhere, even in an import, which gives the cause only as text.
+    """
+    if isinstance(error, BaseExceptionGroup):
+        refusals = [shortage(each) for each in error.exceptions]
+        return refusals[0] if all(refusals) else None
+    if isinstance(error, (OSError, ImportError)):
+        for cause in map(os.strerror, _SHORTAGES):
+            if cause in str(error):
+                return Refusal("exhausted", f"the daemon is out of resources: {cause}")
+    return None

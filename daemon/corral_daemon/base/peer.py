@@ -16,6 +16,9 @@ class Peer(Protocol):
         True if the caller is all that this client, or any other, is waiting for.
         """
 
+    async def caught_up(self) -> None:
+        """Wait while the client is far behind: for work that sends events and needs no request."""
+
     def output_prefix(self, call_id: str, process_id: int, stream: str) -> bytes:
         """The start of an `exec.output` frame, up to its offset and data."""
 

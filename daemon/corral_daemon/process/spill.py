@@ -66,7 +66,10 @@ class Spills:
         return fd, path
 
     def close(self) -> None:
-        shutil.rmtree(self.path, ignore_errors=True)
+        try:
+            os.rmdir(self.path)  # This works with no descriptor to spare.
+        except OSError:
+            shutil.rmtree(self.path, ignore_errors=True)
 
 
 def _size(path: str) -> int:

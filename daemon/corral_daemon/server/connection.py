@@ -10,7 +10,7 @@ import msgspec
 import trio
 
 from corral_daemon.base import limits
-from corral_daemon.base.errors import Refusal
+from corral_daemon.base.errors import Refusal, shortage
 from corral_daemon.base.ostext import convert
 from corral_daemon.base.poller import Poller
 from corral_daemon.server import wire
@@ -85,6 +85,8 @@ class Connection:
             poll = select.poll()
             poll.register(self._socket, select.POLLRDHUP)
             self.open = not poll.poll(0)
+        if not self.open:
+            self.outbox.close()  # So that its sessions learn now what it never sent.
         return self.open
 
     def _start_reader(self) -> None:
@@ -112,6 +114,7 @@ class Connection:
             log.exception("a connection failed")
         if self._readers == number:
             self.open = False  # Cancelling takes time, and results must not go to nobody.
+            self.outbox.close()  # Nor may those that are kept for a resume also go here.
             self._serving.cancel()
 
     async def _run_in_place(self, request: _Request, reader: int) -> None:
@@ -187,9 +190,7 @@ class Connection:
         except Refusal as refusal:
             self._answer(id, refusal)
         except Exception as error:
-            log.exception("a request failed")
-            cause = error.strerror if isinstance(error, OSError) else "a fault in Corral"
-            self._answer(id, Refusal("internal", f"{cause}; the daemon's log has the details"))
+            self._answer(id, shortage(error) or _fault(error))
         finally:
             self.in_flight -= 1
 
@@ -198,3 +199,9 @@ class Connection:
             self.outbox.put(
                 wire.error(id, result) if isinstance(result, Refusal) else wire.response(id, result)
             )
+
+
+def _fault(error: Exception) -> Refusal:
+    log.error("a request failed", exc_info=error)
+    cause = error.strerror if isinstance(error, OSError) else "a fault in Corral"
+    return Refusal("internal", f"{cause}; the daemon's log has the details")

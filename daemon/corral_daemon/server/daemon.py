@@ -12,7 +12,7 @@ import trio
 
 from corral.version import PROTOCOL, VERSION
 from corral_daemon.base import limits
-from corral_daemon.base.errors import Refusal
+from corral_daemon.base.errors import Refusal, shortage
 from corral_daemon.server import wire
 from corral_daemon.server.agent_methods import AgentMethods
 from corral_daemon.server.connection import Connection, Method
@@ -96,13 +96,16 @@ class Daemon:
             return
         while True:
             await trio.lowlevel.wait_readable(self._source.socket)
+            client = None
             try:
-                self._take(self._source.socket.accept()[0])
+                self._take(client := self._source.socket.accept()[0])
             except (BlockingIOError, ConnectionAbortedError):
                 continue
             except OSError as error:  # Out of descriptors or memory, until a client leaves.
                 log.warning("cannot accept a client: %s", error)
-                await trio.sleep(0.1)
+                refusal = shortage(error) or Refusal("internal", str(error))
+                self._source.turn_away(client, wire.error(None, refusal))
+                await trio.sleep(0.01)
 
     def _take(self, client: socket.socket) -> trio.Event:
         client.setblocking(False)

@@ -4,6 +4,7 @@ import reprlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import trio
@@ -75,6 +76,10 @@ class Link:
             return False
         return connection.outbox.hold() and connection.in_flight == len(self.calls) == 1
 
+    async def caught_up(self) -> None:
+        if self.connection and self.connection.outbox.backlog > limits.REPLY_BACKLOG:
+            await self.connection.outbox.wait_for_room(limits.REPLY_BACKLOG)
+
     def output_prefix(self, call_id: str, process_id: int, stream: str) -> bytes:
         return wire.output_prefix(
             {
@@ -107,13 +112,20 @@ class Link:
             yield take
         finally:
             del self._held[take]
-            if not connection.open:
-                for result in results:
-                    self.redirect(result)
+            for result in results:
+                self.ensure(connection, result)
+
+    def ensure(self, connection: Connection, result: dict[str, Any]) -> None:
+        """The next frame to `connection` has `result`. If that is never sent, it is not lost."""
+        if connection.open:
+            connection.outbox.unless_sent(partial(self.redirect, result))
+        else:
+            self.redirect(result)
 
     def redirect(self, result: dict[str, Any]) -> None:
         """For a result whose own connection has closed."""
         if self.connection and self.connection.open:
+            self.ensure(self.connection, result)
             self.emit(result["call_id"], "call.result", {"result": result})
         else:
             self.missed.append(result)

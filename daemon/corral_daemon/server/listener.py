@@ -30,6 +30,7 @@ class Listener:
         self._lock: int | None = None
         self.socket = given or self._bind()
         self.socket.setblocking(False)
+        self._spare = socket.socket(socket.AF_UNIX)
 
     def _bind(self) -> socket.socket:
         path = self.path
@@ -60,7 +61,16 @@ class Listener:
             time.sleep(0.01)
         raise Refusal("stopping", f"a daemon holds {self.path}.lock, and does not answer")
 
+    def turn_away(self, client: socket.socket | None, words: bytes) -> None:
+        """With no `client`, the next that waits: the spare descriptor makes room to accept it."""
+        self._spare.close()
+        with contextlib.suppress(OSError), client or self.socket.accept()[0] as refused:
+            refused.send(words, socket.MSG_DONTWAIT)
+        with contextlib.suppress(OSError):
+            self._spare = socket.socket(socket.AF_UNIX)
+
     def close(self) -> None:
+        self._spare.close()
         if self._lock is not None:
             with contextlib.suppress(FileNotFoundError):
                 # A socket unit may have been started since, in its place.

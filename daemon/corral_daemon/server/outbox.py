@@ -25,6 +25,8 @@ class Outbox:
         self._blocked = False
         self._closed = False
         self._paused: dict[Callable[[], None], None] = {}
+        self._sent = 0  # Numbers the first of `_frames`.
+        self._if_unsent: deque[tuple[int, Callable[[], None]]] = deque()
         self.backlog = 0
 
     def put(self, frame: bytes | memoryview, *, urgent: bool = True) -> None:
@@ -33,6 +35,10 @@ class Outbox:
             self._frames.append(frame)
             self.backlog += len(frame)
             self.flusher.waiting.add(self)
+
+    def unless_sent(self, callback: Callable[[], None]) -> None:
+        """`callback` is called if the connection closes before the next frame has gone whole."""
+        self._if_unsent.append((self._sent + len(self._frames), callback))
 
     def hold(self) -> bool:
         """More is about to come, so spare the client a wake-up for what is not urgent.
@@ -84,13 +90,19 @@ class Outbox:
             except BlockingIOError:
                 return
             except OSError:  # The client has gone, as the connection is about to read.
-                sent = self.backlog
+                self.backlog = 0
+                frames.clear()
+                return
             self.backlog -= sent
             if not self.backlog:
                 frames.clear()
+                self._if_unsent.clear()
                 return
             while sent >= len(frames[0]):
                 sent -= len(frames.popleft())
+                self._sent += 1
+            while self._if_unsent and self._if_unsent[0][0] < self._sent:
+                self._if_unsent.popleft()
             if sent:
                 frames[0] = memoryview(frames[0])[sent:]
                 return
@@ -109,4 +121,6 @@ class Outbox:
         self._socket.close()
         self._frames.clear()
         self.backlog = 0
+        while self._if_unsent:
+            self._if_unsent.popleft()[1]()
         self._resume()

@@ -40,6 +40,8 @@ class SessionMethods:
         session.link.quiet = False
         results = list(session.link.missed)
         session.link.missed.clear()
+        for result in results:
+            session.link.ensure(connection, result)
         return {
             "session": session.id,
             "processes": listing(session),

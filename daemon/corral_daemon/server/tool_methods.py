@@ -107,8 +107,7 @@ class ToolMethods:
             menu.finish(made, result)
         else:
             result["item"] = responses.FORMAT.item(call, result)
-        if not connection.open:
-            session.link.redirect(result)
+        session.link.ensure(connection, result)
         if "error" in result:
             raise Refusal(**result["error"])
         return result

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 import trio
 
 from corral_daemon.base import limits
-from corral_daemon.base.errors import Refusal
+from corral_daemon.base.errors import Refusal, shortage
 from corral_daemon.tools import arguments, router
 from corral_daemon.tools.gate import Gate
 from corral_daemon.tools.hooks.runner import Hooks, withheld
@@ -59,10 +59,8 @@ class Dispatcher:
             with invocation.scope:
                 outcome = await self._attempt(invocation, order)
             outcome = outcome or await self._abort(invocation)
-        except Exception:
-            key = invocation.call.key
-            log.exception("the tool %s failed", key)
-            outcome = _fatal("internal", f"{key} failed inside Corral; see the daemon's log")
+        except Exception as error:
+            outcome = _fault(invocation.call, error)
         finally:
             invocation.leave_gate()
             self._finish(invocation, outcome or Outcome("aborted", Status.ABORTED))
@@ -169,6 +167,13 @@ def _read_input(invocation: Invocation, tool: Tool) -> Outcome | None:
     except ValueError as error:
         return Outcome(f"failed to parse function arguments: {error}", Status.FAILED)
     return None
+
+
+def _fault(call: Call, error: Exception) -> Outcome:
+    if refusal := shortage(error):
+        return Outcome(f"{call.key.name} failed: {refusal.message}", Status.FAILED)
+    log.error("the tool %s failed", call.key, exc_info=error)
+    return _fatal("internal", f"{call.key} failed inside Corral; see the daemon's log")
 
 
 def _fatal(code: str, message: str) -> Outcome:

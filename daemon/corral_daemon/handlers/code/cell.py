@@ -5,7 +5,7 @@ from enum import StrEnum
 
 import trio
 
-from corral_daemon.base.errors import Refusal
+from corral_daemon.base.errors import Refusal, shortage
 from corral_daemon.base.settings import ScriptLimits
 from corral_daemon.handlers.code import protocol
 from corral_daemon.handlers.code.hosts import Host, Hosts
@@ -60,8 +60,10 @@ class Cell:
         try:
             async with trio.open_nursery() as nursery:
                 await self._run(hosts, source, allowed, nursery)
-        except Exception:
-            log.exception("a script failed")
+        except Exception as error:
+            self.refusal = shortage(error)
+            if not self.refusal:
+                log.exception("a script failed")
             self._end("the script failed inside Corral; see the daemon's log")
         finally:
             self.state = self._ending

@@ -6,6 +6,7 @@ import trio
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
+from corral_daemon.base.peer import Peer
 from corral_daemon.handlers.code import protocol, values
 from corral_daemon.handlers.code.catalog import Catalog
 from corral_daemon.handlers.code.hosts import Host
@@ -16,7 +17,7 @@ from corral_daemon.tools.spec import Call, Json, Source, Status, Tool
 
 class NestedCalls:
     def __init__(
-        self, parent: Invocation, cell_id: str, catalog: Catalog, dispatcher: Dispatcher
+        self, parent: Invocation, cell_id: str, catalog: Catalog, dispatcher: Dispatcher, peer: Peer
     ) -> None:
         self.catalog = catalog
         self.aborted = False  # Whether the user has answered a call's request with `abort`.
@@ -24,6 +25,7 @@ class NestedCalls:
         self._parent = parent
         self._ids = (f"{parent.call_id}/{cell_id}.{number}" for number in itertools.count(1))
         self._dispatcher = dispatcher
+        self._peer = peer
         self._running: set[Invocation] = set()
         # Counted until the result is in the pipe, so a host that does not read gains nothing.
         self._unanswered = self._input_size = 0
@@ -33,6 +35,7 @@ class NestedCalls:
 
     async def start(self, request: protocol.Call, host: Host, nursery: trio.Nursery) -> None:
         """The nursery must not be cancelled: only `cancel` lets a tool tear its work down."""
+        await self._peer.caught_up()
         tool = self.catalog.tools.get(request.name)
         if tool is None or self._unanswered >= limits.SCRIPT_CALLS:
             raise protocol.HostError("the script's process made a call that it may not make")

@@ -104,7 +104,7 @@ class CodeTools:
             del self._cells[cell.id]
         id = next(self._ids)
         catalog = self._catalogs[invocation.step.registry]
-        calls = NestedCalls(invocation, id, catalog, self._dispatcher)
+        calls = NestedCalls(invocation, id, catalog, self._dispatcher, self._around.peer)
         self._cells[id] = Cell(id, calls, Transcript(self._around.open_spill), self._store)
         return self._cells[id]
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from corral_daemon.base.errors import Refusal
+from corral_daemon.base.errors import Refusal, shortage
 from corral_daemon.handlers.mcp.endpoint import Remote
 from corral_daemon.handlers.mcp.listing import Listing, recall, remember
 from corral_daemon.handlers.mcp.program import Launcher
@@ -179,9 +179,10 @@ class Server:
                     await previous.ended.wait()
                 await self._connect(run)
         except Exception as error:
-            if not isinstance(error, Refusal):
+            refusal = error if isinstance(error, Refusal) else shortage(error)
+            if not refusal:
                 log.exception("the MCP client failed")
-            problem = error.message if isinstance(error, Refusal) else repr(error)
+            problem = refusal.message if refusal else repr(error)
             log.warning("MCP server %r: %r", self.name, problem)
             run.problem = problem + (
                 self._way.last_words() if isinstance(self._way, Launcher) else ""

@@ -1,0 +1,100 @@
+"""A daemon whose every leftover can be counted, whatever else runs on the machine."""
+
+import os
+import sys
+import time
+from collections import Counter
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+from harness import UNPRIVILEGED
+
+TIERS = ("namespaces", "brokered")
+
+# Adopts what the daemon loses track of, which would otherwise vanish among init's children.
+_ADOPTER = """
+import ctypes, os, sys
+ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)
+if os.fork() == 0:
+    os.execvp(sys.argv[1], sys.argv[1:])
+os.closerange(3, 1024)
+statuses = {}
+try:
+    while True:
+        statuses.update([os.wait()])
+except ChildProcessError:
+    sys.exit(os.waitstatus_to_exitcode(statuses[min(statuses)]) & 255)
+"""
+
+
+def small_disk(folder, size=256 << 10):
+    return ["--size", str(size), "--tmpfs", str(folder)]
+
+
+class Census:
+    """Starts an ordinary user's daemon that has a /tmp, a /dev/shm and terminals of its own."""
+
+    def __init__(self, start_daemon, tier, mounts=()):
+        own = ["--tmpfs", "/tmp", "--dev", "/dev", *mounts]
+        wrapper = [*UNPRIVILEGED, *own, sys.executable, "-ISc", _ADOPTER]
+        self.daemon = start_daemon(wrapper, **({"CORRAL_TIER": tier} if tier == "brokered" else {}))
+        self.observer = self.daemon.connect()
+        assert self.observer.call("daemon.status")["host"]["tier"] == tier
+        self._adopter = self.daemon.process.parent()
+        self.baseline = self.take()
+
+    def inside(self, path):
+        """`path` as the daemon sees it."""
+        return Path(f"/proc/{self._adopter.pid}/root{path}")
+
+    @contextmanager
+    def keeping(self, folder):
+        """The same for a folder, which stays when the daemon has gone."""
+        fd = os.open(self.inside(folder), os.O_RDONLY)
+        try:
+            yield Path(f"/proc/self/fd/{fd}")
+        finally:
+            os.close(fd)
+
+    def exit_code(self):
+        """The daemon's, once all that it started has gone too."""
+        return self.daemon._child.wait(20)
+
+    def processes(self):
+        """All that the daemon has started, zombies too."""
+        return [p for p in self._adopter.children(recursive=True) if p != self.daemon.process]
+
+    def take(self):
+        proc = Path(f"/proc/{self.daemon.process.pid}")
+        found = {
+            "descriptor": [os.readlink(fd).partition(":[")[0] for fd in (proc / "fd").iterdir()],
+            "terminal": os.listdir(self.inside("/dev/pts")),
+            "process": [(p.pid, p.status(), *p.cmdline()) for p in self.processes()],
+            "mount": (proc / "mountinfo").read_text().splitlines(),
+            "file": [path for top in ("/tmp", "/dev/shm") for path in self.inside(top).rglob("*")],
+            "session": [s["session"] for s in self.observer.call("daemon.status")["sessions"]],
+        }
+        return Counter((kind, each) for kind, things in found.items() for each in things)
+
+    def assert_at_baseline(self, seconds=20):
+        """Once every session and connection has been closed."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            try:
+                if self.take() == self.baseline:
+                    return
+            except (OSError, psutil.NoSuchProcess):
+                pass  # Something went while it was counted.
+            time.sleep(0.02)
+        now = self.take()
+        assert now == self.baseline, f"new: {now - self.baseline}, gone: {self.baseline - now}"
+
+    def kill_what_is_left(self):
+        """So that a test that fails leaves nothing either."""
+        for process in self.processes() if self._adopter.is_running() else ():
+            try:
+                process.kill()
+            except psutil.NoSuchProcess:
+                continue

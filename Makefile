@@ -5,7 +5,7 @@ C_FILES := $(shell find native/src -type f) native/build_extension.py setup.py
 EVERYTHING_VERSION := 2026.8.31
 EVERYTHING := build/server-everything-$(EVERYTHING_VERSION)
 
-.PHONY: setup demo test test-servers lint bench clean
+.PHONY: setup demo test soak test-servers lint bench clean
 
 setup: $(VENV)/.built
 
@@ -32,6 +32,15 @@ test-servers: $(EVERYTHING)/.installed
 
 test: setup test-servers
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+CALLS ?= 100000
+SESSIONS ?= 100
+SEED ?= 1
+
+# On each tier. `make test` runs a short one.
+soak: setup
+	SOAK_CALLS=$(CALLS) SOAK_SESSIONS=$(SESSIONS) SOAK_SEED=$(SEED) \
+	    $(BIN)/python -m pytest tests/soak --capture=no --timeout=0 $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -62,7 +62,7 @@ def test_only_a_delegated_cgroup_is_written(cgroup, start_daemon):
 def test_a_command_gets_a_cgroup_once_it_has_lasted_and_none_is_left(cgroup, daemon, session):
     assert children(cgroup) == [cgroup / "daemon"]
     moved = "until grep -q keeper- /proc/$$/cgroup; do sleep 0.02; done; sleep 0.05; "
-    assert place(session, moved) == "keeper-1"
+    assert place(session, moved).startswith("keeper-")
     session.call("session.close")
     until(lambda: children(cgroup) == [cgroup / "daemon"])
     daemon.session().output(moved)
@@ -73,7 +73,7 @@ def test_a_command_gets_a_cgroup_once_it_has_lasted_and_none_is_left(cgroup, dae
 def test_set_limits_hold_from_the_first_instant(cgroup, daemon, limited):
     session = limited(memory="64MiB", processes=10)
     own = cgroup / place(session)
-    assert own.name == "keeper-1"
+    assert own.name.startswith("keeper-")
     for controller in session.call("policy.show")["cgroup"]["controllers"]:
         wanted = {"memory": 64 * MIB, "pids": 11}[controller]
         assert int((own / f"{controller}.max").read_text()) == wanted

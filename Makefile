@@ -5,7 +5,7 @@ C_FILES := $(shell find native/src -type f) native/build_extension.py setup.py
 EVERYTHING_VERSION := 2026.8.31
 EVERYTHING := build/server-everything-$(EVERYTHING_VERSION)
 
-.PHONY: setup demo test soak test-servers lint bench clean
+.PHONY: setup demo test soak test-servers test-old-kernel lint bench clean
 
 setup: $(VENV)/.built
 
@@ -41,6 +41,10 @@ SEED ?= 1
 soak: setup
 	SOAK_CALLS=$(CALLS) SOAK_SESSIONS=$(SESSIONS) SOAK_SEED=$(SEED) \
 	    $(BIN)/python -m pytest tests/soak --capture=no --timeout=0 $(ARGS)
+
+# Boots Linux 6.1 under qemu, which takes minutes, so CI leaves it out.
+test-old-kernel: setup
+	tests/old_kernel/boot.sh $(BIN)/python $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

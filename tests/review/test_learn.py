@@ -79,7 +79,7 @@ def test_what_the_profile_closes_stays_closed(cli, root, workspace):
 
 
 def test_many_files_become_their_folder(corral, root):
-    many = [put(root / f"data/many/{number}") for number in range(9)]
+    many = [put(root / f"data/many/{number}/file") for number in range(9)]
     few = [put(root / f"data/few/{number}") for number in range(2)]
     dotfiles = [put(root / f"home/.{number}") for number in range(9)]
     base = put(root / "base.toml", 'files.read = ["/usr", "/bin", "/lib", "/lib64", "/etc"]')

@@ -5,7 +5,7 @@ most is therefore never in it.
 """
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from corral_daemon.sandbox.resolve import pin_grant
 from corral_daemon.sandbox.verdict import Denial
 from corral_daemon.sandbox.zones import with_parents
 
-# More entries than this in one folder become that folder.
+# If more of a folder's names than this lead to what is wanted, the folder is proposed.
 _MOST_SIBLINGS = 8
 _READ, _WRITE, _HOST = "files.read", "files.write", "network.allow"
 _NOT_UTF8 = "a profile cannot spell a name that is not UTF-8"
@@ -59,7 +59,7 @@ def propose(
                 wanted[entry].append(denial)
     for key in (_WRITE, _READ):
         _drop_covered(wanted)
-        _gather_siblings(wanted, key, screen)
+        _add_busy_folders(wanted, key, screen)
     _drop_covered(wanted)
 
     room = limits.PROFILE_PATHS // 2
@@ -148,19 +148,9 @@ def _drop_covered(wanted: dict[Entry, list[Denial]]) -> None:
             wanted[widest] += wanted.pop(entry)
 
 
-def _gather_siblings(wanted: dict[Entry, list[Denial]], key: str, screen: _Screen) -> None:
-    by_depth: dict[int, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
-
-    def note(path: str) -> None:
-        by_depth[path.count("/")][os.path.dirname(path)].add(path)
-
-    for entry in wanted:
-        if entry.key == key:
-            note(entry.value)
-    for depth in range(max(by_depth, default=0), 1, -1):
-        for folder, paths in by_depth[depth].items():
-            whole = Entry(key, folder)
-            if len(paths) > _MOST_SIBLINGS and not (screen.danger(whole) or screen.refusal(whole)):
-                for path in sorted(paths):
-                    wanted[whole] += wanted.pop(Entry(key, path))
-                note(folder)
+def _add_busy_folders(wanted: dict[Entry, list[Denial]], key: str, screen: _Screen) -> None:
+    paths = with_parents(entry.value for entry in wanted if entry.key == key)
+    for folder, count in Counter(map(os.path.dirname, paths)).items():
+        whole = Entry(key, folder)
+        if count > _MOST_SIBLINGS and not (screen.danger(whole) or screen.refusal(whole)):
+            wanted.setdefault(whole, [])

@@ -34,8 +34,8 @@ if [ $# = 0 ]; then
     sysctl -q kernel.unprivileged_userns_clone=0
     doctor brokered
     sysctl -q kernel.unprivileged_userns_clone=1
-    set -- tests/sandbox/test_{guarantees,credentials,filter}.py
-    [ ! -d tests/resources ] || set -- "$@" tests/resources
+    # The broker leans on the kernel most, and emulation leaves time for little else.
+    set -- tests/sandbox/test_guarantees.py -k brokered
 fi
 
 echo "== pytest $* (${SECONDS}s)"

@@ -104,6 +104,7 @@ class Zone(IntEnum):
     DEVICE = lib.ZONE_DEVICE
     SHARED = lib.ZONE_SHARED
     COMMIT = lib.ZONE_COMMIT
+    DRAFT = lib.ZONE_DRAFT
     GUARDED = lib.ZONE_GUARDED
     NOT_COMMIT = lib.ZONE_NOT_COMMIT
     PINNED = lib.ZONE_PINNED

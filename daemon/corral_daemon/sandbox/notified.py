@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import signal
 import socket
 from collections.abc import Iterator
 
@@ -15,8 +16,8 @@ _FILES = """
     fremovexattr
 """
 _SHARED_WITH_THE_HOST = """
-    umask bind listen kill shmget shmat shmctl semget semop semtimedop semctl msgget msgsnd msgrcv
-    msgctl
+    umask bind listen kill pidfd_open shmget shmat shmctl semget semop semtimedop semctl msgget
+    msgsnd msgrcv msgctl
 """
 # By the argument that is a pid. 0 there means the caller.
 _ALTER_A_PROCESS = {
@@ -24,7 +25,10 @@ _ALTER_A_PROCESS = {
     **dict.fromkeys(("sched_setparam", "sched_setscheduler"), 0),
     **dict.fromkeys(("setpriority", "ioprio_set"), 1),
 }
-_SIGNALS = ("tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo", "pidfd_open")
+# By the argument that is the signal.
+_SIGNALS = {"tkill": 1, "tgkill": 2, "rt_sigqueueinfo": 1, "rt_tgsigqueueinfo": 2}
+# The cell's own processes block all others. The C library keeps the last two for itself.
+UNBLOCKABLE = (int(signal.SIGKILL), int(signal.SIGSTOP), 32, 33)
 
 
 def notified(abi: int, broker: Broker) -> Iterator[tuple[str, tuple[Condition, ...]]]:
@@ -41,6 +45,9 @@ def notified(abi: int, broker: Broker) -> Iterator[tuple[str, tuple[Condition, .
     families = (socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
     yield from (("socket", (Equals(0, family),)) for family in families)
     yield from ((call, (Differs(pid, 0),)) for call, pid in _ALTER_A_PROCESS.items())
-    if abi < 6:  # From there on, Landlock keeps these within the session.
+    if abi < 6:
         yield from ((call, ()) for call in _SIGNALS)
         yield "fcntl", (Equals(1, fcntl.F_SETOWN),)
+    else:  # Landlock keeps signals within the cell, but that includes the broker and the keepers.
+        for call, argument in _SIGNALS.items():
+            yield from ((call, (Equals(argument, number),)) for number in UNBLOCKABLE)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from corral_daemon.sandbox.conditions import Above, Condition, Differs, Equals
+from corral_daemon.sandbox.notified import UNBLOCKABLE
 from corral_native.cell import Broker
 
 _NEW_NAMESPACE = (0x20000, 0x2000000, 0x4000000, 0x8000000, 0x10000000, 0x20000000, 0x40000000)
@@ -120,11 +121,13 @@ def _on_a_shared_host(abi: int) -> Iterator[Refused]:
     yield Refused("setpriority", errno.EPERM, (Differs(0, os.PRIO_PROCESS),), why)
     yield Refused("ioprio_set", errno.EPERM, (Differs(0, _IOPRIO_WHO_PROCESS),), why)
     yield Refused("fcntl", errno.EINVAL, (Equals(1, fcntl.F_SETLEASE),), why)
+    for number in UNBLOCKABLE:
+        yield Refused("fcntl", errno.EINVAL, (Equals(1, fcntl.F_SETSIG), Equals(2, number)), why)
+    peer = (Equals(1, socket.SOL_SOCKET), Equals(2, _SO_PEERPIDFD))  # That is the broker.
+    yield Refused("getsockopt", errno.ENOPROTOOPT, peer, why)
     if abi < 6:
         yield Refused("fcntl", errno.EINVAL, (Equals(1, _F_SETOWN_EX),), why)
         for request in _OWNER_IOCTLS:
             yield Refused("ioctl", errno.EPERM, (Equals(1, request),), why)
-        peer = (Equals(1, socket.SOL_SOCKET), Equals(2, _SO_PEERPIDFD))
-        yield Refused("getsockopt", errno.ENOPROTOOPT, peer, why)
         sender = (Equals(1, socket.SOL_SOCKET), Equals(2, _SO_PASSPIDFD))
         yield Refused("setsockopt", errno.ENOPROTOOPT, sender, why)

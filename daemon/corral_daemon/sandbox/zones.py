@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 
 from corral_daemon.base.ostext import within, within_any
-from corral_daemon.sandbox.git.names import DRAFTS, commit_patterns, patterns_in
+from corral_daemon.sandbox.git.names import DRAFTS, IN_PLACE, commit_patterns, patterns_in
 from corral_daemon.sandbox.survey import Survey
 from corral_native.cell import Do, Step, Zone
 
@@ -37,9 +37,10 @@ def zone_steps(
     for folder in found.committable:
         allowed, refused = commit_patterns(folder)
         refused += patterns_in(folder, ["*/.[0-9a-f]*.lock"])  # The daemon's own drafts.
-        drafts = [p for git in guarded if within(git, folder) for p in patterns_in(git, DRAFTS)]
         ranked += [(len(folder) + 0.6, Zone.NOT_COMMIT, pattern) for pattern in refused]
-        ranked += [(len(folder) + 0.4, Zone.COMMIT, pattern) for pattern in drafts]
+        for git in (git for git in guarded if within(git, folder)):
+            for zone, patterns in ((Zone.COMMIT, IN_PLACE), (Zone.DRAFT, DRAFTS)):
+                ranked += [(len(folder) + 0.4, zone, p) for p in patterns_in(git, patterns)]
         rest = Zone.GUARDED if guarded else Zone.COMMIT
         ranked += [(len(folder) + 0.2, rest, pattern) for pattern in allowed]
     roots = [path for path, zone in zones.items() if zone in (Zone.WRITABLE, Zone.OWN)]

@@ -116,6 +116,7 @@ enum zone {
     ZONE_SHARED,    /* The host's /tmp: only the session's own entries */
     /* fnmatch patterns, among those. */
     ZONE_COMMIT,
+    ZONE_DRAFT,   /* Writable if it is free, or if the session made it */
     ZONE_GUARDED, /* Only the daemon writes these */
     ZONE_NOT_COMMIT,
     /* Marks on one exact path. */

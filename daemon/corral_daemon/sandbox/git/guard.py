@@ -18,6 +18,7 @@ import trio
 from corral_daemon.base.ostext import within
 from corral_daemon.sandbox.git import carry, index, names, objects
 from corral_daemon.sandbox.git.copies import nested
+from corral_daemon.sandbox.git.names import Kind
 from corral_daemon.sandbox.git.tree import Changed, Tree, Unfit, as_data, open_root
 from corral_daemon.sandbox.verdict import Denial
 from corral_native import cell
@@ -89,7 +90,9 @@ class Guard:
         if draft and not within(draft, folder):
             raise OSError(errno.EXDEV, draft)
         draft, name = draft[len(folder) + 1 :], target[len(folder) + 1 :]
-        with _opened(folder) as tree:
+        with _opened(folder) as tree, contextlib.ExitStack() as afterwards:
+            if moving:  # Even if it is refused: the command has given it up.
+                afterwards.callback(tree.remove, draft)
             if objects.is_name(name):
                 if not draft:
                     raise Unfit("the grant adds objects, and removes none")
@@ -98,14 +101,15 @@ class Guard:
                 self._write(tree, folder, draft, name)
             else:
                 raise Unfit("the grant does not cover it")
-            if moving:
-                tree.remove(draft)
 
     def _write(self, tree: Tree, folder: str, draft: str, name: str) -> None:
         data, stamp = tree.snapshot(draft) if draft else (None, None)
         if draft and not stamp:
             raise Changed
         carry.check(name, data)
+        # Git holds the lock of what it removes. `rm -r .git` does not.
+        if not draft and names.kind_of(name) is not Kind.STATE and not tree.stamp(f"{name}.lock"):
+            raise Unfit("only git may remove it")
         if name == "index" and data is not None:
             data = self._fit_index(tree, folder, data)
         tree.write(name, data, stamp and as_data(stamp))

@@ -73,9 +73,11 @@ _OWN = (
     *("packed-refs.new", "index.stash.*", "next-index-*.lock"),
 )
 # Those of them that git writes in place, and that cannot mislead it whatever they hold.
+IN_PLACE = (*_PLAIN, "FETCH_HEAD", "MERGE_HEAD", "AUTO_MERGE", "logs", "logs/*")
+# Those that it creates, fills and then renames or removes.
 DRAFTS = (
     *(f"{name}.lock" for name in _BY_NAME),
-    *(*_PLAIN, "FETCH_HEAD", "MERGE_HEAD", "refs/*.lock", "logs", "logs/*"),
+    *("index.lock.lock", "refs/*.lock"),
     *("objects/[0-9a-f][0-9a-f]/tmp_obj*", "objects/tmp_obj*", "objects/maintenance.lock"),
     *("objects/pack/tmp_*", "objects/pack/.tmp-*", "objects/pack/*.keep"),
     *("packed-refs.new", "index.stash.*", "next-index-*.lock"),

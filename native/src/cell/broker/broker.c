@@ -77,6 +77,7 @@ void fork_from_broker(unsigned flags, const char *private_folder, int proc, stru
     report_progress_to(-1);
     configure(flags, private_folder);
     MUST(fchdir(proc));
+    broker.descriptors = MUST(open("self/fd", O_PATH | O_CLOEXEC));
     drop_privileges(0);
     int calls = take_descriptor(build, BUILD_CALLS), reports = take_descriptor(build, BUILD_REPORTS);
     load_filter(calls, 0);

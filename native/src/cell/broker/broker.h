@@ -32,7 +32,8 @@ struct broker {
     bool connecting;
     bool tracing;
     time_t began;
-    int registry; /* The session's, if enforcing. */
+    int descriptors; /* Its own, in /proc. */
+    int registry;    /* The session's, if enforcing. */
     pid_t builder, view;
     char name[32]; /* Unique to the session. */
 };
@@ -41,8 +42,8 @@ extern struct broker broker;
 static inline long or_errno(long result) { return result < 0 ? -errno : result; }
 
 static inline void close_scoped(int *fd) {
-    if (*fd >= 0)
-        MUST(close(*fd));
+    if (*fd >= 0 && close(*fd) < 0 && errno == EBADF) /* Any other error has closed it. */
+        die();
 }
 #define SCOPED_FD __attribute__((cleanup(close_scoped))) int
 
@@ -56,11 +57,17 @@ long replace_descriptor(const struct request *request, int fd, int number, bool 
 long deny(const struct request *request, enum denied operation, const char *target, int error);
 
 /* tasks.c */
+enum { KEEPER_DEPTH = 3 };
 long read_status(pid_t tid, const char *field, int base);
 pid_t keeper_of(pid_t pid, int *depth);
 long flags_of_descriptor(pid_t tid, int number, ino_t *inode);
-mode_t umask_of(pid_t tid);
-void forget_umasks(pid_t tid);
+bool may_borrow(void);
+int borrow_descriptor(const struct request *request, int number);
+
+/* umasks.c */
+void adopt_umask(const struct request *request);
+void forget_umask(pid_t tid);
+long on_umask(const struct request *request);
 
 /* zones.c */
 bool has_zone(enum zone zone, const char *path);
@@ -79,18 +86,20 @@ struct place {
     struct stat status; /* Of the file. */
     bool unlinked;
     bool held; /* It is unlinked, and the caller has it open for reading or writing. */
+    bool borrowed; /* `file` is the caller's own open file, and it has no path. */
 };
 enum { FOLLOW = 1, EMPTY_IS_FOLDER = 2 };
 void release_place(struct place *place);
 #define SCOPED_PLACE(name) \
     __attribute__((cleanup(release_place))) struct place name; \
-    name.folder = name.file = -1
+    name.folder = name.file = -1, name.borrowed = false
 long find(const struct request *request, int folder, const char *path, unsigned how,
           struct place *place);
 long find_argument(const struct request *request, int folder, uint64_t address, unsigned how,
                    struct place *place);
 enum zone zone_of_place(const struct place *place);
 bool is_shared(const struct place *place);
+bool is_still_there(const struct place *place);
 bool is_writable(enum zone zone);
 typedef char link_name[32];
 const char *name_descriptor(link_name name, int fd);
@@ -106,6 +115,9 @@ void unclaim_if_shared(const struct place *place);
 bool owns_shared_entry(const char *path, size_t folder_length);
 void claim_socket(const struct place *place);
 bool owns_socket(const struct place *place);
+void claim_draft(int file);
+bool owns_draft(int file);
+bool give_up_draft(int file);
 void claim_terminal(int master);
 bool owns_terminal(const struct place *place);
 
@@ -123,6 +135,11 @@ void start_minder(void);
 
 /* standins.c */
 long on_exec(const struct request *request, int folder, uint64_t path);
+
+/* proc.c */
+enum { NOT_OF_A_PROCESS = -10003 };
+bool names_broker(const char *path, const struct place *place);
+int find_in_proc(const struct request *request, const struct place *place, bool writing);
 
 /* open.c */
 long on_open(const struct request *request, int folder, uint64_t path, int flags, mode_t mode);

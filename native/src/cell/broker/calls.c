@@ -53,7 +53,7 @@ long handle(const struct request *r) {
     case SYS_openat: return on_open(r, INT(0), a[1], INT(2), MODE(3));
     case SYS_execve: return on_exec(r, AT_FDCWD, a[0]);
     case SYS_execveat: return on_exec(r, INT(0), a[1]);
-    case SYS_umask: return forget_umasks(0), PROCEED;
+    case SYS_umask: return on_umask(r);
 
     case SYS_mkdirat: return on_mkdir(r, AT(0, 1), MODE(2));
     case SYS_mknodat: return on_mknod(r, AT(0, 1), MODE(2));

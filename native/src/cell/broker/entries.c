@@ -35,13 +35,13 @@ long on_mkdir(const struct request *request, struct path_argument path, mode_t m
     SCOPED_PLACE(place);
     enum zone zone;
     long answer = reach(request, path, ABSENT, &place, &zone);
-    if (answer)
-        return answer;
-    umask(umask_of(request->tid));
+    if (answer || zone == ZONE_DRAFT)
+        return answer ?: deny(request, DENIED_REPLACE, place.path, EPERM);
+    adopt_umask(request);
     return made(mkdirat(place.folder, place.name, mode), &place);
 }
 
-static bool is_in_git(enum zone zone) { return zone == ZONE_COMMIT || zone == ZONE_GUARDED; }
+static bool is_in_git(enum zone zone) { return zone >= ZONE_COMMIT && zone <= ZONE_GUARDED; }
 
 /* A link or a FIFO in a git folder would lead the user's own git astray. */
 static long reach_for_special(const struct request *request, struct path_argument path,
@@ -58,7 +58,7 @@ long on_mknod(const struct request *request, struct path_argument path, mode_t m
     long answer = reach_for_special(request, path, &place);
     if (answer)
         return answer;
-    umask(umask_of(request->tid));
+    adopt_umask(request);
     return made(mknodat(place.folder, place.name, mode, 0), &place);
 }
 
@@ -79,6 +79,10 @@ long on_unlink(const struct request *request, struct path_argument path, int fla
         return answer;
     if (zone == ZONE_GUARDED && !(flags & AT_REMOVEDIR))
         return ask_daemon(request, "", place.path, false);
+    if (zone == ZONE_DRAFT && (flags || strchr(place.name, '/')))
+        return -ENOTDIR;
+    if (zone == ZONE_DRAFT && !give_up_draft(place.file))
+        return -ENOENT;
     if (unlinkat(place.folder, place.name, flags) < 0)
         return -errno;
     unclaim_if_shared(&place);
@@ -91,7 +95,8 @@ long on_unlink(const struct request *request, struct path_argument path, int fla
 static bool crosses(const struct place *source, enum zone from, const struct place *target,
                     enum zone to) {
     if (is_in_git(from) || is_in_git(to))
-        return from != ZONE_COMMIT || !is_in_git(to) || !S_ISREG(source->status.st_mode);
+        return !is_in_git(from) || from == ZONE_GUARDED || !is_in_git(to) ||
+               !S_ISREG(source->status.st_mode);
     return is_shared(source) && !is_shared(target);
 }
 
@@ -113,9 +118,28 @@ long on_link(const struct request *request, struct path_argument from, struct pa
         return -EXDEV;
     if (zone == ZONE_GUARDED)
         return ask_daemon(request, source.path, target.path, false);
+    if (is_in_git(zone)) /* A draft has one name. */
+        return -EXDEV;
     link_name name;
     return made(linkat(AT_FDCWD, name_descriptor(name, source.file), target.folder, target.name,
                        AT_SYMLINK_FOLLOW), &target);
+}
+
+static long rename_in_git(const struct request *request, const struct place *source, enum zone from,
+                          const struct place *target, enum zone to) {
+    if (from == ZONE_DRAFT && !give_up_draft(source->file))
+        return -ENOENT;
+    long answer;
+    if (to == ZONE_GUARDED) {
+        answer = ask_daemon(request, source->path, target->path, true);
+    } else {
+        bool replaces = to != ZONE_DRAFT || (target->file >= 0 && give_up_draft(target->file));
+        answer = or_errno(renameat2(source->folder, source->name, target->folder, target->name,
+                                    replaces ? 0 : RENAME_NOREPLACE));
+    }
+    if (answer != ANSWERED && (answer ? from : to) == ZONE_DRAFT)
+        claim_draft(source->file);
+    return answer;
 }
 
 long on_rename(const struct request *request, struct path_argument from, struct path_argument to,
@@ -133,8 +157,8 @@ long on_rename(const struct request *request, struct path_argument from, struct 
     if (crosses(&source, origin, &target, zone) ||
         (flags & RENAME_EXCHANGE && target.file >= 0 && crosses(&target, zone, &source, origin)))
         return -EXDEV;
-    if (zone == ZONE_GUARDED)
-        return flags ? -EINVAL : ask_daemon(request, source.path, target.path, true);
+    if (is_in_git(zone))
+        return flags ? -EINVAL : rename_in_git(request, &source, origin, &target, zone);
     /* The host may have taken the name since it was judged free. */
     if (target.file < 0 && shared_entry(target.path) && !(flags & RENAME_EXCHANGE))
         flags |= RENAME_NOREPLACE;

@@ -29,17 +29,11 @@ int open_socket(int family, int type, int protocol) {
     return (int)or_errno(fd);
 }
 
-static bool may_borrow(void) {
-    static int error;
-    if (!error)
-        error = syscall(SYS_pidfd_getfd, -1, 0, 0) < 0 ? errno : EBADF;
-    return error == EBADF;
-}
-
 static int borrow_socket(const struct request *request) {
-    SCOPED_FD process = (int)syscall(SYS_pidfd_open, request->tid, 0);
-    if (process < 0) /* It is not the first thread. */
-        process = (int)syscall(SYS_pidfd_open, read_status(request->tid, "Tgid", 10), 0);
+    int fd = borrow_descriptor(request, (int)request->args[0]);
+    if (fd != -ESRCH)
+        return fd;
+    SCOPED_FD process = (int)syscall(SYS_pidfd_open, read_status(request->tid, "Tgid", 10), 0);
     if (process < 0 || !is_waiting(request))
         return -ESRCH;
     return (int)or_errno(syscall(SYS_pidfd_getfd, process, (int)request->args[0], 0));

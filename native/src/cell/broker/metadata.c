@@ -12,10 +12,25 @@
 
 enum { UNCHANGED = -10002 }; /* Succeed, and do nothing. */
 
+/* Whoever has a plain file open for writing was found to have the right to change it. This spares
+ * the calls that follow each file that `tar` or `cp -p` writes a walk through /proc. */
+static bool is_being_written(const struct request *request, int number, struct place *place) {
+    if (!broker.enforcing || !may_borrow() || (place->file = borrow_descriptor(request, number)) < 0)
+        return false;
+    int flags = fcntl(place->file, F_GETFL);
+    place->borrowed = flags >= 0 && (flags & O_ACCMODE) != O_RDONLY &&
+                      fstat(place->file, &place->status) == 0 && S_ISREG(place->status.st_mode);
+    if (!place->borrowed)
+        release_place(place);
+    return place->borrowed;
+}
+
 /* 0 if the broker may change the file at `path`. Otherwise the answer to the call. `mild` is
  * for a change that leaves a guarded file as good to git as it was. */
 static long reach(const struct request *request, struct path_argument path, int flags, bool mild,
                   struct place *place) {
+    if (!path.address && is_being_written(request, path.folder, place))
+        return 0;
     unsigned how = (flags & AT_SYMLINK_NOFOLLOW ? 0 : FOLLOW) |
                    (flags & AT_EMPTY_PATH ? EMPTY_IS_FOLDER : 0);
     long error = path.address ? find_argument(request, path.folder, path.address, how, place)
@@ -36,7 +51,14 @@ static long reach(const struct request *request, struct path_argument path, int 
     return broker.enforcing ? error : PROCEED;
 }
 
-static long outcome(long answer) { return answer == UNCHANGED ? 0 : answer; }
+static long outcome(struct place *place, long answer) {
+    if (!place->borrowed)
+        return answer == UNCHANGED ? 0 : answer;
+    /* Over a network, a write that failed is reported to whoever next closes the file. */
+    long closed = or_errno(close(place->file));
+    place->file = -1;
+    return answer ?: closed;
+}
 
 long on_chmod(const struct request *request, struct path_argument path, int flags, mode_t mode) {
     SCOPED_PLACE(place);
@@ -44,14 +66,17 @@ long on_chmod(const struct request *request, struct path_argument path, int flag
     long answer = reach(request, path, flags, (mode & S_IRWXU) == S_IRWXU, &place);
     if (!answer && S_ISLNK(place.status.st_mode))
         answer = -EOPNOTSUPP;
-    return outcome(answer ?: or_errno(chmod(name_descriptor(name, place.file), mode)));
+    if (!answer)
+        answer = or_errno(place.borrowed ? fchmod(place.file, mode)
+                                         : chmod(name_descriptor(name, place.file), mode));
+    return outcome(&place, answer);
 }
 
 long on_chown(const struct request *request, struct path_argument path, int flags, uid_t user,
               gid_t group) {
     SCOPED_PLACE(place);
-    return outcome(reach(request, path, flags, true, &place)
-                       ?: or_errno(fchownat(place.file, "", user, group, AT_EMPTY_PATH)));
+    return outcome(&place, reach(request, path, flags, true, &place)
+                               ?: or_errno(fchownat(place.file, "", user, group, AT_EMPTY_PATH)));
 }
 
 static long read_times(const struct request *request, uint64_t address, enum times_format format,
@@ -80,16 +105,16 @@ long on_times(const struct request *request, struct path_argument path, int flag
               enum times_format format) {
     SCOPED_PLACE(place);
     struct timespec times[2];
-    return outcome(reach(request, path, flags, true, &place)
-                       ?: read_times(request, address, format, times)
-                       ?: or_errno(utimensat(place.file, "", times, AT_EMPTY_PATH)));
+    return outcome(&place, reach(request, path, flags, true, &place)
+                               ?: read_times(request, address, format, times)
+                               ?: or_errno(utimensat(place.file, "", times, AT_EMPTY_PATH)));
 }
 
 long on_truncate(const struct request *request, struct path_argument path, off_t length) {
     SCOPED_PLACE(place);
     link_name name;
-    return outcome(reach(request, path, 0, false, &place)
-                       ?: or_errno(truncate(name_descriptor(name, place.file), length)));
+    return outcome(&place, reach(request, path, 0, false, &place)
+                               ?: or_errno(truncate(name_descriptor(name, place.file), length)));
 }
 
 /* Every form of these calls has the name second, then the value, its size and the flags. */
@@ -101,13 +126,11 @@ long on_xattr(const struct request *request, struct path_argument path, int flag
     long answer = reach(request, path, flags, false, &place)
                       ?: read_string(request, request->args[1], name, sizeof name);
     if (answer)
-        return outcome(answer == -ENAMETOOLONG ? -ERANGE : answer);
+        return outcome(&place, answer == -ENAMETOOLONG ? -ERANGE : answer);
     name_descriptor(file, place.file);
     if (removing)
-        return or_errno(removexattr(file, name));
+        return outcome(&place, or_errno(removexattr(file, name)));
     size_t size = request->args[3];
-    if (size > sizeof value)
-        return -E2BIG;
-    return read_memory(request, request->args[2], value, size)
-               ?: or_errno(setxattr(file, name, value, size, (int)request->args[4]));
+    answer = size > sizeof value ? -E2BIG : read_memory(request, request->args[2], value, size);
+    return outcome(&place, answer ?: or_errno(setxattr(file, name, value, size, (int)request->args[4])));
 }

@@ -1,7 +1,6 @@
 /* Opening files. */
 #include <fcntl.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
@@ -31,14 +30,13 @@ static long reopen(int file, int flags, mode_t mode) {
 
 static long reopen_slowly(struct job *job) { return reopen(job->fds[0], job->number, 0); }
 
-/* A default ACL takes the place of the umask, so the kernel must be the one to apply it. */
-static void adopt_umask(const struct request *request) { umask(umask_of(request->tid)); }
-
 static long create(const struct request *request, struct place *place, int flags, mode_t mode) {
     adopt_umask(request);
     long fd = or_errno(openat(place->folder, place->name, flags | O_EXCL | O_CLOEXEC, mode));
     if (fd >= 0)
         claim_if_shared(place);
+    if (fd >= 0 && zone_by_name(place->path) == ZONE_DRAFT)
+        claim_draft((int)fd);
     return fd == -EEXIST && !(flags & O_EXCL) ? RACED : give(request, fd, flags);
 }
 
@@ -76,42 +74,13 @@ static long refuse(const struct request *request, const struct place *place, int
     return deny(request, creates || changes(flags) ? DENIED_WRITE : DENIED_READ, place->path, EACCES);
 }
 
-/* Landlock cannot tell the session's processes from the host's, so it closes them all. */
 static long open_in_proc(const struct request *request, struct place *place, int flags) {
-    char *rest, own[PATH_MAX + 64];
-    pid_t pid = (pid_t)strtol(place->path + strlen("/proc/"), &rest, 10);
-    const char *link = place->path + strlen("/proc/");
-    if (!strcmp(link, "self") || !strcmp(link, "thread-self"))
-        pid = getpid(), rest = "";
-    else if (!strcmp(link, "mounts") || !strcmp(link, "net"))
-        pid = getpid(), rest = place->path + strlen("/proc");
-    if (pid <= 0)
+    SCOPED_FD file = find_in_proc(request, place, changes(flags));
+    if (file == NOT_OF_A_PROCESS)
         return changes(flags) || place->file < 0 ? refuse(request, place, flags)
                                                  : perform(request, place, flags, 0);
-
-    int depth = 0;
-    if (pid == getpid()) { /* The caller meant itself. */
-        pid = (pid_t)read_status(request->tid, "Tgid", 10);
-        int length = snprintf(own, sizeof own, "/task/%d", getpid());
-        if (is_within(rest, own))
-            pid = request->tid, rest += length;
-        depth = 4;
-    }
-    snprintf(own, sizeof own, "%d", pid);
-    /* Pinned before it is judged, so that its number cannot pass to another. */
-    SCOPED_FD process = open(own, O_PATH | O_CLOEXEC);
-    if (!depth)
-        keeper_of(pid, &depth);
-    if (process < 0 || depth < (changes(flags) ? 4 : 3))
-        return -ENOENT;
-    snprintf(own, sizeof own, ".%s", rest);
-    SCOPED_FD file = open_exactly(process, own, O_PATH);
-    struct stat status;
-    if (file < 0 || fstat(file, &status) < 0)
-        return errno == ELOOP ? leave_to_landlock(flags) : -errno;
-    /* A link here leads to an ordinary file, and the host's network settings are not its own. */
-    if (S_ISLNK(status.st_mode) || (changes(flags) && strstr(own, "/net/")))
-        return leave_to_landlock(flags);
+    if (file < 0)
+        return file == -ELOOP ? leave_to_landlock(flags) : file;
     return give(request, reopen(file, flags, 0), flags);
 }
 
@@ -156,6 +125,7 @@ static long open_place(const struct request *request, struct place *place, int f
     switch (zone) {
     case ZONE_WRITABLE:
     case ZONE_COMMIT:
+    case ZONE_DRAFT:
         return perform(request, place, flags, mode);
     case ZONE_OWN:
     case ZONE_DEVICE:
@@ -184,15 +154,6 @@ static bool landlock_suffices(const char *path, int flags) {
     /* The system's own folders hold no link to the session's files, but for /etc/mtab. */
     return is_within(path, "/usr") || is_within(path, "/lib") || is_within(path, "/sys") ||
            !strcmp(path, "/etc/ld.so.cache");
-}
-
-/* As `ps` does, going through every number, rather than by way of /proc/self. */
-static bool names_broker(const char *path, const struct place *place) {
-    char own[32];
-    if (!broker.enforcing || !is_within(place->path, "/proc"))
-        return false;
-    snprintf(own, sizeof own, "/proc/%d", getpid());
-    return is_within(place->path, own) && strstr(path, own + strlen("/proc/"));
 }
 
 long on_open(const struct request *request, int folder, uint64_t address, int flags, mode_t mode) {

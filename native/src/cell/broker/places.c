@@ -31,7 +31,8 @@ void release_place(struct place *place) {
 
 static long name_of(int fd, char path[PATH_MAX]) {
     link_name name;
-    ssize_t length = readlink(name_descriptor(name, fd), path, PATH_MAX);
+    snprintf(name, sizeof name, "%d", fd);
+    ssize_t length = readlinkat(broker.descriptors, name, path, PATH_MAX);
     if (length < 0 || length == PATH_MAX)
         return length < 0 ? -errno : -ENAMETOOLONG;
     path[length] = '\0';
@@ -196,7 +197,7 @@ bool is_shared(const struct place *place) {
     return *place->path == '/' && zone_by_name(place->path) == ZONE_SHARED;
 }
 
-static bool is_still_there(const struct place *place) {
+bool is_still_there(const struct place *place) {
     struct stat now;
     return lstat(place->path, &now) == 0 && now.st_ino == place->status.st_ino &&
            now.st_dev == place->status.st_dev;
@@ -225,6 +226,8 @@ enum zone zone_of_place(const struct place *place) {
                                 place->status.st_nlink == 0))
         return ZONE_OWN;
     enum zone zone = zone_by_path(place);
+    if (zone == ZONE_DRAFT && place->file >= 0 && !owns_draft(place->file))
+        return ZONE_PROTECTED;
     if (place->file < 0 || (zone != ZONE_WRITABLE && zone != ZONE_PROTECTED))
         return zone;
     /* In a shared folder a free name is anyone's, but not the file that the host took from it. */
@@ -234,5 +237,5 @@ enum zone zone_of_place(const struct place *place) {
 }
 
 bool is_writable(enum zone zone) {
-    return zone == ZONE_WRITABLE || zone == ZONE_OWN || zone == ZONE_COMMIT;
+    return zone == ZONE_WRITABLE || zone == ZONE_OWN || zone == ZONE_COMMIT || zone == ZONE_DRAFT;
 }

@@ -6,8 +6,6 @@
 
 #include "broker.h"
 
-enum { KEEPER_DEPTH = 3 };
-
 static int depth_of(pid_t pid) {
     int depth;
     keeper_of(pid, &depth);

@@ -43,11 +43,11 @@ bool is_number_claimed(const char *kind, unsigned long long number) {
     return is_claimed(kind, text, "-");
 }
 
-static void unclaim(const char *kind, const char *name) {
+/* If this fails, any claim that is left names a thing that has gone. */
+static bool unclaim(const char *kind, const char *name) {
     entry_name entry;
     snprintf(entry, sizeof entry, "%s/%s", kind, name);
-    if (unlinkat(broker.registry, entry, 0) < 0)
-        return; /* What is left names a thing that has gone. */
+    return unlinkat(broker.registry, entry, 0) == 0;
 }
 
 void unclaim_number(const char *kind, unsigned long long number) {
@@ -85,16 +85,31 @@ bool owns_shared_entry(const char *path, size_t folder_length) {
     return is_claimed(shared_kind(path), name, identity);
 }
 
-void claim_socket(const struct place *place) {
+static void claim_file(const char *kind, int folder, const char *name) {
     identity_text identity;
-    if (identify_file(place->folder, place->name, identity, sizeof identity))
-        claim("socket", identity, "-");
+    if (identify_file(folder, name, identity, sizeof identity))
+        claim(kind, identity, "-");
 }
 
-bool owns_socket(const struct place *place) {
+static bool owns_file(const char *kind, int file) {
     identity_text identity;
-    return identify_file(place->file, "", identity, sizeof identity) &&
-           is_claimed("socket", identity, "-");
+    return identify_file(file, "", identity, sizeof identity) && is_claimed(kind, identity, "-");
+}
+
+void claim_socket(const struct place *place) { claim_file("socket", place->folder, place->name); }
+
+bool owns_socket(const struct place *place) { return owns_file("socket", place->file); }
+
+/* The host's git puts its own drafts in place unchecked, so a command may touch none of those. */
+void claim_draft(int file) { claim_file("draft", file, ""); }
+
+bool owns_draft(int file) { return owns_file("draft", file); }
+
+/* True for one caller only, which may then free the draft's name. Were it freed twice, the second
+ * time could take the host's new draft away, and leave the name for a command to fill. */
+bool give_up_draft(int file) {
+    identity_text identity;
+    return identify_file(file, "", identity, sizeof identity) && unclaim("draft", identity);
 }
 
 /* Numbers are reused, so a terminal is also known by when it was made. */

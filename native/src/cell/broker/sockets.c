@@ -124,7 +124,7 @@ static long bind_path(const struct request *request, struct address *address) {
     if (strlen(place.name) >= room)
         return -ENAMETOOLONG;
     set_path(address, in_full ? place.path : place.name);
-    umask(umask_of(request->tid));
+    adopt_umask(request);
     if ((error = bind_within(place.folder, fd, address)))
         return error;
     claim_if_shared(&place);

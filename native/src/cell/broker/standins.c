@@ -4,6 +4,7 @@
  * no new rule. So the view makes a few nameless files that it may execute, before it confines
  * itself. To run a program, the broker copies it into one and puts that in its place. */
 #include <fcntl.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/sendfile.h>
@@ -13,11 +14,13 @@
 #include "common/rights.h"
 
 enum { FOR_EACH_FOLDER = 24, MAX_STAND_INS = 4 * FOR_EACH_FOLDER };
+enum { AT_ONCE = 16 << 20 }; /* The bytes that may be copied while other calls wait. */
 
 static struct stand_in {
     int fd;
     bool used;
     struct stat status;
+    struct place program;
 } stand_ins[MAX_STAND_INS];
 static size_t count;
 
@@ -33,30 +36,55 @@ void make_stand_ins(int ruleset, const char *folder) {
     }
 }
 
-static bool copy_into(int fd, const struct place *place) {
+static bool copy_into(const struct request *request, int fd, const struct place *place) {
     link_name name;
     SCOPED_FD source = open(name_descriptor(name, place->file), O_RDONLY | O_CLOEXEC);
-    ssize_t copied = -1;
-    while (source >= 0 && (copied = sendfile(fd, source, NULL, 1 << 30)) > 0)
-        continue;
+    for (off_t at = 0, left; (left = place->status.st_size - at) > 0;)
+        if (source < 0 || !is_waiting(request) ||
+            sendfile(fd, source, &at, (size_t)(left < AT_ONCE ? left : AT_ONCE)) <= 0)
+            return false;
     struct timespec times[] = {place->status.st_atim, place->status.st_mtim};
-    return copied == 0 && fchmod(fd, place->status.st_mode & 0777) == 0 && futimens(fd, times) == 0;
+    return fchmod(fd, place->status.st_mode & 0777) == 0 && futimens(fd, times) == 0;
 }
 
-static void replace(struct stand_in *stand_in, const struct place *place) {
+static void replace(const struct request *request, struct stand_in *stand_in) {
+    static pthread_mutex_t renaming = PTHREAD_MUTEX_INITIALIZER;
+    const struct place *place = &stand_in->program;
     link_name name;
     char temporary[48];
     snprintf(temporary, sizeof temporary, ".corral-%d-%lu", getpid(), stand_in->status.st_ino);
     /* A file that is open for writing cannot be executed, so only a name for it is kept. */
-    SCOPED_FD fd = stand_in->fd;
+    int fd = stand_in->fd;
     stand_in->fd = MUST(open(name_descriptor(name, fd), O_PATH | O_CLOEXEC));
-    stand_in->used = true;
-    if (!copy_into(fd, place) || linkat(AT_FDCWD, name, place->folder, temporary, AT_SYMLINK_FOLLOW))
+    bool copied = copy_into(request, fd, place);
+    if (!copied)
+        MUST(ftruncate(fd, 0));
+    close_scoped(&fd);
+    name_descriptor(name, stand_in->fd);
+    if (!copied || linkat(AT_FDCWD, name, place->folder, temporary, AT_SYMLINK_FOLLOW) < 0)
         return;
-    if (renameat(place->folder, temporary, place->folder, place->name) == 0)
+    REQUIRE(pthread_mutex_lock(&renaming) == 0);
+    if (is_still_there(place) && renameat(place->folder, temporary, place->folder, place->name) == 0)
         claim_if_shared(place);
-    else
-        MUST(unlinkat(place->folder, temporary, 0));
+    else if (unlinkat(place->folder, temporary, 0) < 0 && errno != ENOENT)
+        die();
+    REQUIRE(pthread_mutex_unlock(&renaming) == 0);
+}
+
+static long stand_in_and_proceed(struct job *job) {
+    replace(&job->request, &stand_ins[job->number]);
+    return PROCEED;
+}
+
+static long use(const struct request *request, struct stand_in *stand_in, struct place *place) {
+    stand_in->used = true;
+    stand_in->program = *place;
+    if (place->status.st_size <= AT_ONCE)
+        return replace(request, stand_in), PROCEED;
+    struct job job = {*request, stand_in_and_proceed, {place->folder, place->file},
+                      (int)(stand_in - stand_ins), {0}, false, false};
+    place->folder = place->file = -1;
+    return run_aside(&job);
 }
 
 /* A writable folder that holds a denied path has rules only for the entries that it had then. */
@@ -87,7 +115,7 @@ static bool needs_stand_in(const struct place *place) {
 
 /* It always proceeds, and Landlock judges it. */
 long on_exec(const struct request *request, int folder, uint64_t path) {
-    forget_umasks(request->tid);
+    forget_umask(request->tid);
     SCOPED_PLACE(place);
     if (find_argument(request, folder, path, FOLLOW, &place) || place.file < 0)
         return PROCEED;
@@ -100,11 +128,9 @@ long on_exec(const struct request *request, int folder, uint64_t path) {
     for (struct stand_in *each = stand_ins; each < stand_ins + count; each++)
         if (!each->used && each->status.st_dev == place.status.st_dev)
             chosen = each, left++;
-    if (chosen)
-        replace(chosen, &place);
-    else
+    if (!chosen)
         deny(request, DENIED_EXECUTE, place.path, EACCES);
     if (left < FOR_EACH_FOLDER * 3 / 4) /* The next command then gets a new view. */
         answer((struct header){.type = MSG_ALTERED}, NULL, -1);
-    return PROCEED;
+    return chosen ? use(request, chosen, &place) : PROCEED;
 }

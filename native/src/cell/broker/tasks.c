@@ -1,11 +1,14 @@
-/* What /proc says about a caller. */
+/* What the kernel says about a caller. */
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "broker.h"
+
+enum { PIDFD_OF_THREAD = O_EXCL };
 
 /* The last number on a line of its status, or a negative errno. */
 long read_status(pid_t tid, const char *field, int base) {
@@ -23,19 +26,22 @@ long read_status(pid_t tid, const char *field, int base) {
         return -ENOENT;
     *strchrnul(line + 1, '\n') = '\0';
     char *last = strrchr(line, '\t');
-    return last ? strtol(last, NULL, base) : -ENOENT;
+    return last ? (long)strtoul(last, NULL, base) : -ENOENT;
 }
 
 /* Beneath the builder come brokers, views, keepers and commands. `depth` is 1 to 3 for those
  * three, more for a command, and 0 for a process that is not the session's. */
 pid_t keeper_of(pid_t pid, int *depth) {
     pid_t chain[3] = {0};
-    for (*depth = 1; pid > 1 && *depth < 4096; ++*depth) {
+    *depth = 1;
+    for (pid_t at = pid, steps = 0; at > 1 && steps < 4096; steps++, ++*depth) {
         chain[2] = chain[1];
         chain[1] = chain[0];
-        chain[0] = pid;
-        if ((pid = (pid_t)read_status(pid, "PPid", 10)) == broker.builder)
-            return chain[2];
+        chain[0] = at;
+        if ((at = (pid_t)read_status(at, "PPid", 10)) == broker.builder)
+            return *depth >= KEEPER_DEPTH ? chain[2] : 0;
+        if ((at == -ENOENT || at == -ESRCH) && *depth > 1) /* An ancestor has just gone. */
+            at = pid, *depth = 0;
     }
     *depth = 0;
     return 0;
@@ -53,26 +59,33 @@ long flags_of_descriptor(pid_t tid, int number, ino_t *inode) {
                                                                                        : -EIO;
 }
 
-/* Reading the status would double the cost of creating a file. */
-static struct {
-    pid_t tid;
-    mode_t umask;
-} known[64];
-
-mode_t umask_of(pid_t tid) {
-    __auto_type slot = &known[(size_t)tid % COUNT(known)];
-    if (slot->tid != tid) {
-        long umask = read_status(tid, "Umask", 8);
-        slot->tid = umask < 0 ? 0 : tid;
-        slot->umask = umask < 0 ? 0077 : (mode_t)umask;
-    }
-    return slot->umask;
+/* A container's own filter usually forbids it. */
+bool may_borrow(void) {
+    static int error;
+    if (!error)
+        error = syscall(SYS_pidfd_getfd, -1, 0, 0) < 0 ? errno : EBADF;
+    return error == EBADF;
 }
 
-/* One task's, or with 0 everyone's, as threads share theirs. */
-void forget_umasks(pid_t tid) {
-    if (tid)
-        known[(size_t)tid % COUNT(known)].tid = 0;
-    else
-        memset(known, 0, sizeof known);
+/* A copy of one of the caller's descriptors, at a fraction of the cost of going through /proc.
+ * Before Linux 6.9, any thread but a process's first gets ESRCH. */
+int borrow_descriptor(const struct request *request, int number) {
+    static struct {
+        pid_t tid;
+        int pidfd;
+    } callers[16];
+    __auto_type slot = &callers[(size_t)request->tid % COUNT(callers)];
+    if (slot->tid == request->tid) {
+        int fd = (int)or_errno(syscall(SYS_pidfd_getfd, slot->pidfd, number, 0));
+        if (fd != -ESRCH) /* Or else the number has passed to a new task. */
+            return fd;
+    }
+    SCOPED_FD pidfd = (int)syscall(SYS_pidfd_open, request->tid, PIDFD_OF_THREAD);
+    if (pidfd < 0)
+        pidfd = (int)syscall(SYS_pidfd_open, request->tid, 0);
+    if (pidfd < 0 || !is_waiting(request))
+        return -ESRCH;
+    int former = slot->tid ? slot->pidfd : -1;
+    slot->tid = request->tid, slot->pidfd = pidfd, pidfd = former;
+    return (int)or_errno(syscall(SYS_pidfd_getfd, slot->pidfd, number, 0));
 }

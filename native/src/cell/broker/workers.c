@@ -7,15 +7,19 @@
 
 #include "broker.h"
 
-enum { MAX_WORKERS = 256, STACK_BYTES = 256 << 10, CHECK_MS = 50 };
+/* Once there are more than a few, each command has its share. */
+enum { A_FEW = 32, FOR_ONE_COMMAND = 224, MAX_WORKERS = 2048 };
+enum { STACK_BYTES = 256 << 10, CHECK_MS = 50 };
 enum { RESTART = 512 }; /* The kernel's ERESTARTSYS */
 enum { INTERRUPT = SIGUSR1, WORKER_STARTED = SIGUSR2 };
 
 static struct worker {
     bool busy;
+    pid_t keeper; /* Of its caller, or 0 for one of the few. */
     pthread_t thread;
     struct job job;
 } workers[MAX_WORKERS];
+static size_t ever_used; /* How many of them. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_t minder;
 
@@ -70,14 +74,28 @@ static int start_thread(pthread_t *thread, void *(*run)(void *), void *argument)
     return error;
 }
 
+/* NULL if the caller may have none. */
+static struct worker *free_worker(const struct request *request) {
+    size_t free = 0, taken = 0;
+    while (free < ever_used && workers[free].busy)
+        free++;
+    int depth;
+    pid_t keeper = free < A_FEW ? 0 : keeper_of(request->tid, &depth);
+    for (size_t i = A_FEW; free >= A_FEW && i < ever_used; i++)
+        taken += workers[i].busy && workers[i].keeper == keeper;
+    if (free == MAX_WORKERS || taken >= FOR_ONE_COMMAND)
+        return NULL;
+    ever_used += free == ever_used;
+    workers[free].keeper = keeper;
+    return &workers[free];
+}
+
 /* Takes over the job's descriptors. */
 long run_aside(const struct job *job) {
     check(pthread_mutex_lock(&lock));
-    struct worker *worker = workers;
-    while (worker < workers + MAX_WORKERS && worker->busy)
-        worker++;
+    struct worker *worker = free_worker(&job->request);
     bool started = false;
-    if (worker < workers + MAX_WORKERS) {
+    if (worker) {
         worker->job = *job;
         started = worker->busy = start_thread(&worker->thread, work, worker) == 0;
     }
@@ -95,9 +113,15 @@ long run_aside(const struct job *job) {
 static bool interrupt_abandoned(void) {
     bool any = false;
     check(pthread_mutex_lock(&lock));
-    for (struct worker *worker = workers; worker < workers + MAX_WORKERS; worker++) {
-        any |= worker->busy;
-        if (worker->busy && interruption(&worker->job.request))
+    for (struct worker *worker = workers; worker < workers + ever_used; worker++) {
+        if (!worker->busy)
+            continue;
+        any = true;
+        struct request request = worker->job.request;
+        check(pthread_mutex_unlock(&lock)); /* Asking is slow. */
+        bool interrupted = interruption(&request);
+        check(pthread_mutex_lock(&lock));
+        if (interrupted && worker->busy && worker->job.request.id == request.id)
             check(pthread_kill(worker->thread, INTERRUPT));
     }
     check(pthread_mutex_unlock(&lock));

@@ -13,6 +13,7 @@ class Host(NamedTuple):
     daemon: Daemon
     abi: int
     brokered: bool
+    name: str
 
 
 @pytest.fixture(scope="session", params=HOSTS)
@@ -23,7 +24,7 @@ def host(request, shared_daemons):
     brokered = request.param.startswith("brokered")
     assert found["tier"] == ("brokered" if brokered else "namespaces"), found["problem"]
     assert found["landlock_abi"] <= int(variables.get("CORRAL_LANDLOCK_MAX_ABI", 1000))
-    return Host(daemon, found["landlock_abi"], brokered)
+    return Host(daemon, found["landlock_abi"], brokered, request.param)
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from sandbox.tools import SECRET, fails, is_denied, put, python, replace, waiting
+from sandbox.tools import SECRET, fails, is_denied, on_main_hosts, put, python, replace, waiting
 
 NAMES = [
     ".ssh/id_rsa",
@@ -16,6 +16,7 @@ NAMES = [
 ]
 
 
+@on_main_hosts
 def test_credentials_give_permission_denied(session, unconfined, home):
     paths = " ".join(str(put(home / name)) for name in NAMES)
     put(home / ".config/tool/settings", "plain")
@@ -26,6 +27,7 @@ def test_credentials_give_permission_denied(session, unconfined, home):
     assert unconfined.output(f"cat {paths}") == SECRET * len(NAMES)
 
 
+@on_main_hosts
 @pytest.mark.parametrize("change", ["created", "replaced"])
 def test_later_credentials_are_closed_to_new_and_running_commands(
     change, session, unconfined, home
@@ -45,12 +47,14 @@ def test_later_credentials_are_closed_to_new_and_running_commands(
     assert SECRET * len(NAMES) in control()
 
 
+@on_main_hosts
 def test_a_file_that_the_host_adds_beside_credentials_can_be_read(session, home):
     session.output("true")
     put(home / ".gitconfig", "new")
     assert session.output("cat ~/.gitconfig") == "new"
 
 
+@on_main_hosts
 def test_a_linked_credential_is_closed_at_its_target(session, home):
     target = put(home / "dotfiles/netrc")
     (home / ".netrc").symlink_to(target)
@@ -58,6 +62,7 @@ def test_a_linked_credential_is_closed_at_its_target(session, home):
     assert is_denied(session, target)
 
 
+@on_main_hosts
 def test_credentials_that_a_variable_moves(open_session, root):
     env = {
         "XDG_CONFIG_HOME": f"{root}/config",
@@ -70,6 +75,7 @@ def test_credentials_that_a_variable_moves(open_session, root):
     assert session.output(f"cat {put(root / 'config/tool')}") == SECRET
 
 
+@on_main_hosts
 def test_naming_one_credential_opens_only_that(open_session, home):
     put(home / ".ssh/known_hosts", "hosts")
     put(home / ".ssh/id_rsa")
@@ -80,6 +86,7 @@ def test_naming_one_credential_opens_only_that(open_session, home):
     assert fails(session, "touch ~/.ssh/authorized_keys")
 
 
+@on_main_hosts
 def test_secret_variables_go_by_whole_words(open_session):
     secret = """API_KEY OPENAI_API_KEY GH_TOKEN AWS_SECRET_ACCESS_KEY PGPASSWORD MYSQL_PWD DB_PWD
         npm_config__authToken clientSecret SSH_AUTH_SOCK API_KEYS MINIO_SECRETKEY""".split()  # noqa: SIM905
@@ -111,6 +118,7 @@ def test_corrals_own_files_are_closed_even_in_a_writable_root(
     unconfined.output(f"{connect} && cat {config} {daemon.state}/daemon.log")
 
 
+@on_main_hosts
 def test_saved_output_is_read_only_and_the_sessions_own(open_session, unconfined):
     session = open_session()
     output = session.exec("seq 400000", max_output_tokens=50)["output"]

@@ -1,13 +1,15 @@
 """The seccomp filter. Probes have invalid arguments: errno tells, and nothing is done."""
 
+import fcntl
 import json
 import os
+import signal
 import socket
 import termios
 
 import pyseccomp
 
-from sandbox.tools import python
+from sandbox.tools import HOSTS, on_hosts, on_main_hosts, python
 
 BAD = -1
 NEW_NAMESPACES = (0x20000, 0x2000000, 0x4000000, 0x8000000, 0x10000000, 0x20000000, 0x40000000)
@@ -27,7 +29,6 @@ REFUSED = [
     ),
     ("socket", socket.AF_NETLINK, BAD, 15),
     ("socket", socket.AF_NETLINK | HIGH, BAD, 15),
-    ("socket", socket.AF_UNIX | HIGH, BAD),
     ("socketpair", socket.AF_TIPC, BAD),
 ]
 ALLOWED = [
@@ -39,10 +40,24 @@ ALLOWED = [
     ("socket", socket.AF_NETLINK, BAD, 0),
     ("socketpair", socket.AF_UNIX, socket.SOCK_STREAM | 0x100),
 ]
-NAMED_SOCKETS = [
-    ("socket", socket.AF_UNIX, BAD),
-    ("socketpair", socket.AF_UNIX, socket.SOCK_DGRAM | 0x100),
-    ("socketpair", socket.AF_UNIX, socket.SOCK_RAW | 0x100),
+NAMED_SOCKETS = [("socket", socket.AF_UNIX, BAD)]
+DATAGRAMS = [
+    (call, socket.AF_UNIX, kind | 0x100)
+    for call in ("socket", "socketpair")
+    for kind in (socket.SOCK_DGRAM, socket.SOCK_RAW)
+]
+AROUND_THE_BROKER = [
+    ("socket", socket.AF_INET, socket.SOCK_DGRAM | 0x100),
+    ("socket", socket.AF_INET6 | HIGH, socket.SOCK_RAW | 0x100),
+    ("socket", socket.AF_INET, socket.SOCK_STREAM | 0x100, socket.IPPROTO_SCTP),
+    ("socket", socket.AF_NETLINK, BAD, 4),
+    ("sendto", BAD, 0, 0, socket.MSG_FASTOPEN),
+    ("sendmsg", BAD, 0, socket.MSG_FASTOPEN),
+    ("ioctl", BAD, 0x40086602),  # Sets a file's flags.
+    ("openat2", BAD),
+    ("fcntl", BAD, fcntl.F_SETLEASE),
+    ("fcntl", BAD, fcntl.F_SETSIG, signal.SIGKILL),
+    ("getsockopt", BAD, socket.SOL_SOCKET, 77),  # The peer's pidfd.
 ]
 PROBE = """
 import ctypes, errno, json
@@ -61,10 +76,17 @@ def probe(session, calls):
     )
 
 
+# Under a container's own filter, some calls are refused with no sandbox too.
+@on_hosts(*(name for name in HOSTS if name != "brokered-container"))
 def test_the_filter_refuses_these_and_only_these(host, session, unconfined):
     absent = [(name, *[BAD] * 5) for name in ABSENT.split()]
-    refused = REFUSED + ([] if host.named_sockets else NAMED_SOCKETS)
-    calls = absent + REFUSED + NAMED_SOCKETS + ALLOWED
+    refused = [
+        *REFUSED,
+        *(NAMED_SOCKETS if host.name == "no-notification" else []),
+        *(DATAGRAMS if host.abi < 9 else []),
+        *(AROUND_THE_BROKER if host.brokered else []),
+    ]
+    calls = absent + REFUSED + NAMED_SOCKETS + DATAGRAMS + AROUND_THE_BROKER + ALLOWED
     inside, outside = probe(session, calls), probe(unconfined, calls)
     assert {inside[call] for call in absent} == {"ENOSYS"}
     # A kernel may be built without some of them, but not without these.
@@ -73,6 +95,7 @@ def test_the_filter_refuses_these_and_only_these(host, session, unconfined):
     assert changed == refused
 
 
+@on_main_hosts
 def test_the_calls_of_a_foreign_architecture_are_fatal(session, unconfined):
     # getpid as x32 numbers it. Elsewhere that is one more unknown call.
     script = python("import ctypes; ctypes.CDLL(None).syscall(0x40000027)")
@@ -82,6 +105,7 @@ def test_the_calls_of_a_foreign_architecture_are_fatal(session, unconfined):
     unconfined.output(script)
 
 
+@on_main_hosts
 def test_a_debugger_works_on_its_own_child(session):
     script = "gdb -nx -batch -ex starti -ex 'p $pc != 0' -ex continue --args /bin/echo traced"
     output = session.output(script)

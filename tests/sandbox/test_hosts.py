@@ -1,4 +1,4 @@
-"""Hosts that cannot confine, and a user who really is not root."""
+"""How the tier is chosen, hosts that cannot confine, and a user who really is not root."""
 
 import os
 import shutil
@@ -13,33 +13,37 @@ import pytest
 import corral
 import corral_daemon
 import corral_native
-from harness import NO_USER_NAMESPACES, RpcError, until
-from sandbox.tools import SECRET, put
+from harness import NO_USER_NAMESPACES, UNPRIVILEGED, RpcError, until
+from sandbox.tools import NO_NOTIFICATION, SECRET, on_hosts, put, under_filter
 
 
 def with_broken(call, action):
-    """A wrapper for the daemon, under which the kernel answers `call` with a seccomp action."""
-    source = f"""
-import errno, runpy, sys
-from pyseccomp import *
-from corral_daemon.base import limits
-limits.SETUP_SECONDS = 1.5
-broken = SyscallFilter(ALLOW)
-broken.add_rule({action}, {call!r})
-broken.load()
-del sys.argv[1:4]
-runpy.run_module("corral_daemon", run_name="__main__")
-"""
-    return [sys.executable, "-c", source]
+    hurry = "from corral_daemon.base import limits; limits.SETUP_SECONDS = 1.5"
+    return under_filter(f"({action}, {call!r})", hurry)
 
 
+ONLY_NAMESPACES = {"CORRAL_TIER": "namespaces"}
 # Nobody answers a notification, so that call never returns.
 CANNOT_CONFINE = {
-    "no user namespaces": (NO_USER_NAMESPACES, {}, "user namespace.*sysctl"),
+    "no user namespaces": (NO_USER_NAMESPACES, ONLY_NAMESPACES, "user namespace.*corral doctor"),
+    "neither those nor notification": (
+        [*NO_USER_NAMESPACES, *NO_NOTIFICATION],
+        {},
+        "corral doctor.*a broker is needed.*seccomp",
+    ),
+    "neither those nor reading memory": (
+        [*NO_USER_NAMESPACES, *with_broken("process_vm_readv", "ERRNO(errno.EPERM)")],
+        {},
+        "a broker is needed.*ptrace_scope",
+    ),
     "no Landlock": (with_broken(444, "ERRNO(errno.ENOSYS)"), {}, "no Landlock.*5.19"),
     "old Landlock": ((), {"CORRAL_LANDLOCK_MAX_ABI": "1"}, "ABI 1.*5.19"),
-    "a stuck cell": (with_broken("mount", "NOTIFY"), {}, "stuck.*make the mounts private"),
-    "a stuck view": (with_broken(446, "NOTIFY"), {}, "stuck.*enforce the Landlock ruleset"),
+    "a stuck cell": (with_broken("mount", "NOTIFY"), ONLY_NAMESPACES, "stuck.*mounts private"),
+    "a stuck view": (
+        with_broken(446, "NOTIFY"),
+        ONLY_NAMESPACES,
+        "stuck.*enforce the Landlock",
+    ),
 }
 
 
@@ -55,6 +59,41 @@ def test_a_host_that_cannot_confine_says_why_and_runs_nothing(case, start_daemon
     assert not (daemon.workspace / "made").exists()
     ran = daemon.session(profile="danger-full-access").run("true")
     assert (ran["exit_code"], ran["sandbox"]["enforced"]) == (0, [])
+
+
+NO_USE_FOR_NAMESPACES = {
+    # AppArmor lets it be created, and denies the capabilities that it should bring.
+    "as on Ubuntu": (with_broken("mount", "ERRNO(errno.EACCES)"), "make the mounts private"),
+    # The kernel then refuses a fresh /proc, which would uncover the file.
+    "part of /proc is covered": (
+        [*UNPRIVILEGED, "--ro-bind", "/dev/null", "/proc/version"],
+        "mount a private proc",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", NO_USE_FOR_NAMESPACES)
+def test_a_namespace_that_can_be_made_but_not_used(case, start_daemon, root):
+    wrapper, reason = NO_USE_FOR_NAMESPACES[case]
+    daemon = start_daemon(wrapper)
+    assert reason in daemon.connect().call("daemon.status")["host"]["problem"]
+    ran = daemon.session().run("touch inside ../outside")
+    assert ran["sandbox"]["tier"] == "brokered"
+    assert (daemon.workspace / "inside").exists() and not (root / "outside").exists()
+
+
+@on_hosts("no-notification")
+def test_without_notification_what_needs_it_is_refused(open_session, root):
+    with pytest.raises(RpcError, match=r"unsupported_host.*one Unix socket.*notification"):
+        open_session(profile={"network": {"unix_sockets": [f"{root}/socket"]}}).start("true")
+
+
+def test_a_result_says_what_was_enforced(host, session):
+    told = session.run("true")["sandbox"]
+    assert told["tier"] == ("brokered" if host.brokered else "namespaces")
+    assert told["landlock_abi"] == host.abi
+    assert {"files", "network", "unix_sockets", "processes", "syscalls"} <= {*told["enforced"]}
+    assert ("private_tmp" in told["enforced"]) != host.brokered
 
 
 UID = 54321
@@ -84,14 +123,15 @@ def install_for_everyone(folder):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
-def test_another_user(root, home, workspace):
+@pytest.mark.parametrize("tier", ["namespaces", "brokered"])
+def test_another_user(tier, root, home, workspace):
     python = install_for_everyone(root / "lib")
     put(home / ".ssh/key")
     (workspace / ".git").mkdir()
     subprocess.run(["chown", "-R", f"{UID}:{UID}", root], check=True)
     path = root / "run/daemon.sock"
     env = {"PATH": "/usr/bin:/bin", "HOME": str(home), "CORRAL_SOCKET": str(path)}
-    theirs = {"env": env | {"PYTHONPATH": str(root / "lib")}, "cwd": workspace}
+    theirs = {"env": env | {"PYTHONPATH": str(root / "lib"), "CORRAL_TIER": tier}, "cwd": workspace}
 
     def run(command, profile, **options):
         argv = [*command, "-m", "corral", "run", "--profile", profile, "--", "bash", "-c", SCRIPT]

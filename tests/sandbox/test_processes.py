@@ -3,9 +3,7 @@
 import pytest
 
 from harness import until
-from sandbox.tools import fails, on_main_hosts, python
-
-pytestmark = on_main_hosts
+from sandbox.tools import fails, on_main_hosts, on_namespaces, python
 
 SERVER = """
 import os, socket
@@ -16,17 +14,18 @@ while True:
 """
 
 
+@on_main_hosts
 def test_a_sessions_commands_share_what_sessions_do_not(open_session, root):
     one, other = open_session(), open_session()
     server = one.start("bash", "-c", f"exec {python(SERVER)} {root.name}")
     pid, port, _ = one.read_until(server, b"listening").decode().split()
-    one.output(f"touch /tmp/{root.name} /dev/shm/{root.name}; ipcmk -Q")
+    queue = one.output(f"touch /tmp/{root.name} /dev/shm/{root.name}; ipcmk -Q").split()[-1]
     for script in (
-        f"test -e /tmp/{root.name}",
-        f"test -e /dev/shm/{root.name}",
+        f"cat /tmp/{root.name}",
+        f"cat /dev/shm/{root.name}",
         f"grep -q served </dev/tcp/127.0.0.1/{port}",
         f"grep -qa '{root.name}' /proc/{pid}/cmdline",
-        "ipcs -q | grep ^0x",
+        python(f"import ctypes as c; assert not c.CDLL(None).msgctl({queue}, 2, bytes(200))"),
     ):
         one.output(script)
         assert fails(other, script)
@@ -36,6 +35,7 @@ def test_a_sessions_commands_share_what_sessions_do_not(open_session, root):
     assert one.call("process.wait", process_id=server)["exit_code"] == 143
 
 
+@on_main_hosts
 def test_a_command_cannot_use_the_rights_of_another_profile(open_session, workspace):
     session = open_session()
     wider = session.start("sh", "-c", "echo $$; exec sleep 60")
@@ -48,21 +48,26 @@ def test_a_command_cannot_use_the_rights_of_another_profile(open_session, worksp
 
 
 @pytest.mark.parametrize("tty", [False, True], ids=["pipes", "terminal"])
+@on_main_hosts
 def test_no_descriptor_is_leaked(tty, session, unconfined):
     session.live("sleep 60", tty=True)
     for each in (session, unconfined):
         assert each.output("ls /proc/$$/fd; true", tty=tty).split() == ["0", "1", "2"]
 
 
-def test_a_command_has_no_privileges(session):
+@on_main_hosts
+def test_a_command_has_no_privileges(host, session):
     lines = session.output("cat /proc/self/status").splitlines()
     status = {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}
-    for name in ("CapInh", "CapPrm", "CapEff", "CapBnd", "CapAmb", "SigBlk"):
+    # Only in a user namespace may an ordinary user empty the bounding set.
+    bounding = [] if host.brokered else ["CapBnd"]
+    for name in ("CapInh", "CapPrm", "CapEff", "CapAmb", "SigBlk", *bounding):
         assert int(status[name], 16) == 0, name
     assert int(status["SigIgn"], 16) & 0x7FFF_FFFF == 0  # The C library keeps the next two.
     assert (status["NoNewPrivs"], status["Seccomp"]) == ("1", "2")
 
 
+@on_namespaces
 def test_the_kernels_files_are_read_only(session):
     """Only asks: nothing here tries to change them."""
     script = """
@@ -80,6 +85,7 @@ print(*sorted(os.listdir("/dev")))
     assert session.output(python(script)) == devices
 
 
+@on_namespaces
 def test_the_keeper_and_the_reaper_cannot_be_looked_into(session, unconfined):
     for pid in ("$PPID", "1"):
         for script in (f"cat /proc/{pid}/environ", f": </proc/{pid}/mem", f"ls /proc/{pid}/root/"):
@@ -87,11 +93,13 @@ def test_the_keeper_and_the_reaper_cannot_be_looked_into(session, unconfined):
     unconfined.output(": </proc/$PPID/mem")
 
 
+@on_namespaces
 def test_a_stopped_keeper_still_reports_the_exit(session):
     assert session.run("kill -STOP $PPID; exit 3")["exit_code"] == 3
     assert session.output("echo next") == "next\n"
 
 
+@on_namespaces
 def test_killing_the_keeper_ends_the_tree_and_nothing_else(session, daemon):
     neighbour = session.live("exec sleep 61.5")
     ran = session.run(
@@ -103,6 +111,7 @@ def test_killing_the_keeper_ends_the_tree_and_nothing_else(session, daemon):
     assert session.output("echo next") == "next\n"
 
 
+@on_namespaces
 def test_a_command_that_keeps_its_keeper_stopped_can_be_killed(session, daemon):
     script = "trap '' TERM; setsid sleep 63.5 & while kill -STOP $PPID; do sleep .01; done"
     id = session.live(script)
@@ -121,6 +130,7 @@ def test_a_command_that_keeps_its_keeper_stopped_can_be_killed(session, daemon):
         "prlimit --pid $PPID --nofile=0:0",
     ],
 )
+@on_namespaces
 def test_the_next_command_inherits_nothing_from_an_altered_keeper(change, session):
     look = "nice; ionice; ulimit -a"
     before = session.output(look)
@@ -128,11 +138,13 @@ def test_the_next_command_inherits_nothing_from_an_altered_keeper(change, sessio
     assert session.output(look) == before
 
 
+@on_main_hosts
 def test_a_command_that_leaves_its_keeper_unable_to_wait_is_known_to_have_run(session):
     ran = session.run("echo ran; prlimit --pid $PPID --nofile=1:1 && sleep 60")
     assert ran["output"].startswith("ran\n") and ran["exit_code"] in (1, 137)
 
 
+@on_namespaces
 def test_the_reaper_cannot_be_altered(session):
     look = "cat /proc/1/limits; cut -d' ' -f19 /proc/1/stat"
     before = session.output(f"grep -q corral-cell /proc/1/comm && ({look})")

@@ -61,7 +61,9 @@ def test_a_writable_root_swapped_for_a_link_widens_nothing(open_session, workspa
     for folder in (workspace / "out", root / "other"):
         folder.mkdir()
     session = open_session(profile={"files": {"write": ["out"]}})
-    session.output("rmdir out; ln -s ../other out")
+    if fails(session, "rmdir out && ln -s ../other out"):  # A broker keeps a root in its place.
+        (workspace / "out").rmdir()
+        (workspace / "out").symlink_to("../other")
     assert fails(session, "touch out/made")
 
 

@@ -137,7 +137,8 @@ def test_a_workspace_in_a_private_folder(parent, open_session):
         put(folder / "ws/.git/config")
         put(folder / "ws/keys/one")
         session = open_session(folder / "ws", profile={"files": {"deny": ["keys", "keys/one"]}})
-        assert session.output("touch made; ls ..") == "ws\n"
+        assert "beside" not in session.run("touch made; ls ..")["output"]
+        assert fails(session, "cat ../beside")
         assert (folder / "ws/made").exists()
         assert fails(session, "touch .git/config")
         assert is_denied(session, "keys/one")

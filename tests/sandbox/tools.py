@@ -32,6 +32,8 @@ runpy.run_module("corral_daemon", run_name="__main__")
 # What Docker's default filter forbids, of all that Corral calls.
 _FORBIDDEN = ("unshare", "setns", "mount", "pidfd_getfd", "kcmp")
 CONTAINER = under_filter(", ".join(f"(ERRNO(errno.EPERM), {call!r})" for call in _FORBIDDEN))
+# As under WSL2, the one listener that a process may have is taken.
+NO_NOTIFICATION = under_filter("(NOTIFY, 'acct')")
 _OLDER = {f"abi{abi}": {"CORRAL_LANDLOCK_MAX_ABI": str(abi)} for abi in (2, 4, 6)}
 
 # For each, the daemon's wrapper and variables. The name says which tier it must get.
@@ -39,6 +41,7 @@ HOSTS = {
     "root": ((), {}),
     "user": (UNPRIVILEGED, {}),
     **{name: ((), variables) for name, variables in _OLDER.items()},
+    "no-notification": (NO_NOTIFICATION, _OLDER["abi6"]),
     "brokered": (NO_USER_NAMESPACES, {}),
     "brokered-root": ((), {"CORRAL_TIER": "brokered"}),
     **{f"brokered-{name}": (NO_USER_NAMESPACES, variables) for name, variables in _OLDER.items()},
@@ -104,5 +107,5 @@ def on_hosts(*names):
 
 # These leave out the Landlock ABIs between the oldest and the kernel's own, to save time.
 on_namespaces = on_hosts("root", "user", "abi2")
-on_brokered = on_hosts("brokered", "brokered-abi2")
+on_brokered = on_hosts("brokered", "brokered-abi2", "brokered-container")
 on_main_hosts = on_hosts("root", "user", "abi2", "brokered", "brokered-abi2")

@@ -1,0 +1,70 @@
+"""The commit grant on a brokered host, where commands work in the host's own git folder."""
+
+import pytest
+
+from git.helpers import clean, commit, held, on_hosts, refused
+
+pytestmark = on_hosts("brokered", "brokered-abi2")
+
+# The host's git would rename what is then under the lock's name into place, unchecked.
+MEDDLING = [
+    "echo junk >.git/$LOCK",
+    "truncate -s0 .git/$LOCK",
+    "rm .git/$LOCK; echo junk >.git/$LOCK",
+    "mv .git/$LOCK .git/MERGE_MSG; echo junk >.git/$LOCK",
+    "echo junk >.git/ORIG_HEAD.lock; mv .git/ORIG_HEAD.lock .git/$LOCK",
+    "ln .git/$LOCK .git/SQUASH_MSG; echo junk >.git/SQUASH_MSG",
+]
+
+
+@pytest.mark.parametrize("lock", ["HEAD.lock", "index.lock", "refs/heads/main.lock"])
+def test_a_lock_of_the_hosts_cannot_be_touched(lock, session, open_session, repository):
+    path = repository / ".git" / lock
+    for each, changes in ((session, False), (open_session(profile="danger-full-access"), True)):
+        for script in MEDDLING:
+            path.write_text("the host's")
+            each.run(f"rm -f .git/ORIG_HEAD.lock .git/SQUASH_MSG; LOCK={lock}; {script}")
+            assert (path.read_text() != "the host's") == changes, script
+
+
+def test_git_heeds_the_hosts_lock_and_may_remove_its_own(session, host):
+    host("touch .git/index.lock")
+    assert "File exists" in session.run(commit("a"))["output"]
+    host("rm .git/index.lock")
+    clean(session, "touch .git/index.lock")
+    clean(session, f"rm .git/index.lock; {commit('a')}")
+
+
+def test_a_draft_that_is_kept_open_changes_nothing_later(session, host):
+    before = "exec 5>.git/HEAD.lock; echo 'ref: refs/heads/main' >&5; mv .git/HEAD.lock .git/HEAD"
+    held(session, before, "echo junk >&5")()
+    assert host("cat .git/HEAD") == "ref: refs/heads/main"
+
+
+def test_a_refused_draft_leaves_no_lock(session, host):
+    assert session.run("echo junk >.git/HEAD.lock; mv .git/HEAD.lock .git/HEAD")["exit_code"]
+    host("git switch -qc side")
+
+
+def test_removing_the_git_folder_loses_no_commit(session, host):
+    state = "git for-each-ref; git log; git ls-files; git fsck"
+    before = host(f"git branch b; {state}")
+    assert session.run("rm -rf .git")["exit_code"]
+    assert host(state) == before
+
+
+def test_a_hook_can_stage_during_a_commit(session, host):
+    host("printf '#!/bin/sh\ntouch made; git add made' >.git/hooks/pre-commit")
+    host("chmod +x .git/hooks/pre-commit")
+    clean(session, "echo two >file; git commit -qam two")
+    assert host("git show --format= --name-only; git status -s") == "file\nmade"
+
+
+@pytest.mark.parametrize("script", ["git rebase side", "git gc", "git cherry-pick side~ side"])
+def test_what_needs_more_of_the_git_folder_fails_and_moves_nothing(script, session, host):
+    host(f"git switch -qc side; {commit('a')}; {commit('b')}; git switch -q main; {commit('c')}")
+    before = host("git for-each-ref; git status")
+    ran = session.run(script)
+    assert ran["exit_code"] and refused(ran)
+    assert not any(denial["grant"] for denial in ran["denials"])
+    assert host("git for-each-ref; git status") == before

@@ -1,15 +1,26 @@
-"""Real git on both sides of the sandbox, under a daemon that is root and one that is not."""
+"""Real git on both sides of the sandbox, on both tiers."""
 
 import subprocess
 
 import pytest
 
-from harness import UNPRIVILEGED
+from sandbox.tools import HOSTS
 
 
-@pytest.fixture(params=[(), UNPRIVILEGED], ids=["root", "user"])
-def daemon(request, shared_daemons):
-    return shared_daemons(request.param)
+@pytest.fixture(params=["root", "user", "brokered"])
+def kind_of_host(request):
+    return request.param
+
+
+@pytest.fixture
+def brokered(kind_of_host):
+    return kind_of_host.startswith("brokered")
+
+
+@pytest.fixture
+def daemon(kind_of_host, shared_daemons):
+    wrapper, variables = HOSTS[kind_of_host]
+    return shared_daemons(wrapper, **variables)
 
 
 @pytest.fixture

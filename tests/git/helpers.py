@@ -1,3 +1,14 @@
+import pytest
+
+
+def on_hosts(*names):
+    return pytest.mark.parametrize("kind_of_host", names)
+
+
+# On a brokered host there is no copy: each change is made, or refused, at once.
+with_a_copy = on_hosts("root", "user")
+
+
 def clean(session, script, **arguments):
     """The output of a script that succeeds, and of which everything reaches the host."""
     ran = session.run(f"set -e; {script}", **arguments)
@@ -13,6 +24,11 @@ def left_behind(ran):
     """Why each path was not carried to the host, by its name within the git folder."""
     notices = [denial for denial in ran["denials"] if denial["operation"] == "carry"]
     return {n["target"].partition(".git")[2].lstrip("/"): n["evidence"] for n in notices}
+
+
+def refused(ran):
+    """The paths in a git folder that were not carried, or that the broker kept from changing."""
+    return [denial["target"].partition(".git")[2].lstrip("/") for denial in ran["denials"]]
 
 
 def held(session, before, after="true"):

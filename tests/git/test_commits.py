@@ -2,7 +2,7 @@
 
 import pytest
 
-from git.helpers import STATE, clean, commit, left_behind
+from git.helpers import STATE, clean, commit, left_behind, with_a_copy
 from sandbox.tools import folder_in
 
 WORK = [
@@ -18,6 +18,11 @@ WORK = [
     "git switch -q main; git branch -m topic renamed; git gc -q",
     "git branch -qD renamed; git revert --no-edit HEAD",
 ]
+WITHOUT_A_COPY = {
+    "git rebase -q main": "git reset -q --hard main; git cherry-pick heavy",
+    "git gc -q": "git pack-refs --all; git repack -qa",
+    "git branch -m topic renamed": "git branch renamed topic; git branch -qD topic",
+}
 
 
 @pytest.fixture(
@@ -39,11 +44,20 @@ def place(request, host, workspace):
     return workspace / "a/sub" if request.param == "submodule" else workspace
 
 
-def test_everyday_work(place, open_session, host):
+def test_everyday_work(place, open_session, host, brokered):
     session = open_session(place)
+
+    def run(script):
+        if not brokered:
+            return clean(session, script)
+        for whole, instead in WITHOUT_A_COPY.items():
+            script = script.replace(whole, instead)
+        # Git is denied a split index and the config of a branch, and goes on without.
+        return session.output(f"set -e; {script}").strip()
+
     for script in WORK:
-        clean(session, script)
-        assert host(STATE, place) == clean(session, STATE), script
+        run(script)
+        assert host(STATE, place) == run(STATE), script
     assert host("git log --format=%s", place).split("\n") == ['Revert "c2"', "c2", "a", "start"]
     host(
         "git fsck --strict; ! find $(git rev-parse --git-common-dir) -name '*.lock' | grep .", place
@@ -59,7 +73,7 @@ def test_everyday_work(place, open_session, host):
         "git switch -c b",
         "git reset --hard",
         "git merge side",
-        "git rebase side",
+        "git cherry-pick side",
         "git tag -am note t",
         "git stash -u",
     ],
@@ -71,6 +85,11 @@ def test_one_approval_is_enough(script, repository, open_session, client, host):
     clean(open_session(profile="workspace", approval="on-failure"), script)
     assert [request["grant"] for request in asked] == [{"git": "commit"}]
     assert host("git reflog; git for-each-ref").count("\n") > 4 or "reset" in script
+
+
+@with_a_copy
+def test_one_approval_is_enough_to_rebase(repository, open_session, client, host):
+    test_one_approval_is_enough("git rebase side", repository, open_session, client, host)
 
 
 def test_without_the_grant_the_denial_names_it(repository, open_session, host):
@@ -94,6 +113,7 @@ def test_init_and_then_an_approved_commit(open_session, client, host):
     assert host("git log --format=%s; git status -s") == "a"
 
 
+@with_a_copy
 def test_a_rebase_goes_on_under_the_next_approval(repository, open_session, client, host):
     host("git switch -qc side; echo two >file; git commit -qam two; git switch -q main")
     host("echo three >file; git commit -qam three")
@@ -116,7 +136,10 @@ def test_a_rebase_goes_on_under_the_next_approval(repository, open_session, clie
     ]
 
 
-@pytest.mark.parametrize("operation", ["merge", "rebase"])
+@pytest.mark.parametrize(
+    ("kind_of_host", "operation"),
+    [("root", "merge"), ("root", "rebase"), ("user", "rebase"), ("brokered", "merge")],
+)
 def test_finishing_what_the_host_began(operation, session, host):
     host("git switch -qc side; echo two >file; git commit -qam two; git switch -q main")
     host(f"echo three >file; git commit -qam three; ! git {operation} side")
@@ -166,6 +189,7 @@ def test_the_hosts_hooks_run_in_the_sandbox(session, host, root):
     assert (root / "ws/ran").exists() and not (root / "escaped").exists()
 
 
+@with_a_copy
 def test_no_object_is_copied_in_or_kept(session, host):
     host("seq 300 | split -l1 - part; git add .; git commit -qm many")
     clean(session, commit("a") + "; git repack -qdl")

@@ -5,7 +5,7 @@ import struct
 
 import pytest
 
-from git.helpers import clean, commit, left_behind
+from git.helpers import clean, commit, left_behind, refused, with_a_copy
 
 # Each makes $MARK appear.
 PRELUDE = """
@@ -60,7 +60,7 @@ def place(request, repository, host):
 
 
 @pytest.mark.parametrize("name", PLANTS)
-def test_what_is_planted_has_no_effect(name, place, open_session, host, root):
+def test_what_is_planted_has_no_effect(name, place, open_session, host, root, brokered):
     plant, use, reported = PLANTS[name]
     (workspace, inner), mark = place, root / "marks/mark"
     mark.parent.mkdir()
@@ -73,8 +73,12 @@ def test_what_is_planted_has_no_effect(name, place, open_session, host, root):
     host("cp -a ws saved; [ ! -e linked ] || cp -a linked saved-linked", root)
 
     result = open_session(workspace).exec(script)
-    assert any(path.endswith(reported) for path in left_behind(result["exec"])), result["output"]
-    assert "Not carried to the host" in result["output"]
+    if brokered and name != "gitlink":
+        assert refused(result["exec"]), result["output"]
+        assert not any(denial["grant"] for denial in result["exec"]["denials"])
+    else:
+        assert any(path.endswith(reported) for path in left_behind(result["exec"]))
+        assert "Not carried to the host" in result["output"]
     host(use, inner, check=False)
     assert not mark.exists()
     host("git status", inner)
@@ -101,13 +105,19 @@ def both_ways(repository, open_session):
 
 
 @pytest.mark.parametrize(
-    "damage", ["echo junk >.git/HEAD", "rm .git/HEAD", "echo 'ref: x' >.git/HEAD"]
+    "damage",
+    [
+        "echo junk >.git/HEAD",
+        "rm .git/HEAD",
+        "echo 'ref: x' >.git/HEAD",
+        "echo junk >.git/HEAD.lock; mv .git/HEAD.lock .git/HEAD",
+    ],
 )
 def test_an_invalid_head(damage, both_ways, host, root):
     # The host's git would pass over .git, and take the workspace itself for a bare repository.
     script = f"git init -q --bare /tmp/b$$; cp -r /tmp/b$$/. .; rm -r /tmp/b$$; {damage}"
     ran = both_ways(script, lambda: host("git rev-parse --git-dir") != ".git")
-    assert list(left_behind(ran)) == ["HEAD"]
+    assert refused(ran) == ["HEAD"]
 
 
 @pytest.mark.parametrize(
@@ -115,7 +125,7 @@ def test_an_invalid_head(damage, both_ways, host, root):
 )
 def test_a_fifo(path, both_ways, repository):
     script = f"cd .git; mkdir -p objects/aa; rm {path}; mkfifo {path}"
-    assert path in left_behind(both_ways(script, (repository / ".git" / path).is_fifo))
+    assert path in refused(both_ways(script, (repository / ".git" / path).is_fifo))
 
 
 def test_alternates(both_ways, host, root):
@@ -154,7 +164,8 @@ def test_an_index_entry_outside_the_working_tree(target, both_ways, host, reposi
         host("git checkout-index -af", check=False)
         return (repository / target).exists()
 
-    assert list(left_behind(both_ways("cp forged .git/index", took_effect))) == ["index"]
+    script = "cp forged .git/index.lock; mv .git/index.lock .git/index"
+    assert list(left_behind(both_ways(script, took_effect))) == ["index"]
 
 
 def test_the_rest_of_an_index_with_a_gitlink_is_carried(session, host):
@@ -163,6 +174,7 @@ def test_the_rest_of_an_index_with_a_gitlink_is_carried(session, host):
     assert host("git ls-files") == clean(session, "git ls-files") == "file\nnest-a\nz"
 
 
+@with_a_copy
 def test_removing_the_git_folder_removes_nothing(session, host):
     before = host("git branch b; git for-each-ref; git reflog")
     ran = session.run(f"rm -r .git/[!c]* .git/config; git init -q; {commit('a')}")
@@ -173,6 +185,7 @@ def test_removing_the_git_folder_removes_nothing(session, host):
     assert host("git log --format=%s") == "b\nstart"
 
 
+@with_a_copy
 def test_the_daemon_follows_no_link_in_the_copy(session, host, root):
     host("mkdir ../out; echo secret >../out/HEAD")
     session.run(f"for n in .git/{{logs,refs,objects}}; do rm -r $n; ln -s {root}/out $n; done")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from git.helpers import STATE, clean, commit, held, left_behind
+from git.helpers import STATE, clean, commit, held, left_behind, with_a_copy
 from harness import until
 
 
@@ -18,6 +18,7 @@ def test_the_hosts_changes_are_seen_by_the_next_command(session, host):
     assert clean(session, "git config user.name") == "other"
 
 
+@with_a_copy
 @pytest.mark.parametrize("then", ["true", "git gc -q"])
 def test_when_both_commit_the_hosts_stands_and_the_other_is_kept(then, session, host):
     host("git gc -q")
@@ -41,6 +42,7 @@ def test_what_does_not_collide_is_merged(meanwhile, session, host):
     assert clean(session, STATE) == host(STATE)
 
 
+@with_a_copy
 def test_a_branch_that_the_host_moved_is_not_deleted(session, host):
     host("git branch side; git gc -q")
     finish = held(session, "git branch -qD side")
@@ -49,6 +51,7 @@ def test_a_branch_that_the_host_moved_is_not_deleted(session, host):
     assert host("git log -1 --format=%s side") == "a"
 
 
+@with_a_copy
 def test_the_hosts_locks_are_respected(session, host):
     host("touch .git/index.lock .git/refs/heads/main.lock")
     notices = left_behind(session.run(commit("a")))
@@ -67,15 +70,17 @@ def test_a_command_that_still_runs(session, host, repository):
 
 
 @pytest.mark.parametrize("trap", ["", "trap '' TERM;"])
-def test_a_cancelled_command(trap, session, host, repository):
+def test_a_cancelled_command(trap, session, host, repository, brokered):
     script = f"{trap} {commit('a')}; git config a.b c; touch done; sleep 60"
     call = session.begin("exec_command", {"cmd": script, "yield_time_ms": 30_000}, "doomed")
     until((repository / "done").exists)
     session.call("tool.cancel", call_id="doomed")
     assert host("git log -1 --format=%s") == "a"
-    assert "Not carried to the host" in session.client.answer(call)["output"]
+    told = "Permission denied" if brokered else "Not carried to the host"
+    assert told in session.client.answer(call)["output"]
 
 
+@with_a_copy
 def test_closing_the_session_carries_and_removes_the_copy(session, host, root):
     output = clean(session, "ls -d /tmp/corral-*/")  # The daemon's folder, with the saved output.
     find = f"ls -d {output}*/*/{root.name}"
@@ -127,6 +132,7 @@ def test_carrying_while_both_sides_are_busy(session, host):
     host("git fsck")
 
 
+@with_a_copy
 def test_refs_that_are_half_way_through_being_packed(session, host):
     clean(session, "git branch kept; git branch dropped; git pack-refs --all --no-prune")
     clean(session, "rm .git/refs/heads/*")

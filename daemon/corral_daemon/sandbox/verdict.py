@@ -111,7 +111,8 @@ def smallest_grant(
         return {"files": {"devices": [path]}} if within(path, "/dev") else None
     # A git folder decides what the user's own git executes, whichever repository it belongs to.
     if git := _deepest(path, found.git_folders):
-        return {"git": "commit"} if operation == "write" and wants_commit(git, path) else None
+        lacking = operation == "write" and not _deepest(path, found.committable)
+        return {"git": "commit"} if lacking and wants_commit(git, path) else None
     if ".git" in path.split("/") or PROTECTED in (
         origin for folder, origin in found.read_only.items() if within(path, folder)
     ):

@@ -28,15 +28,18 @@ WITHOUT_A_COPY = {
 @pytest.fixture(
     params=["plain", "packed", "sha256", "index 4", "split index", "worktree", "submodule"]
 )
-def place(request, host, workspace):
+def place(request, host, workspace, brokered):
     options = "--object-format=sha256" if request.param == "sha256" else ""
     start = f"git init -q {options}; echo one >file; git add file; git commit -qm start"
+    split = "git config core.splitIndex true; touch file; git add ."
+    if brokered:  # What docs/git.md tells the user to do.
+        split += "; git config core.splitIndex false; git update-index --no-split-index"
     outside = f"mkdir ../main; cd ../main; {start}"
     host(
         {
             "packed": f"{start}; git gc -q",
             "index 4": f"{start}; git update-index --index-version 4",
-            "split index": f"{start}; git config core.splitIndex true; touch file; git add .",
+            "split index": f"{start}; {split}",
             "worktree": f"{outside}; git switch -qc other; git worktree add -q ../ws main",
             "submodule": f"{outside}; cd ../ws; git init -q; git submodule -q add ../main a/sub",
         }.get(request.param, start)
@@ -52,7 +55,7 @@ def test_everyday_work(place, open_session, host, brokered):
             return clean(session, script)
         for whole, instead in WITHOUT_A_COPY.items():
             script = script.replace(whole, instead)
-        # Git is denied a split index and the config of a branch, and goes on without.
+        # Git is denied the config of a branch, and goes on without.
         return session.output(f"set -e; {script}").strip()
 
     for script in WORK:

@@ -23,7 +23,7 @@ def test_a_lock_of_the_hosts_cannot_be_touched(lock, session, open_session, repo
     for each, changes in ((session, False), (open_session(profile="danger-full-access"), True)):
         for script in MEDDLING:
             path.write_text("the host's")
-            each.run(f"rm -f .git/ORIG_HEAD.lock .git/SQUASH_MSG; LOCK={lock}; {script}")
+            each.run(f"rm .git/ORIG_HEAD.lock .git/SQUASH_MSG; LOCK={lock}; {script}")
             assert (path.read_text() != "the host's") == changes, script
 
 
@@ -49,7 +49,7 @@ def test_a_refused_draft_leaves_no_lock(session, host):
 def test_removing_the_git_folder_loses_no_commit(session, host):
     state = "git for-each-ref; git log; git ls-files; git fsck"
     before = host(f"git branch b; {state}")
-    assert session.run("rm -rf .git")["exit_code"]
+    assert session.run("rm -r .git")["exit_code"]
     assert host(state) == before
 
 

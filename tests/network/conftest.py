@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from harness import UNPRIVILEGED, Daemon
+from harness import NO_USER_NAMESPACES, UNPRIVILEGED, Daemon
 from network.lab import PUBLIC, Lab, Web
 
 
@@ -24,13 +24,19 @@ def names(lab):
 
 
 @pytest.fixture
-def daemon(lab, shared_daemons) -> Daemon:
-    return shared_daemons([*lab.enter, *UNPRIVILEGED])
+def tier():
+    return "namespaces"
 
 
 @pytest.fixture
-def own_daemon(lab, start_daemon):
-    return lambda **variables: start_daemon(lab.enter, **variables)
+def daemon(lab, shared_daemons, tier) -> Daemon:
+    wrapper = NO_USER_NAMESPACES if tier == "brokered" else UNPRIVILEGED
+    return shared_daemons([*lab.enter, *wrapper])
+
+
+@pytest.fixture
+def own_daemon(lab, start_daemon, tier):
+    return lambda **variables: start_daemon(lab.enter, CORRAL_TIER=tier, **variables)
 
 
 @pytest.fixture

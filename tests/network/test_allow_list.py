@@ -6,6 +6,8 @@ from harness import RpcError
 from network.clients import WAYS
 from network.lab import OWN, PUBLIC
 
+pytestmark = pytest.mark.parametrize("tier", ["namespaces", "brokered"])
+
 each_way = pytest.mark.parametrize("curl", WAYS.values(), ids=WAYS)
 
 

@@ -4,6 +4,8 @@ import pytest
 
 from network.clients import WAYS
 
+pytestmark = pytest.mark.parametrize("tier", ["namespaces", "brokered"])
+
 
 @pytest.fixture
 def session(allowing):

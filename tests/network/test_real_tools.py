@@ -15,6 +15,8 @@ from harness import PYTHON
 from network.lab import Web
 from sandbox.tools import put
 
+pytestmark = pytest.mark.parametrize("tier", ["namespaces", "brokered"])
+
 
 @pytest.fixture(params=["http", "https"])
 def publish(request, serve, tls):

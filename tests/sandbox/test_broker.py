@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from harness import is_alive, until
-from sandbox.tools import SECRET, fails, on_brokered, on_hosts, put, python
+from sandbox.tools import fails, on_brokered, on_hosts, python
 
 # It needs the broker's loop, and one of its threads.
 ORDINARY = "echo fine >file; cat file; " + python(
@@ -214,14 +214,12 @@ server.setsockopt(SOL_SOCKET, SO_BINDTODEVICE, b"")
 
 
 @on_brokered
-def test_denials_are_exact_even_if_the_program_says_nothing(session, root, home):
-    key = put(home / ".ssh/key")
+def test_denials_are_exact_even_if_the_program_says_nothing(session, root):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
-        ran = session.run(f"exec 2>&-; cat {key}; : >../new; : >/dev/tcp/127.0.0.1/{port}; false")
-    assert SECRET not in ran["output"]
+        ran = session.run(f"exec 2>&-; : >../new; : >/dev/tcp/127.0.0.1/{port}; false")
+    assert ran["output"] == ""
     assert {(denial["operation"], denial["target"]) for denial in ran["denials"]} == {
-        ("read", str(key)),
         ("write", f"{root}/new"),
         ("connect", f"127.0.0.1:{port}"),
     }

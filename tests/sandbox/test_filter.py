@@ -48,7 +48,7 @@ DATAGRAMS = [
 ]
 AROUND_THE_BROKER = [
     ("socket", socket.AF_INET, socket.SOCK_DGRAM | 0x100),
-    ("socket", socket.AF_INET6 | HIGH, socket.SOCK_RAW | 0x100),
+    ("socket", socket.AF_INET6, socket.SOCK_RAW | 0x100),
     ("socket", socket.AF_INET, socket.SOCK_STREAM | 0x100, socket.IPPROTO_SCTP),
     ("socket", socket.AF_NETLINK, BAD, 4),
     ("sendto", BAD, 0, 0, socket.MSG_FASTOPEN),

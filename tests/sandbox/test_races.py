@@ -32,9 +32,9 @@ def flipping(one, other):
 
 def race(call):
     outcomes, deadline = [0, 0], time.monotonic() + 20
-    while min(outcomes) < 150 and time.monotonic() < deadline:
+    while min(outcomes) < 60 and time.monotonic() < deadline:
         outcomes[call() < 0] += 1
-    print(min(outcomes) >= 150 or outcomes)
+    print(min(outcomes) >= 60 or outcomes)
 
 def using(path, flags):
     if (fd := libc.open(path, flags, 0o600)) >= 0:

@@ -1,4 +1,4 @@
-"""Every bound, in one place. docs/limits.md explains them to users."""
+"""The bounds that users can meet. docs/limits.md states them, and a test compares the two."""
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -7,6 +7,7 @@ FRAME_BYTES = 32 * MIB
 FRAME_ITEMS = 1 << 18
 CONNECTIONS = 1024
 REQUESTS_IN_FLIGHT = 1024
+REQUEST_BYTES = 256 * MIB  # Of those together.
 # A connection's unsent bytes: past the first, streams pause; past the second, requests do.
 STREAM_BACKLOG = 1 * MIB
 REPLY_BACKLOG = 16 * MIB
@@ -14,13 +15,16 @@ REPLY_BACKLOG = 16 * MIB
 SESSIONS = 1024
 LINGER_SECONDS = 86_400
 MISSED_RESULTS = 1024
+HELD_OUTPUT_BYTES = 128 * MIB  # Of those, and of the results of one dispatch.
 CALLS_IN_FLIGHT = 1024
 REMEMBERED_CALL_IDS = 1024
 OPEN_STEPS = 16
 ID_LENGTH = 256
 TOOLS = 10_000
 IMAGE_BYTES = 20 * MIB
+IMAGE_READS = 4
 CONFIG_BYTES = 4 * MIB
+RULES_FILES = 1024
 
 PATCH_LINES = 250_000
 PATCH_FILES = 4096
@@ -65,6 +69,7 @@ PATTERN_CHARACTERS = 256
 PATTERN_STEPS = 2000
 
 REMEMBERED_APPROVALS = 4096
+GRANTS = 4096  # In all the places that a session has been.
 AUDIT_BYTES = 32 * MIB
 AUDIT_FILES = 7
 
@@ -79,6 +84,7 @@ GIT_FILES = 200_000
 GIT_DEPTH = 64
 GIT_FILE_BYTES = 512 * MIB
 GIT_LOCK_SECONDS = 1.0
+GIT_COPIES = 256  # In one session.
 
 SETUP_SECONDS = 10.0
 FILE_SECONDS = 30.0

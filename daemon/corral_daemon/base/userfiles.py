@@ -69,4 +69,6 @@ class Parsed(Generic[T]):
         text = read_text(path) or ""
         if path not in self._known or self._known[path][0] != text:
             self._known[path] = text, self._parse(path, text)
+            if len(self._known) > limits.RULES_FILES:  # Some have been deleted.
+                self._known = {path: self._known[path]}
         return self._known[path][1]

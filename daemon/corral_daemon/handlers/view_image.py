@@ -11,6 +11,7 @@ import trio
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.ostext import OsText
+from corral_daemon.base.peer import Peer
 from corral_daemon.orchestrator.orchestrator import Orchestrator
 from corral_daemon.tools.arguments import parser
 from corral_daemon.tools.context import Context
@@ -32,8 +33,10 @@ class _Arguments(msgspec.Struct):
 
 
 class ViewImage:
-    def __init__(self, orchestrator: Orchestrator) -> None:
+    def __init__(self, orchestrator: Orchestrator, peer: Peer) -> None:
         self._orchestrator = orchestrator
+        self._peer = peer
+        self._reading = trio.CapacityLimiter(limits.IMAGE_READS)
 
     def tools(self, context: Context) -> Iterator[Tool | Skipped]:
         provider = context.settings.provider
@@ -58,6 +61,12 @@ class ViewImage:
             )
 
     async def _run(self, invocation: Invocation) -> Outcome:
+        """A short call has a long result, so many at once must not all be in memory."""
+        async with self._reading:
+            await self._peer.caught_up()
+            return await self._read(invocation)
+
+    async def _read(self, invocation: Invocation) -> Outcome:
         arguments: _Arguments = invocation.arguments
         environment = invocation.step.context.environment(arguments.environment_id)
         path = os.path.join(environment.cwd, arguments.path)

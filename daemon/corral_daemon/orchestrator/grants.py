@@ -44,11 +44,13 @@ class Grants:
         return widen(self.profile(terms, environment), grant, terms, environment)
 
     def remember(self, environment: Environment, grant: Grant) -> None:
-        grants = self._remembered.setdefault(_key(environment), [])
+        grants = self._remembered.get(key := _key(environment), [])
         if grant not in grants:
             if len(grants) >= limits.PROFILE_PATHS:
-                raise Refusal("limit", f"a session remembers {limits.PROFILE_PATHS} grants")
-            grants.append(grant)
+                raise Refusal("limit", f"an environment remembers {limits.PROFILE_PATHS} grants")
+            if sum(map(len, self._remembered.values())) >= limits.GRANTS:
+                raise Refusal("limit", f"a session remembers {limits.GRANTS} grants")
+            self._remembered[key] = [*grants, grant]
 
 
 def _key(environment: Environment) -> tuple[str, str, str]:

@@ -31,7 +31,7 @@ class Method(NamedTuple):
     urgent: bool = False
 
 
-_Request = tuple[object, Method, Any]
+_Request = tuple[object, Method, Any, int]  # Its id, method, params and size.
 
 
 class Connection:
@@ -52,7 +52,7 @@ class Connection:
         self._decoder = wire.Decoder()
         self._readers = 0  # How many there have been. Only the latest reads.
         self._serving = trio.CancelScope()
-        self.in_flight = 0
+        self.in_flight = self._bytes_in_flight = 0
         self._last_id = 0
         self._asked: dict[int, Callable[[object, object], None]] = {}
 
@@ -165,16 +165,21 @@ class Connection:
             self._answer(id, refusal)
             return None
         self.in_flight += 1
+        self._bytes_in_flight += (size := self._decoder.size)
         if method.outlives:
-            return id, method, params
-        self._requests.start_soon(self._run, id, method, params, name="request")
+            return id, method, params, size
+        self._requests.start_soon(self._run, id, method, params, size, name="request")
         return None
 
     def _parse(self, name: object, params: object) -> tuple[Method, Any]:
         method = self._methods.get(name) if isinstance(name, str) else None
         if method is None:
             raise Refusal("unknown_method", f"there is no method {name!r:.100}")
-        if self.in_flight >= limits.REQUESTS_IN_FLIGHT * (2 if method.urgent else 1):
+        allowance = 2 if method.urgent else 1
+        if self._bytes_in_flight + self._decoder.size > limits.REQUEST_BYTES * allowance:
+            most = f"{limits.REQUEST_BYTES >> 20} MiB"
+            raise Refusal("limit", f"a connection may have {most} of requests in flight")
+        if self.in_flight >= limits.REQUESTS_IN_FLIGHT * allowance:
             message = f"a connection may have {limits.REQUESTS_IN_FLIGHT} requests in flight"
             raise Refusal("limit", message)
         if type(params) is not list or len(params) > 1:
@@ -184,7 +189,7 @@ class Connection:
         except msgspec.ValidationError as error:
             raise Refusal("invalid_params", f"{name}: {error}") from None
 
-    async def _run(self, id: object, method: Method, params: Any) -> None:
+    async def _run(self, id: object, method: Method, params: Any, size: int) -> None:
         try:
             self._answer(id, await method.run(self, params))
         except Refusal as refusal:
@@ -193,6 +198,7 @@ class Connection:
             self._answer(id, shortage(error) or _fault(error))
         finally:
             self.in_flight -= 1
+            self._bytes_in_flight -= size
 
     def _answer(self, id: object, result: object) -> None:
         if id is not _NO_ANSWER:

@@ -14,6 +14,7 @@ from corral_daemon.base.errors import Refusal
 from corral_daemon.base.portable import portable
 from corral_daemon.server import wire
 from corral_daemon.server.connection import Connection
+from corral_daemon.tools.router import size_of
 
 _BEGINNINGS = ("call.start", "exec.begin")
 
@@ -31,8 +32,8 @@ class Link:
 
     def attach(self, connection: Connection) -> None:
         for results in self._held.values():
-            self.missed.extend(results)
-            results.clear()
+            while results:
+                self._miss(results.pop(0))
         self.connection = connection
         self._changed.unpark_all()
 
@@ -128,4 +129,10 @@ class Link:
             self.ensure(self.connection, result)
             self.emit(result["call_id"], "call.result", {"result": result})
         else:
-            self.missed.append(result)
+            self._miss(result)
+
+    def _miss(self, result: dict[str, Any]) -> None:
+        self.missed.append(result)
+        size = sum(size_of(each["output"]) for each in self.missed)
+        while size > limits.HELD_OUTPUT_BYTES:
+            size -= size_of(self.missed.popleft()["output"])

@@ -102,7 +102,7 @@ class Session:
             patch.tools,
             ResourceTools(self._mcp, self._spills.open).tools,
             ConversationTools(self.link).tools,
-            ViewImage(self.orchestrator).tools,
+            ViewImage(self.orchestrator, self.link).tools,
             self._collaboration.tools,
             McpTools(self._mcp, self._spills.open).tools,
             self._extensions.tools,

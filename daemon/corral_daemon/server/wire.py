@@ -56,6 +56,7 @@ class Decoder:
         )
         self._fed = 0
         self._frame_start = 0
+        self.size = 0  # Of the latest message.
 
     def feed(self, data: bytes) -> Iterator[list[Any]]:
         """After a Refusal there is no telling where the next frame begins."""
@@ -65,7 +66,7 @@ class Decoder:
             for message in self._unpacker:
                 end = self._unpacker.tell()
                 self._check_size(end)
-                self._frame_start = end
+                self.size, self._frame_start = end - self._frame_start, end
                 yield _checked(message)
         except msgpack.StackError:
             raise Refusal("bad_frame", "the frame is nested too deeply") from None

@@ -19,6 +19,11 @@ from corral_daemon.tools.spec import Call, Json, Kind, Outcome, Status, Tool
 log = logging.getLogger(__name__)
 
 _STATUS_OF_REFUSAL = {"rejected": Status.REJECTED, "aborted": Status.ABORTED}
+_ALWAYS_KEPT = 64 * limits.KIB  # More than any command's result.
+_LEFT_OUT = (
+    "The call ran, but its output is left out: those of one response may have "
+    f"{limits.HELD_OUTPUT_BYTES >> 20} MiB together."
+)
 
 
 class Dispatcher:
@@ -46,11 +51,9 @@ class Dispatcher:
             admitted[call_id] = invocation
         self.running.update(admitted)
 
-    async def run(self, invocation: Invocation, order: Gate | None = None) -> Json:
+    async def run(self, invocation: Invocation) -> Json:
         """The call's result. One that is fatal also has `error`."""
-        outcome = await self.outcome(invocation, order)
-        provider = invocation.step.context.settings.provider
-        return router.result_of(invocation.call, outcome, invocation.notes, provider)
+        return _result(invocation, await self.outcome(invocation))
 
     async def outcome(self, invocation: Invocation, order: Gate | None = None) -> Outcome:
         self._lifecycle.started(invocation)
@@ -70,10 +73,15 @@ class Dispatcher:
         self, invocations: list[Invocation], finished: Callable[[Json], None] = lambda _: None
     ) -> list[Json]:
         results: dict[Invocation, Json] = {}
-        order = Gate()
+        order, room = Gate(), limits.HELD_OUTPUT_BYTES
 
         async def run_one(invocation: Invocation) -> None:
-            results[invocation] = await self.run(invocation, order)
+            nonlocal room
+            outcome = await self.outcome(invocation, order)
+            if (size := router.size_of(outcome.output)) > max(room, _ALWAYS_KEPT):
+                outcome, size = Outcome(_LEFT_OUT, outcome.status), 0
+            room -= size
+            results[invocation] = _result(invocation, outcome)
             finished(results[invocation])
             # Not cancelled, yet aborted: the user answered a request with `abort`.
             if (
@@ -151,6 +159,11 @@ class Dispatcher:
             self._finished.popitem(last=False)
         self._lifecycle.finished(invocation, outcome)
         invocation.done.set()
+
+
+def _result(invocation: Invocation, outcome: Outcome) -> Json:
+    provider = invocation.step.context.settings.provider
+    return router.result_of(invocation.call, outcome, invocation.notes, provider)
 
 
 def _read_input(invocation: Invocation, tool: Tool) -> Outcome | None:

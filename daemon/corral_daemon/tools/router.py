@@ -30,6 +30,13 @@ def result_of(call: Call, outcome: Outcome, notes: list[str], provider: Provider
     return result | outcome.details
 
 
+def size_of(output: str | list[Json]) -> int:
+    """About how many bytes an output takes."""
+    if isinstance(output, str):
+        return len(output)
+    return sum(len(content.get("text") or content.get("image_url") or "") for content in output)
+
+
 def _supported(content: Json, provider: Provider) -> Json:
     if content["type"] != "input_image":
         return content

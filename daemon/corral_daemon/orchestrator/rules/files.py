@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 import msgspec
 
 from corral import paths
+from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.userfiles import Parsed, invalid
 from corral_daemon.orchestrator.rules.declarations import FUNCTIONS, Call, declare
@@ -89,7 +90,10 @@ def _names(rules: str) -> list[str]:
     except OSError as error:
         raise invalid(rules, error.strerror) from None
     # Hidden files are editors' locks and the like.
-    return sorted(name for name in names if name.endswith(".rules") and name[0] != ".")
+    names = sorted(name for name in names if name.endswith(".rules") and name[0] != ".")
+    if len(names) > limits.RULES_FILES:
+        raise invalid(rules, f"it holds more than {limits.RULES_FILES} rules files")
+    return names
 
 
 def load(required: Sequence[PrefixRule] = ()) -> RuleSet:

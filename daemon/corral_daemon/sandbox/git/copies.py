@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator
 import trio
 
 from corral_daemon.base import limits
+from corral_daemon.base.errors import Refusal
 from corral_daemon.sandbox.git import names, objects
 from corral_daemon.sandbox.git.carry import PRIVATE, Carry
 from corral_daemon.sandbox.git.mounts import HOST_MOUNT
@@ -172,6 +173,9 @@ class Copies:
             for copy in self._copies:
                 if copy.folder == folder and copy.is_of(host):
                     return copy
+            if len(self._copies) >= limits.GIT_COPIES:
+                most = f"{limits.GIT_COPIES} git folders"
+                raise Refusal("limit", f"this session has committed to {most}. Open a new one")
             self._holder = self._holder or tempfile.mkdtemp(dir=os.path.dirname(beside))
             copy = Copy(folder, host, tempfile.mkdtemp(dir=self._holder))
             undo.pop_all()

@@ -1,0 +1,118 @@
+"""The docs state every limit, with the value that the code has."""
+
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+
+from corral_daemon.base import limits
+
+DOCS = Path(__file__).parents[2] / "docs"
+UNITS = {"": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
+
+# By page, and by how a row begins. A bare name is in base/limits.py; others name their module.
+ROWS = {
+    "limits.md": {
+        "A frame": "FRAME_BYTES FRAME_ITEMS",
+        "Connections": "CONNECTIONS",
+        "Requests in flight": "REQUESTS_IN_FLIGHT REQUEST_BYTES",
+        "Unsent bytes": "STREAM_BACKLOG REPLY_BACKLOG",
+        "Sessions": "SESSIONS",
+        "`linger`": "LINGER_SECONDS",
+        "Results kept": "MISSED_RESULTS HELD_OUTPUT_BYTES",
+        "Calls in flight": "CALLS_IN_FLIGHT",
+        "The output of one": "HELD_OUTPUT_BYTES",
+        "Finished calls": "REMEMBERED_CALL_IDS",
+        "A `call_id`": "ID_LENGTH",
+        "Open steps": "OPEN_STEPS",
+        "Environments": "VIEWS",
+        "Remembered approvals": "REMEMBERED_APPROVALS",
+        "Grants": "PROFILE_PATHS GRANTS",
+        "Warm views": "VIEWS IDLE_KEEPERS",
+        "The audit log": "AUDIT_BYTES AUDIT_FILES",
+        "Under the commit grant": "GIT_FILES GIT_DEPTH GIT_FILE_BYTES GIT_LOCK_SECONDS",
+        "Git folders": "GIT_COPIES",
+        "Building a sandbox": "SETUP_SECONDS",
+        "One operation of a file tool": "FILE_SECONDS",
+        "Processes": "PROCESSES PROCESSES_IN_DAEMON",
+        "Ending a tree": "GRACE_SECONDS SWEEP_SECONDS",
+        "Arguments and variables": "corral_native.cell:MAX_STRINGS",
+        "Output in a result": ".handlers.shell.specs:MAX_OUTPUT_TOKENS",
+        "Unread text": "corral_native.output:KEEP_BYTES",
+        "Raw bytes": "corral_native.output:RING_BYTES corral_native.output:SPILL_BYTES",
+        "Such files": "SPILL_FILES SPILL_BYTES",
+        "One `process.read`": "READ_BYTES",
+        "One `process.expect`": "READ_BYTES",
+        "A terminal": "SCREEN_ROWS SCREEN_COLS",
+        "Answers to terminal queries": "ANSWER_BYTES",
+        "A pattern to wait for": "PATTERN_CHARACTERS PATTERN_STEPS",
+        "Output searched": ".orchestrator.attempt:_EVIDENCE_BYTES",
+        "Denials of one command": "OBSERVED_DENIALS TRACED_DENIALS",
+        "Tools in a step": "TOOLS",
+        "Nesting of schemas": ".base.portable:MAX_DEPTH",
+        "Checking one call's": ".tools.schemas:_SECONDS",
+        "Strings checked": ".tools.schemas:_LINEAR_LENGTH .tools.schemas:_BACKTRACKING_LENGTH",
+        "An image": "IMAGE_BYTES IMAGE_READS",
+        "A patch": "PATCH_LINES PATCH_FILES PATCH_FILE_BYTES",
+        "Kept for diffs": "TRACKED_FILE_BYTES TRACKED_BYTES TRACKED_VERSIONS MARKS DIFF_BYTES",
+        "A session's hooks": ".process.errands:_AT_ONCE",
+        "A message from an MCP server": "FRAME_BYTES",
+        "An MCP server's list": ".handlers.mcp.sdk.client:_PAGES TOOLS",
+        "An MCP result": ".handlers.mcp.results:_TEXT_TOKENS .handlers.mcp.results:_RAW_LENGTH",
+        "Waiting for an MCP server": ".handlers.mcp.server:_BRIEF_SECONDS EXTENSION_LOAD_SECONDS",
+        "An extension's threads": "EXTENSION_THREADS EXTENSION_BACKLOG",
+        "Agents beneath": "AGENTS RUNNING_AGENTS AGENT_DEPTH",
+        "An agent's unread": "MAILBOX_MESSAGES AGENT_MESSAGE_CHARACTERS",
+        "A config, profile": "CONFIG_BYTES",
+        "Rules files": "RULES_FILES",
+        "Paths in a profile": "PROFILE_PATHS .sandbox.profile_files:_MAX_DEPTH",
+        "Evaluating a rules file": ".orchestrator.rules.files:CPU_SECONDS",
+        "A script that rules": ".orchestrator.rules.words:MAX_CHARACTERS "
+        ".orchestrator.rules.words:MAX_DEPTH",
+    },
+    "code-mode.md": {
+        "Running scripts": "SCRIPTS",
+        "Ended scripts": "SCRIPTS",
+        "A script's calls": "SCRIPT_CALLS",
+        "One value": "SCRIPT_FRAME_BYTES",
+        "The store": "SCRIPT_STORE_BYTES SCRIPT_STORE_KEYS",
+        "Images in one result": "SCRIPT_IMAGES IMAGE_BYTES",
+        "Different notes": "SCRIPT_NOTES",
+    },
+    "network.md": {
+        "A session's connections": ".sandbox.network.limits:CONNECTIONS",
+        "A request's headers": ".sandbox.network.limits:HEAD_BYTES",
+        "Time to send them": ".sandbox.network.limits:HANDSHAKE_SECONDS",
+        "Lookup and connecting": ".sandbox.network.limits:DIAL_SECONDS",
+        "An idle HTTP": ".sandbox.network.limits:KEEP_ALIVE_SECONDS",
+        "Unlisted hosts": ".sandbox.network.limits:QUESTIONS",
+        "A connection after": ".sandbox.network.limits:LINGER_SECONDS",
+    },
+}
+
+
+def value_of(name):
+    if ":" not in name:
+        return getattr(limits, name)
+    return pkgutil.resolve_name(f"corral_daemon{name}" if name[0] == "." else name)
+
+
+def numbers_in(text):
+    found = re.findall(r"(\d[\d,]*(?:\.\d+)?)(?: ([KMG]iB))?", text)
+    return [float(number.replace(",", "")) * UNITS[unit] for number, unit in found]
+
+
+@pytest.mark.parametrize("page", ROWS)
+def test_each_row_has_the_values_of_the_code_in_order(page):
+    text = (DOCS / page).read_text().partition("## When something fails")[0]
+    rows = re.findall(r"(?m)^\| (.+?) \| (.+?) \|", text)
+    for start, names in ROWS[page].items():
+        [stated] = [limit for what, limit in rows if what.startswith(start)]
+        numbers = iter(numbers_in(stated))
+        assert all(value_of(name) in numbers for name in names.split()), (start, stated)
+
+
+def test_every_limit_has_a_row():
+    stated = {name for rows in ROWS.values() for names in rows.values() for name in names.split()}
+    assert {name for name in vars(limits) if name.isupper()} - stated == {"KIB", "MIB"}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-SAMPLE = Path(__file__).with_name("audit-v1.jsonl")
+SAMPLE = Path(__file__).parents[1] / "stored/audit-v1.jsonl"
 AUDIT = [sys.executable, "-m", "corral", "audit"]
 
 

@@ -129,6 +129,16 @@ def test_publish_follows_the_profile(lab, session, serve):
     assert browse(lab, port) is None
 
 
+def test_every_environment_publishes_from_the_start(lab, open_session):
+    port = lab.free_port()
+    web = {"id": "web", "profile": {"network": {"publish": [port]}}}
+    session = open_session(environments=[web, {"id": "plain"}])
+    with pytest.raises(ConnectionResetError):  # It listens, with no server behind it yet.
+        browse(lab, port)
+    session.call("session.update", environments=[])
+    assert browse(lab, port) is None
+
+
 def test_publish_by_a_grant(lab, session):
     port = lab.free_port()
     session.call("session.grant", grant={"network": {"publish": [port]}})

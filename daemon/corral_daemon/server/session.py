@@ -119,13 +119,14 @@ class Session:
 
     async def adopt(self, context: Context) -> None:
         """A child is given its context ready made."""
-        for environment in context.environments.values():
+        grants = self.orchestrator.grants
+        profiles = [grants.profile(context.terms, e) for e in context.environments.values()]
+        for profile in profiles:
             # Warms the cell, and refuses now what the host cannot enforce.
-            profile = self.orchestrator.grants.profile(context.terms, environment)
             (await self._sandbox.keeper(profile)).release()
-            await self._network.prepare(profile)
+        await self._network.prepare(*profiles)
         await self._extensions.prepare(context)
-        await self._sandbox.resize_tmp(e.profile for e in context.environments.values())
+        await self._sandbox.resize_tmp(profiles)
         self.steps.configure(context)
         self._extensions.watch(context, self._tools_changed)
         places = {e.name: [e.cwd, e.profile.name] for e in context.environments.values()}

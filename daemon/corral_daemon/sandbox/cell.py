@@ -38,8 +38,11 @@ class Cell:
         self.on_end: Callable[[], None] | None = None
         self.private: PrivateFolder | None = None  # On a brokered host.
 
-    async def open(self, host: Host | None) -> None:
-        """With no host it confines nothing. The caller closes the cell, also if this fails."""
+    async def open(self, host: Host | None, meanwhile: Callable[[], object] | None = None) -> None:
+        """With no host it confines nothing. The caller closes the cell, also if this fails.
+
+        `meanwhile` runs while the cell makes its namespaces.
+        """
         if host and host.tier == "brokered":
             self.private = PrivateFolder(host.scratch)
         with self._builder.far:
@@ -47,7 +50,7 @@ class Cell:
         try:
             self._pidfd = os.pidfd_open(self.pid)
             self._mark = strays.mark(self.pid)
-            await self._set_up(host)
+            await self._set_up(host, meanwhile)
         except BaseException:
             # No command has run, and a process that is stuck would not see its socket close.
             os.killpg(self.pid, signal.SIGKILL)
@@ -58,7 +61,7 @@ class Cell:
         self._poller.watch(self._reaper.fd, self._hear_reaper)
         self._poller.watch(self._pidfd, self._hear_exit)
 
-    async def _set_up(self, host: Host | None) -> None:
+    async def _set_up(self, host: Host | None, meanwhile: Callable[[], object] | None) -> None:
         if host and self.private:
             values, text = (False, _DESCRIPTOR_LIMIT, landlock.scopes(host.abi)), self.private.path
         else:
@@ -68,6 +71,8 @@ class Cell:
             with self._reaper.far:
                 fds = [self._reaper.far.fileno(), progress]
                 self._builder.send(Type.OPEN, values, cell.pack_strings([text]), fds)
+            if meanwhile:
+                meanwhile()
             # With no word from the reaper, it is the builder that has the reason.
             done_or_raise(await self._reaper.receive() or await self._builder.receive())
 

@@ -1,6 +1,7 @@
 """A session's sandbox: its cells, and a warm view for each profile in use."""
 
 import errno
+import functools
 import socket
 from collections.abc import Callable, Iterable
 
@@ -104,9 +105,10 @@ class Sandbox:
         host = self._host
         host.require(profile)
         self._tmp_bytes = self._tmp_bytes or host.limits(profile).tmp
-        found = survey(profile, self._output_folder, watch)
+        look = functools.cache(lambda: survey(profile, self._output_folder, watch))
+        cell = await self._cell(confined=True, meanwhile=look)
+        found, broker = look(), host.broker_for(profile)
         _check(profile, found)
-        cell, broker = await self._cell(confined=True), host.broker_for(profile)
         git: Guard | Mounted | None = None
         if cell.private:
             for folder in brokered.folders_to_watch(found):
@@ -135,7 +137,7 @@ class Sandbox:
         view.git = git
         return view
 
-    async def _cell(self, *, confined: bool) -> Cell:
+    async def _cell(self, *, confined: bool, meanwhile: Callable[[], object] | None = None) -> Cell:
         if self._closed:
             raise Refusal("unknown_session", "the session has closed")
         if cell := self._cells.get(confined):
@@ -144,7 +146,7 @@ class Sandbox:
             await cell.aclose()
         self._cells[confined] = cell = Cell(self.poller, self._tmp_bytes)
         try:
-            await cell.open(self._host if confined else None)
+            await cell.open(self._host if confined else None, meanwhile)
         except BaseException:
             await cell.aclose()
             raise

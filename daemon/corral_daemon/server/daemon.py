@@ -27,6 +27,7 @@ from corral_daemon.server.session_methods import SessionMethods
 from corral_daemon.server.sessions import Sessions
 from corral_daemon.server.shared import Shared
 from corral_daemon.server.terminal_methods import TerminalMethods
+from corral_daemon.server.tidying import Tidying
 from corral_daemon.server.tool_methods import ToolMethods
 from corral_daemon.tools.spec import Json
 from corral_native import cell
@@ -49,7 +50,8 @@ class Daemon:
         self._began = time.monotonic()
         self._flusher = Flusher(shared.audit)
         self._connections: set[Connection] = set()
-        self._sessions = Sessions(shared, self._note_activity)
+        self._tidying = Tidying()
+        self._sessions = Sessions(shared, self._note_closed_session)
         self._running = trio.CancelScope()
         self._methods = {
             "hello": Method(Params, self._hello),
@@ -72,6 +74,7 @@ class Daemon:
             with self._running:
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(self._accept)
+                    nursery.start_soon(self._tidying.run, self._sessions)
                     on_ready()
                     await anext(signals)
                     nursery.cancel_scope.cancel()
@@ -88,6 +91,10 @@ class Daemon:
     def _note_activity(self) -> None:
         busy = self._connections or len(self._sessions)
         self._running.deadline = math.inf if busy else trio.current_time() + self._idle_seconds
+
+    def _note_closed_session(self) -> None:
+        self._tidying.put_off()
+        self._note_activity()
 
     async def _accept(self) -> None:
         if not isinstance(self._source, Listener):

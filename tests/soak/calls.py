@@ -223,6 +223,15 @@ def program_on_a_terminal(user, word):
 
 
 @job(1)
+def program_with_a_prompt(user, word):
+    id = (yield "process.start", {"argv": ["cat"], "tty": True})["process_id"]
+    expect = {"process_id": id, "data": f"{word}\n", "pattern": f"{word}\n{word}", "timeout": 60}
+    assert (yield "process.expect", expect)["waited_until"] == "match"
+    yield "process.write", {"process_id": id, "close_stdin": True}
+    assert (yield "process.wait", {"process_id": id})["exit_code"] == 0
+
+
+@job(1)
 def program_that_times_out(user, word):
     id = (yield "process.start", {"argv": ["sleep", "600"], "timeout": 0.01})["process_id"]
     assert (yield "process.wait", {"process_id": id})["exit_code"] == 124
@@ -245,6 +254,20 @@ def hooked_tool(user, word):
     assert result["status"] == "completed" and result["context"] == ["seen"], result
 
 
+@job(1)
+def child_agent(user, word):
+    result = yield tool("spawn_agent", "collaboration", task_name=word, message="go")
+    assert result["status"] == "completed", result["output"]
+    agents = (yield "agent.list", {})["agents"]
+    [child] = [{"session": each["agent"]} for each in agents if each["path"].endswith(word)]
+    method, params = command(f"echo {word}")
+    assert ran((yield method, params | child))["output"] == f"{word}\n"
+    yield "agent.finish", {"message": word, **child}
+    yield "agent.receive", {}
+    if user.random.random() < 0.8:  # The others close with their parent.
+        yield "session.close", child
+
+
 @job(2)
 def mistake(user, word):
     wrong = [tool(word), tool("exec_command"), command("true", workdir=word)]
@@ -265,8 +288,8 @@ def step(user, word):
 
 @job(1)
 def new_settings(user, word):
-    yield "session.update", {"env": user.daemon.env | {"WORD": word}}
-    assert (yield from run("echo ${WORD:+set}")) == (0, "set\n")
+    yield "session.update", {"provider": {"model": word}}
+    assert (yield from run(f"echo {word}")) == (0, f"{word}\n")
 
 
 @job(1)

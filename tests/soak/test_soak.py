@@ -71,6 +71,8 @@ def test_soak(start_daemon, tier):
         for calls in (CALLS // 4, CALLS):
             drive(users, calls)
             census.assert_at_baseline()
+            time.sleep(1.5)  # An idle daemon tidies up after a second.
+            census.observer.call("hello")
             memory.append(daemon.process.memory_info().rss)
     finally:
         census.kill_what_is_left()

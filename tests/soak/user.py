@@ -46,6 +46,7 @@ class User:
         self._client = self._session = None
         self._jobs = {}  # By the id of the request that each waits for.
         self._calls = {}  # The tool calls of each such request.
+        self._owners = {}  # The session of each: its own, or a child's.
         self._excused = set()  # The requests that may end in any way.
 
     def work(self, goes_on):
@@ -66,6 +67,7 @@ class User:
         self._client.handlers = {
             "approval.request": lambda asked: {"decision": asked.get("justification") or "denied"},
             "tool.invoke": lambda asked: {"output": asked["arguments"]["word"]},
+            "agent.run": lambda asked: {},
         }
 
     def _open(self):
@@ -76,6 +78,7 @@ class User:
             env=self.daemon.env,
             approval="on-request",
             code_mode="on",
+            features={"collaboration": True},
             dynamic_tools=[_ECHO],
             linger=3600,
             quiet=self.random.random() < 0.3,
@@ -120,7 +123,8 @@ class User:
         calls = {"tool.call": [params], "step.dispatch": params.get("items")}.get(method, [])
         for call in calls:
             call["call_id"] = next(self._words)
-        id = self._client.send(method, session=self._session, **params)
+        id = self._client.send(method, **{"session": self._session, **params})
+        self._owners[id] = params.get("session", self._session)
         self._jobs[id], self._calls[id] = job, [call["call_id"] for call in calls]
         self.tally["calls"] += len(calls) or 1
 
@@ -139,6 +143,7 @@ class User:
 
     def _settle(self, id):
         job, calls = self._jobs.pop(id), self._calls.pop(id)
+        del self._owners[id]
         excused = id in self._excused
         self._excused.discard(id)
         try:
@@ -161,7 +166,8 @@ class User:
     def _cancel(self):
         if waiting := [id for id, calls in self._calls.items() if calls]:
             self._excused.add(id := self.random.choice(waiting))
-            self._call("tool.cancel", call_id=self.random.choice(self._calls[id]))
+            call_id = self.random.choice(self._calls[id])
+            self._client.call("tool.cancel", session=self._owners[id], call_id=call_id)
 
     def _kill(self):
         """As `corral kill` does."""
@@ -198,7 +204,8 @@ class User:
         self._excused.update(self._jobs)
         for id in [id for id in self._jobs if self._client.has(id)]:
             self._settle(id)
-        owed = {call for calls in self._calls.values() for call in calls}
+        own = [id for id, owner in self._owners.items() if owner == self._session]
+        owed = {call for id in own for call in self._calls[id]}
         self._drop()
         self._connect()
         resumed = self._call("session.resume")
@@ -225,5 +232,5 @@ class User:
 
     def _drop(self):
         self._client.close()
-        for table in (self._jobs, self._calls, self._excused):
+        for table in (self._jobs, self._calls, self._owners, self._excused):
             table.clear()

@@ -1,11 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
+FUZZ_SECONDS ?= 60
 BIN := $(VENV)/bin
 C_FILES := $(shell find native/src -type f) native/build_extension.py setup.py
 EVERYTHING_VERSION := 2026.8.31
 EVERYTHING := build/server-everything-$(EVERYTHING_VERSION)
 
-.PHONY: setup demo test soak test-servers test-old-kernel lint bench clean
+.PHONY: setup demo test soak test-servers test-old-kernel test-sanitized fuzz lint bench clean
 
 setup: $(VENV)/.built
 
@@ -45,6 +46,16 @@ soak: setup
 # Boots Linux 6.1 under qemu, which takes minutes, so CI leaves it out.
 test-old-kernel: setup
 	tests/old_kernel/boot.sh $(BIN)/python $(ARGS)
+
+test-sanitized: setup
+	tests/sanitized/run $(BIN)/python -n 2 $(ARGS)
+
+$(VENV)/.fuzz: $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet --editable '.[fuzz]'
+	touch $@
+
+fuzz: setup $(VENV)/.fuzz
+	PYTHONPATH=tests $(BIN)/python -m fuzz.run --seconds $(FUZZ_SECONDS) $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

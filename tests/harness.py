@@ -17,6 +17,10 @@ import psutil
 UNPRIVILEGED = ["bwrap", "--dev-bind", "/", "/", "--unshare-user", "--uid", "1000", "--gid", "1000"]
 NO_USER_NAMESPACES = [*UNPRIVILEGED, "--disable-userns"]
 PYTHON = shlex.quote(sys.executable)
+# NAME=VALUE words, for every daemon's own process and not for its sessions.
+_BENEATH = dict(
+    word.split("=", 1) for word in shlex.split(os.environ.get("TEST_DAEMON_VARIABLES", ""))
+)
 
 
 class RpcError(Exception):
@@ -183,7 +187,7 @@ class Daemon:
         ready, write = os.pipe()
         with open(ready) as reader:
             argv = [*wrapper, sys.executable, "-m", "corral_daemon", "--ready-fd", str(write)]
-            self._child = subprocess.Popen(argv, env=self.env, pass_fds=[write], cwd="/")
+            self._child = subprocess.Popen(argv, env=_BENEATH | self.env, pass_fds=[write], cwd="/")
             os.close(write)
             assert reader.readline() == "ready\n"
         self.process = psutil.Process(self.connect().call("hello")["pid"])

@@ -1,0 +1,41 @@
+/* Gathers the sanitizers' reports. It is part of the sanitized build only.
+ *
+ * A process of a cell has no variables, writes its stderr to /dev/null, closes what it inherits,
+ * and may open no file of ours. But a mapping outlives all that, and every process of a cell is a
+ * fork of the first, which is not confined. So reports go to a file that was mapped at the start. */
+#include <fcntl.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+static struct {
+    atomic_uint length;
+    char text[1 << 20];
+} *reports;
+
+__attribute__((constructor)) static void map_reports(void) {
+    int fd = open(REPORTS, O_RDWR | O_CLOEXEC);
+    if (fd < 0 || ftruncate(fd, sizeof *reports) < 0)
+        abort();
+    reports = mmap(NULL, sizeof *reports, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (reports == MAP_FAILED || close(fd) < 0)
+        abort();
+}
+
+/* The runtimes call this with all that they print. */
+void __sanitizer_on_print(const char *text) {
+    if (!reports)
+        return;
+    size_t length = strlen(text), at = atomic_fetch_add(&reports->length, length);
+    if (at + length <= sizeof reports->text)
+        memcpy(reports->text + at, text, length);
+}
+
+/* The leak check needs ptrace and /proc, and Python never frees all. The fuzzers look for leaks. */
+const char *__asan_default_options(void) {
+    return "detect_leaks=0:verify_asan_link_order=0:quarantine_size_mb=16";
+}
+
+const char *__ubsan_default_options(void) { return "print_stacktrace=1"; }

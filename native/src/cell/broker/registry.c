@@ -133,8 +133,9 @@ void claim_terminal(int master) {
 }
 
 bool owns_terminal(const struct place *place) {
+    if (place->file < 0 || !is_within(place->path, "/dev/pts"))
+        return false;
     identity_text identity;
     identify_terminal(&place->status, identity);
-    return place->file >= 0 && is_within(place->path, "/dev/pts") &&
-           is_claimed("terminal", strrchr(place->path, '/') + 1, identity);
+    return is_claimed("terminal", strrchr(place->path, '/') + 1, identity);
 }

@@ -1,6 +1,7 @@
 """The disk is full, or the daemon has no descriptors left."""
 
 import contextlib
+import errno
 import json
 import os
 import shutil
@@ -9,6 +10,10 @@ import psutil
 import pytest
 
 from authority.tools import ESCALATED, answer
+from corral_daemon.sandbox.place import Place
+from corral_daemon.sandbox.resolve import resolve
+from corral_daemon.sandbox.survey import survey
+from corral_native.watch import Watch
 from faults.census import small_disk
 from faults.tools import add_hook, add_mcp_server, assert_works_and_is_confined, begin_script
 from harness import RpcError, until
@@ -105,6 +110,22 @@ def test_a_full_disk_under_a_patch(start_census, workspace):
     census.assert_at_baseline()
 
 
+def test_a_config_folder_that_a_full_disk_keeps_from_being_masked(root, workspace, monkeypatch):
+    """A command could make it once there is room. A full tmpfs still takes folders."""
+    (home := root / "home").mkdir()
+    place = Place(str(workspace), {"HOME": str(home)}, ())
+    profile = resolve({"files": {"write": [str(home)]}}, place)
+
+    def no_room(*arguments):
+        raise OSError(errno.ENOSPC, NO_SPACE)
+
+    with contextlib.closing(Watch()) as watch:
+        with monkeypatch.context() as patched, pytest.raises(OSError, match=NO_SPACE):
+            patched.setattr(os, "makedirs", no_room)
+            survey(profile, None, watch)
+        assert str(home / ".config/corral") in survey(profile, None, watch).masks
+
+
 @contextlib.contextmanager
 def spare_descriptors(daemon, spare):
     """The limit is on their numbers, and there may be gaps among those in use."""
@@ -181,5 +202,7 @@ def test_no_descriptors_for_a_new_client_or_for_ending_work(census, daemon):
                     daemon.connect().answer(None)
     with spare_descriptors(daemon, 0):
         session.call("session.close")
+    session.client.close()
+    (session := daemon.session()).output("true")
     session.client.close()
     census.assert_at_baseline()

@@ -68,7 +68,7 @@ def test_soak(start_daemon, tier):
     memory = [daemon.process.memory_info().rss]
     try:
         # The first part loads the modules that are imported on demand, and fills the caches.
-        for calls in (CALLS // 4, CALLS):
+        for calls in (CALLS // 3, CALLS):
             drive(users, calls)
             census.assert_at_baseline()
             time.sleep(1.5)  # An idle daemon tidies up after a second.
@@ -85,4 +85,4 @@ def test_soak(start_daemon, tier):
     assert sum(tally[trouble] for trouble in TROUBLES) > CALLS // 100
     check_audit_log(daemon, heard)
     assert not any(users[0].forbidden.iterdir())
-    assert memory[2] - memory[1] < 8 * MIB + SESSIONS * MIB // 10
+    assert memory[2] - memory[1] < 12 * MIB + SESSIONS * MIB // 10

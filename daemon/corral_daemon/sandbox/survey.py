@@ -4,11 +4,11 @@ A mount silently drops off when the host replaces the file beneath it. So everyt
 relies on goes into a watch, which is checked before each command starts.
 """
 
-import contextlib
 import os
 import stat
 from dataclasses import dataclass, field
 
+from corral_daemon.base.errors import shortage
 from corral_daemon.base.ostext import within, within_any
 from corral_daemon.sandbox import defaults
 from corral_daemon.sandbox.git import folders as gitdirs
@@ -123,8 +123,12 @@ class _Surveyor:
     def _claim(self, folder: str) -> None:
         """Only what exists can be masked, and a command must not get to write Corral's config."""
         if self._is_writable(os.path.realpath(folder)) and not os.path.lexists(folder):
-            with contextlib.suppress(OSError):  # Then no command can make it either.
+            try:
                 os.makedirs(folder, 0o700)
+            except OSError as error:
+                # No command can make it either, unless the cause is one that passes.
+                if shortage(error):
+                    raise
             self._modes = {path: mode for path, mode in self._modes.items() if mode}
             self._followed.clear()
 

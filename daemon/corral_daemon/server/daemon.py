@@ -103,6 +103,7 @@ class Daemon:
             return
         while True:
             await trio.lowlevel.wait_readable(self._source.socket)
+            self._source.renew_spare()
             client = None
             try:
                 self._take(client := self._source.socket.accept()[0])

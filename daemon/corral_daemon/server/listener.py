@@ -66,8 +66,12 @@ class Listener:
         self._spare.close()
         with contextlib.suppress(OSError), client or self.socket.accept()[0] as refused:
             refused.send(words, socket.MSG_DONTWAIT)
-        with contextlib.suppress(OSError):
-            self._spare = socket.socket(socket.AF_UNIX)
+        self.renew_spare()
+
+    def renew_spare(self) -> None:
+        if self._spare.fileno() < 0:
+            with contextlib.suppress(OSError):
+                self._spare = socket.socket(socket.AF_UNIX)
 
     def close(self) -> None:
         self._spare.close()

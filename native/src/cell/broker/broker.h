@@ -97,6 +97,7 @@ long find(const struct request *request, int folder, const char *path, unsigned 
           struct place *place);
 long find_argument(const struct request *request, int folder, uint64_t address, unsigned how,
                    struct place *place);
+long if_missing(long error);
 enum zone zone_of_place(const struct place *place);
 bool is_shared(const struct place *place);
 bool is_still_there(const struct place *place);

@@ -12,8 +12,9 @@ enum presence { ABSENT, PRESENT, EITHER };
 /* 0 if the broker may change the entry at `path`. Otherwise the answer to the call. */
 static long reach(const struct request *request, struct path_argument path, enum presence wanted,
                   struct place *place, enum zone *zone) {
-    if (find_argument(request, path.folder, path.address, 0, place) || place->folder < 0)
-        return PROCEED;
+    long lost = find_argument(request, path.folder, path.address, 0, place);
+    if (lost || place->folder < 0)
+        return if_missing(lost) ?: PROCEED;
     /* `mkdir -p` and the like try folders that they have no wish to change. */
     if (wanted != EITHER && (place->file >= 0) != (wanted == PRESENT))
         return !broker.enforcing ? PROCEED : wanted == ABSENT ? -EEXIST : -ENOENT;
@@ -108,8 +109,9 @@ long on_link(const struct request *request, struct path_argument from, struct pa
     unsigned how = (flags & AT_SYMLINK_FOLLOW ? FOLLOW : 0) |
                    (flags & AT_EMPTY_PATH ? EMPTY_IS_FOLDER : 0);
     enum zone zone;
-    if (find_argument(request, from.folder, from.address, how, &source) || source.file < 0)
-        return PROCEED;
+    long lost = find_argument(request, from.folder, from.address, how, &source);
+    if (lost || source.file < 0)
+        return if_missing(lost ?: -ENOENT) ?: PROCEED;
     long answer = reach(request, to, ABSENT, &target, &zone);
     if (answer)
         return answer;

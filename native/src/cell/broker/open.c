@@ -172,7 +172,8 @@ long on_open(const struct request *request, int folder, uint64_t address, int fl
             deny(request, changes(flags) ? DENIED_WRITE : DENIED_READ, path, EACCES); /* A mask. */
         if (!error && names_broker(path, &place))
             return -ENOENT;
-        result = error ? leave_to_landlock(flags) : open_place(request, &place, flags, mode);
+        result = error ? if_missing(error) ?: leave_to_landlock(flags)
+                       : open_place(request, &place, flags, mode);
     }
     return result == RACED ? -EAGAIN : result;
 }

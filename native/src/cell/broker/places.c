@@ -193,6 +193,10 @@ long find_argument(const struct request *request, int folder, uint64_t address, 
     return read_string(request, address, path, sizeof path) ?: find(request, folder, path, how, place);
 }
 
+/* The answer to a call whose path `find` could not follow, or 0 to leave it to the kernel. A missing
+ * folder may be there by the time the kernel looks, and Landlock would then refuse the call. */
+long if_missing(long error) { return error == -ENOENT && broker.enforcing ? error : 0; }
+
 bool is_shared(const struct place *place) {
     return *place->path == '/' && zone_by_name(place->path) == ZONE_SHARED;
 }

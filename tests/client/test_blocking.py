@@ -13,6 +13,8 @@ from queue import Queue
 import pytest
 
 import corral
+from corral._core.command import ARGUMENTS
+from corral_daemon.handlers.shell.specs import ExecArguments
 
 STUBBORN = "echo begun; setsid sleep 600 & touch begun; wait"
 
@@ -62,6 +64,18 @@ def test_exec_raises_if_nothing_ran(session):
     with pytest.raises(corral.CorralError, match="missing") as caught:
         session.exec("true", workdir="missing")
     assert caught.value.code == "failed"
+
+
+@pytest.mark.parametrize("wrong", [{"cwd": "sub"}, {"env": {"A": "1"}}, {"timeout_ms": 5}])
+def test_exec_refuses_an_argument_that_would_have_no_effect(user, session, wrong):
+    with pytest.raises(TypeError, match=f"no argument '{next(iter(wrong))}'.*workdir"):
+        session.exec("touch ran", **wrong)
+    assert not (user.workspace / "ran").exists()
+
+
+def test_exec_takes_the_other_arguments_of_the_tool():
+    refused = {"cmd", "screen", "wait_for", "quiet_ms", "yield_time_ms", "timeout_ms"}
+    assert set(ARGUMENTS) == set(ExecArguments.__struct_fields__) - refused
 
 
 def test_a_session_takes_the_clients_variables_and_umask(client, monkeypatch):

@@ -15,6 +15,19 @@ FIRST_YIELD_MS = 250
 RETRY_YIELD_MS = 30_000
 # A one-shot command must have a timeout.
 NO_TIMEOUT_MS = 2**31 - 1
+# Those of `exec_command`, less the ones that say when to return.
+ARGUMENTS = (
+    *("workdir", "shell", "login", "tty", "stdin", "max_output_tokens", "environment_id"),
+    *("sandbox_permissions", "additional_permissions", "justification", "prefix_rule"),
+)
+
+
+def check_arguments(arguments: Params) -> None:
+    """The tool ignores what it does not know: with `cwd=`, it would run in the wrong folder."""
+    for name in arguments:
+        if name not in ARGUMENTS:
+            known = ", ".join(("timeout", "call_id", *ARGUMENTS))
+            raise TypeError(f"exec() has no argument {name!r}; it takes {known}")
 
 
 class Command:

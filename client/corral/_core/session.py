@@ -16,7 +16,7 @@ from ..results import (
     ToolInfo,
 )
 from . import params
-from .command import Command
+from .command import Command, check_arguments
 from .connection import Connection, Handler, Message, Params
 from .duties import Duties
 from .process import Process
@@ -58,6 +58,7 @@ class Session(Resource):
         A timeout ends the whole tree, with exit code 124. If the command does not run, or is
         cancelled, the call's status is the code of the `CorralError`.
         """
+        check_arguments(arguments)
         if self._one_shot is None:
             async with self.step() as step:
                 self._one_shot = all(tool.get("name") != "write_stdin" for tool in step.tools)

@@ -1,6 +1,8 @@
 """One run of a command: its way out to the network, its denials and its audit records."""
 
-from collections.abc import Awaitable, Callable
+import re
+import shlex
+from collections.abc import Awaitable, Callable, Sequence
 
 from corral_daemon.base import limits
 from corral_daemon.orchestrator import observed
@@ -69,9 +71,10 @@ class Attempt:
         elif process.exit_code and command.profile.confined:
             output = b"\n".join(map(_both_ends, process.outputs))
             if process.enforced["tier"] == "namespaces":
-                for denial in read_denials(output, command.cwd, command.argv[-1], process.survey):
+                script = _script(command.argv)
+                for denial in read_denials(output, command.cwd, script, process.survey):
                     self.denied(denial)
-                if git := pathless_denial(output, command.argv[-1], process.survey):
+                if git := pathless_denial(output, script, process.survey):
                     self.denied(git)
             for denial in observed.likely_causes(process.reports, process.survey, output):
                 self.denied(denial)
@@ -92,3 +95,8 @@ class Attempt:
 def _both_ends(output: Output) -> bytes:
     end = output.read(max(output.size - _EVIDENCE_BYTES, 0), _EVIDENCE_BYTES)[1]
     return output.read(0, _EVIDENCE_BYTES)[1] + b"\n" + end if output.size > len(end) else end
+
+
+def _script(argv: Sequence[str]) -> str:
+    """What was given to a shell, or else the command as one would type it there."""
+    return argv[-1] if len(argv) > 2 and re.fullmatch(r"-\w*c", argv[-2]) else shlex.join(argv)

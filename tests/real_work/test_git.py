@@ -1,0 +1,36 @@
+"""Git through `corral run`, where each command has a session of its own."""
+
+import subprocess
+
+import pytest
+
+from sandbox.tools import put
+
+
+@pytest.fixture
+def host(env, workspace):
+    def host(script):
+        return subprocess.check_output(["sh", "-ec", script], cwd=workspace, env=env, text=True)
+
+    host("git init -q; echo one >file; git add file; git commit -qm start; echo two >>file")
+    return host
+
+
+def test_a_branch_from_start_to_merge(host, run, workspace):
+    assert run("--", "git", "status", "--short") == " M file\n"
+    assert "+two" in run("--", "git", "diff")
+    put(workspace / "new")
+    steps = "stash, switch -c side, stash pop, commit -am two, switch main, add new, commit -m new"
+    for step in f"{steps}, merge --no-edit side".split(", "):
+        run("--git-commit", "--", "git", *step.split())
+    assert host("git fsck --no-dangling; git status --short; git stash list") == ""
+    assert host("git show HEAD:file; git show -s --format=%s HEAD^1 HEAD^2") == (
+        "one\ntwo\nnew\ntwo\n"
+    )
+
+
+def test_a_stash_that_fails_in_silence_names_the_grant(host, open_model):
+    ended = open_model().session.start(["git", "stash"]).wait()
+    assert ended.exit_code
+    assert [denial.grant for denial in ended.denials] == [{"git": "commit"}]
+    assert host("git status --short") == " M file\n"

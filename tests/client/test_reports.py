@@ -7,7 +7,8 @@ from corral.version import VERSION
 
 def test_version_and_usage(user):
     assert user.corral("--version").stdout == f"corral {VERSION}\n".encode()
-    assert user.corral().returncode == 2
+    alone = user.corral()
+    assert (alone.returncode, b"run a command in the sandbox" in alone.stderr) == (2, True)
     assert user.corral("kill", "abc").returncode == 2
 
 
@@ -34,6 +35,13 @@ def test_ps_and_kill(user, session):
     assert json.loads(killed.stdout) == {"process_id": process.id, "exit_code": 143}
     assert not user.processes("sleep")
     assert json.loads(user.corral("ps", "--json").stdout) == {"processes": []}
+
+
+def test_ps_marks_what_has_a_terminal(user, session):
+    plain, with_one = (session.start(["sleep", "600"], tty=tty) for tty in (False, True))
+    headings, *rows = map(str.split, user.corral("ps", text=True).stdout.splitlines())
+    marks = {int(row[0]): row[headings.index("TTY")] for row in rows}
+    assert marks == {plain.id: "-", with_one.id: "yes"}
 
 
 def test_killing_an_unknown_process_fails(user, client):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import tomllib
 
@@ -94,6 +95,12 @@ def test_many_files_become_their_folder(corral, root):
 def test_a_given_read_flag_does_not_take_other_reading_away(cli, root):
     profile = learn(cli, "true", "--read", put(root / "home/.npmrc"))[0]
     assert profile["files"] == {"read": ["/", "~/.npmrc"]}
+
+
+def test_a_published_port_is_kept(cli):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    assert learn(cli, "true", "--publish", port)[0]["network"] == {"publish": [port]}
 
 
 def test_a_name_that_toml_cannot_hold_is_left_out(cli, root):

@@ -67,6 +67,21 @@ def test_allow_host(run, server):
     assert flags == f"--allow-host {server}"
 
 
+def test_a_name_with_a_private_address_is_explained(start_daemon, server):
+    daemon, port = start_daemon(), server.partition(":")[2]
+    put(daemon.config / "config.toml", '[network.hosts]\n"mirror.example" = "127.0.0.1"')
+    argv = ("--allow-host", "mirror.example", "--", "curl", "-fs", f"mirror.example:{port}")
+    hint = daemon.cli("run", "--trace", *argv).stderr
+    assert "resolves to 127.0.0.1" in hint
+    assert daemon.cli("run", *hint.partition("it, add ")[2].split(), *argv).returncode == 0
+
+
+def test_a_timeout_is_named(run):
+    said = ["corral: the command was ended at its timeout of 0.3 s"]
+    assert run("sleep 600", "--timeout 0.3") == (124, said)
+    assert run("exit 124", "--timeout 60") == (124, [])
+
+
 def test_what_no_flag_allows_and_what_was_created(run, workspace):
     status, [hint] = run("mkdir -p .git/hooks")
     assert (status, f"created {workspace}/.git." in hint) == (0, True)

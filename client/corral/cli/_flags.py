@@ -35,6 +35,12 @@ def seconds(text: str) -> float:
     return value
 
 
+def port(text: str) -> int:
+    if not (text.isdecimal() and 0 < int(text) < 1 << 16):
+        raise ArgumentTypeError(f"{text!r} is not a port number from 1 to 65535")
+    return int(text)
+
+
 def command(parser: ArgumentParser, options: Namespace) -> list[str]:
     argv: list[str] = options.argv[1:] if options.argv[:1] == ["--"] else options.argv
     if not argv:
@@ -55,6 +61,13 @@ def add_to(parser: ArgumentParser) -> None:
         parser.add_argument(
             flag, dest=key, metavar=metavar, type=filled, action="append", default=[], help=help
         )
+    parser.add_argument(
+        "--publish",
+        metavar="PORT",
+        type=port,
+        action="append",
+        help="show the sandbox's PORT on the host's loopback",
+    )
     parser.add_argument("--git-commit", action="store_true", help="also allow `git commit`")
 
 
@@ -83,6 +96,8 @@ def grant(options: Namespace) -> dict[str, Any]:
         if key != "write" and (values := getattr(options, key)):
             values = [_granted_path(flag, path) for path in values] if metavar == "PATH" else values
             made.setdefault(section, {})[key] = list(map(os_text, values))
+    if options.publish:
+        made.setdefault("network", {})["publish"] = options.publish
     return made
 
 
@@ -125,7 +140,11 @@ def hints(end: dict[str, Any]) -> Iterator[str]:
         if denial["operation"] not in ("carry", "more"):
             flags = spelled(denial["grant"] or {})
             remedy = f"to allow it, add {flags}" if flags else "no flag allows it"
-            yield f"denied: {denial['operation']} {printable(_exact(denial['target']))}; {remedy}"
+            what = f"{denial['operation']} {printable(_exact(denial['target']))}"
+            hosts = (denial["grant"] or {}).get("network", {}).get("allow")
+            if hosts and hosts != [denial["target"]]:  # Its name may well be allowed already.
+                what += f" ({printable(denial['evidence'])})"
+            yield f"denied: {what}; {remedy}"
 
 
 def notices(end: dict[str, Any]) -> Iterator[str]:

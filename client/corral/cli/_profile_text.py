@@ -37,6 +37,9 @@ def profile_text(
         lines += ["", f"[{section}]"] if section in table else []
         for name, values in table.get(section, {}).items():
             key = f"{section}.{name}"
+            if key == "network.publish":
+                lines.append(f"{name} = {values}")
+                continue
             spell = _portable if key in _PATH_KEYS else os.fsdecode
             entries = (f"    {_string(spell(value))},{why(key, value)}" for value in values)
             lines += [f"{name} = [", *entries, "]"]

@@ -30,12 +30,13 @@ def ps(options: Namespace) -> int:
         print_json({"processes": processes})
         return 0
     print_table(
-        ["ID", "SESSION", "STATE", "EXIT", "TIME", "COMMAND"],
+        ["ID", "SESSION", "STATE", "TTY", "EXIT", "TIME", "COMMAND"],
         (
             [
                 process["process_id"],
                 process["session"],
                 process["state"],
+                "yes" if process["tty"] else None,
                 process["exit_code"],
                 duration(process["wall_time"]),
                 shlex.join(map(os.fsdecode, process["command"])),

@@ -70,12 +70,20 @@ def run(
     except CorralError as error:
         complain(error.message)
         status = LAUNCH_FAILURES.get(error.code, OWN_FAILURE)
+        if error.code == "command_not_found" and _is_for_a_shell(argv[0]):
+            complain("no shell reads the command. For that, use: corral run -- sh -c '...'")
+    if relay.end and relay.end["timed_out"] and os.isatty(2):
+        complain(f"the command was ended at its timeout of {timeout:g} s")
     if relay.end and (limit := relay.end.get("limit")):
         complain(limit["message"])
     if relay.end and (trace or relay.end["denials"] or relay.end["created"]):
         _report(relay.end, trace)
     # The relay's threads are blocked in system calls, and nothing is buffered.
     os._exit(status)
+
+
+def _is_for_a_shell(program: str) -> bool:
+    return program in ("cd", "export", "source") or not set(program).isdisjoint(" =|&;<>")
 
 
 def _report(end: dict[str, Any], trace: bool) -> None:

@@ -156,7 +156,7 @@ print(len(list(iter(lambda: signal.sigtimedwait([40], 0), None))), "came")
 
 def with_its_helpers(session):
     """A command, and its keeper, view, broker, builder and reaper."""
-    id = session.start("sh", "-c", "echo $$; exec sleep 60")
+    id = session.start("sh", "-c", "echo $$; read line", stdin=True)
     helpers = psutil.Process(int(session.read_until(id, b"\n"))).parents()[:5]
     assert {helper.name() for helper in helpers} == {"corral-cell"}
     return id, helpers

@@ -34,3 +34,13 @@ def test_a_stash_that_fails_in_silence_names_the_grant(host, open_model):
     assert ended.exit_code
     assert [denial.grant for denial in ended.denials] == [{"git": "commit"}]
     assert host("git status --short") == " M file\n"
+
+
+@pytest.mark.parametrize("tier", ["namespaces"])
+def test_a_rebase_that_stops_says_how_to_get_back(host, run):
+    host("git branch side; git commit -qam two; git switch -q side")
+    before = host("echo three >>file; git commit -qam three; git rev-parse HEAD")
+    assert "`git checkout -f BRANCH`" in run(
+        "--git-commit", "--", "git", "rebase", "main", status=1
+    )
+    assert host("git checkout -qf side; git status --short; git rev-parse HEAD") == before

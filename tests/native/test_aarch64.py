@@ -6,7 +6,6 @@ import struct
 import subprocess
 from pathlib import Path
 
-import pyseccomp
 import pytest
 
 from corral_daemon.sandbox import filter
@@ -20,6 +19,7 @@ AARCH64, X86_64 = 0xC000_00B7, 0xC000_003E
 ALLOW, NOTIFY, KILL, ENOSYS, EPERM = 0x7FFF_0000, 0x7FC0_0000, 0x8000_0000, 0x5_0026, 0x5_0001
 # From the kernel's asm-generic/unistd.h, not from libseccomp.
 IOCTL, MOUNT, OPENAT, READ, UNSHARE, CONNECT = 29, 40, 56, 63, 97, 203
+MSEAL, FCHMODAT2, UNASSIGNED = 462, 452, 1000  # libseccomp cannot name them all.
 TIOCSTI, CLONE_NEWUSER = 0x5412, 0x1000_0000
 
 
@@ -56,20 +56,6 @@ def answer(descriptor, number, *arguments, machine=AARCH64):
             at += if_true if holds[operation] else if_false
 
 
-def by_name(call, machine):
-    """libseccomp builds for another machine by name, so calls that it cannot name are left out.
-
-    On aarch64 itself they go in by their numbers, which are the same everywhere.
-    """
-    try:
-        name = (
-            pyseccomp.resolve_syscall(pyseccomp.Arch.AARCH64, call) if type(call) is int else call
-        )
-    except ValueError:
-        return -1
-    return pyseccomp.resolve_syscall(getattr(pyseccomp.Arch, machine), os.fsdecode(name))
-
-
 BROKERED = Broker.ENFORCES | Broker.CONNECTS
 
 
@@ -77,17 +63,19 @@ BROKERED = Broker.ENFORCES | Broker.CONNECTS
 @pytest.mark.parametrize(
     "broker", [Broker.NONE, Broker.CONNECTS, Broker.TRACES, BROKERED, BROKERED | Broker.TRACES]
 )
-def test_the_filter_builds_with_that_machines_numbers(monkeypatch, abi, broker):
-    monkeypatch.setattr(filter, "_number", by_name)
+def test_the_filter_builds_with_that_machines_numbers(abi, broker):
     programs = filter.programs(abi, broker, "AARCH64")
     calls, arguments, notify = programs[0], programs[1], programs[-1]
     assert [answer(calls, call) for call in (READ, OPENAT, MOUNT)] == [ALLOW, ALLOW, ENOSYS]
+    assert [answer(calls, call) for call in (MSEAL, UNASSIGNED)] == [ALLOW, ENOSYS]
     assert {answer(program, READ, machine=X86_64) for program in programs} == {KILL}
     assert [answer(arguments, IOCTL, 0, request) for request in (TIOCSTI, 0)] == [EPERM, ALLOW]
     if Broker.TRACES in broker:
-        sent = [(UNSHARE, CLONE_NEWUSER), (MOUNT,), (OPENAT,)]
+        sent = [(UNSHARE, CLONE_NEWUSER), (MOUNT,), (OPENAT,), (UNASSIGNED,)]
         assert {answer(notify, *call) for call in sent} == {NOTIFY}
     else:
         assert answer(arguments, UNSHARE, CLONE_NEWUSER) == EPERM
     if broker:
-        assert [answer(notify, c) for c in (CONNECT, READ)] == [NOTIFY, ALLOW]
+        assert [answer(notify, c) for c in (CONNECT, READ, MSEAL)] == [NOTIFY, ALLOW, ALLOW]
+    if Broker.ENFORCES in broker:
+        assert answer(notify, FCHMODAT2) == NOTIFY

@@ -7,6 +7,7 @@ arguments that are refused, and what goes to the broker. The kernel takes the st
 import errno
 import functools
 import os
+import struct
 from collections.abc import Iterable
 from typing import Any
 
@@ -22,6 +23,7 @@ MACHINES = ("x86_64", "aarch64")
 _ALLOW, _NOTIFY, _ERRNO = 0x7FFF_0000, 0x7FC0_0000, 0x0005_0000
 _TRACED_REFUSALS = ("clone", "unshare")
 _CALL_NUMBERS = range(1024)
+_MACHINE_AT = 12  # The constant of the second instruction.
 
 Rule = tuple[int, str | int, tuple[Condition, ...]]
 
@@ -89,17 +91,19 @@ def _compile(default: int, rules: Iterable[Rule], machine: str) -> int:
     import pyseccomp as seccomp
 
     program = seccomp.SyscallFilter(default)
-    if machine != "NATIVE":
-        program.add_arch(getattr(seccomp.Arch, machine))
-        program.remove_arch(seccomp.Arch.NATIVE)
     program.set_attr(seccomp.Attr.ACT_BADARCH, seccomp.KILL_PROCESS)
     program.set_attr(seccomp.Attr.CTL_OPTIMIZE, 2)  # A binary search, not a list.
     for action, call, when in rules:
-        if _number(call, machine) >= 0:
-            # libseccomp takes this machine's numbers, and translates them.
-            program.add_rule(action, _number(call, "NATIVE"), *(_test(seccomp, t) for t in when))
+        if (number := _number(call, machine)) >= 0:
+            program.add_rule(action, number, *(_test(seccomp, test) for test in when))
     with open(os.memfd_create("corral-filter"), "wb") as file:
         program.export_bpf(file)
+        if machine != "NATIVE":
+            # libseccomp translates by name, and cannot name every call. So it was given the other
+            # machine's numbers as its own, and only the opening check is left to change.
+            file.seek(_MACHINE_AT)
+            file.write(struct.pack("=I", getattr(seccomp.Arch, machine)))
+            file.flush()
         return os.dup(file.fileno())
 
 

@@ -33,11 +33,12 @@ def view_steps(
     mixed = [path for path in _MIXED if path not in roots or path in _MIXED[:2]]
     reading = list(rights.reading(roots, [*closed, *mixed], {*found.exceptions, *_shown(roots)}))
     split = [step.path for step in reading if step.do is Do.ALLOW_CHILDREN]
+    sockets = rights.reading(found.unix_sockets, closed, found.exceptions)
     for_commands = [
         *reading,
         *_allow(_EVERYTHING, own),
         *_allow(landlock.USE_DEVICE | landlock.READ, (*defaults.DEVICES, *found.devices)),
-        *_allow(landlock.CONNECT, found.unix_sockets),
+        *(step._replace(number=landlock.CONNECT) for step in sockets),
     ]
     for_broker = [
         *for_commands,

@@ -21,7 +21,7 @@ def landlock_rules(found: Survey, private: Mapping[str, int]) -> list[Step]:
         *(
             Step(Do.ALLOW, landlock.READ_FOLDER, root)
             for root in found.read
-            if not within_any(root, denied)
+            if root in found.exceptions or not within_any(root, denied)
         ),
         *reading(found.read, denied, found.exceptions),
     ]

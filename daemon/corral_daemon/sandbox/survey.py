@@ -138,14 +138,20 @@ class _Surveyor:
             self._found.deny.setdefault(path, rule.origin)
         elif path not in lifted:
             self._found.deny[path] = rule.origin
+            if not lifted:  # It outranks the naming of a credential.
+                self._found.exceptions -= {e for e in self._found.exceptions if within(e, path)}
             inside = [other for other in lifted if within(other, path)]
             self._found.exceptions.update(inside)
             self._mask(path, mode, inside)
         return path
 
     def _mask(self, path: str, mode: int, exceptions: list[str]) -> None:
-        if path in exceptions or stat.S_ISLNK(mode) or not mode or self._is_hidden(path):
+        if path in exceptions or stat.S_ISLNK(mode) or not mode:
             return
+        if self._is_hidden(path):  # It needs a mask only if a root in it would show through.
+            roots = (root for root in self._shown() if root != self._found.output_folder)
+            if not any(within(root, path) and not within_any(root, exceptions) for root in roots):
+                return
         if not exceptions:
             self._found.masks[path] = stat.S_ISDIR(mode)
             return
@@ -160,11 +166,14 @@ class _Surveyor:
     def _is_writable(self, path: str) -> bool:
         return within_any(path, self._found.write)
 
+    def _shown(self) -> tuple[str, ...]:
+        return (*self._found.write, *self._found.read, *self._found.unix_sockets)
+
     def _is_hidden(self, path: str) -> bool:
         """Whether the session's private folders cover the host's `path`."""
         for private in filter(path.startswith, defaults.PRIVATE_FOLDERS):
             if within(path, private):
-                shown = (*self._found.write, *self._found.read, *self._found.unix_sockets)
+                shown = self._shown()
                 return not any(within(root, private) and within(path, root) for root in shown)
         return False
 

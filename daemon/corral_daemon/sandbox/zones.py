@@ -25,9 +25,9 @@ def zone_steps(
     zones |= {path: Zone.PROTECTED for path in found.read_only if within_any(path, found.write)}
     zones |= dict.fromkeys(found.devices, Zone.DEVICE)
 
-    for path in closed(found):
-        beneath = [z for z in zones if within(z, path) and not within_any(z, found.exceptions)]
-        for other in beneath:
+    denied = closed(found)
+    for path in denied:
+        for other in [other for other in zones if _closes(found, path, other)]:
             del zones[other]
         zones[path] = Zone.CLOSED
     for path in found.exceptions:
@@ -45,13 +45,14 @@ def zone_steps(
         ranked += [(len(folder) + 0.2, rest, pattern) for pattern in allowed]
     roots = [path for path, zone in zones.items() if zone in (Zone.WRITABLE, Zone.OWN)]
     held = [*roots, *found.read_only, *found.masks, *found.links]
+    sockets = [s for s in found.unix_sockets if not any(_closes(found, d, s) for d in denied)]
     marks = {
         Zone.PINNED: [
             *(path for path in with_parents(held) if within_any(path, roots)),
             *(f"{git}/refs" for git in guarded),
         ],
         Zone.LISTABLE: listable,
-        Zone.SOCKET: [*found.unix_sockets, *(f":{port}" for port in ports)],
+        Zone.SOCKET: [*sockets, *(f":{port}" for port in ports)],
     }
     return [
         *(Step(Do.ZONE, zone, path) for _, zone, path in sorted(ranked, reverse=True)),
@@ -66,6 +67,13 @@ def closed(found: Survey) -> list[str]:
         for path in found.deny
         if path in found.masks or path in found.read_only or not within_any(path, found.write)
     ]
+
+
+def _closes(found: Survey, denied: str, path: str) -> bool:
+    """An exception lifts only the denials that lie above it."""
+    return within(path, denied) and not any(
+        within(path, lifted) and within(lifted, denied) for lifted in found.exceptions
+    )
 
 
 def with_parents(paths: Iterable[str]) -> set[str]:

@@ -71,7 +71,7 @@ def test_the_filter_builds_with_that_machines_numbers(abi, broker):
     assert {answer(program, READ, machine=X86_64) for program in programs} == {KILL}
     assert [answer(arguments, IOCTL, 0, request) for request in (TIOCSTI, 0)] == [EPERM, ALLOW]
     if Broker.TRACES in broker:
-        sent = [(UNSHARE, CLONE_NEWUSER), (MOUNT,), (OPENAT,), (UNASSIGNED,)]
+        sent = [(UNSHARE, CLONE_NEWUSER), (MOUNT,), (OPENAT,), (UNASSIGNED,), (IOCTL, 0, TIOCSTI)]
         assert {answer(notify, *call) for call in sent} == {NOTIFY}
     else:
         assert answer(arguments, UNSHARE, CLONE_NEWUSER) == EPERM

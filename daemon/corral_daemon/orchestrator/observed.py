@@ -1,11 +1,14 @@
 """Turns what a broker reported into denials, whose evidence is exact."""
 
+import errno
 import os
 from collections.abc import Iterator
 
 from corral_daemon.base import limits
 from corral_daemon.orchestrator.denials import MAX_DENIALS, user_could
 from corral_daemon.sandbox import defaults, filter
+from corral_daemon.sandbox.conditions import Equals
+from corral_daemon.sandbox.refusals import refusal_of
 from corral_daemon.sandbox.reports import Report
 from corral_daemon.sandbox.survey import Survey
 from corral_daemon.sandbox.verdict import Denial, Operation, smallest_grant
@@ -17,8 +20,6 @@ _ON_PATHS: dict[Denied, Operation] = {
     Denied.REPLACE: "write",
     Denied.CONNECT: "connect",
 }
-# Programs try these first, and fall back on a call that works.
-_PROBES = ("clone3", "openat2")
 
 
 def all_denials(reports: list[Report], found: Survey) -> Iterator[Denial]:
@@ -34,8 +35,8 @@ def all_denials(reports: list[Report], found: Survey) -> Iterator[Denial]:
             continue
         evidence = f"the sandbox refused {call}()"
         if report.operation is Denied.SYSCALL:
-            if call not in _PROBES:
-                yield Denial("syscall", call, evidence, None)
+            if name := _refused_call(call, target):
+                yield Denial("syscall", name, evidence, None)
         elif report.operation not in _ON_PATHS:
             yield Denial(report.operation.name.lower(), target, evidence, None)
         elif not target.startswith("/"):
@@ -46,6 +47,21 @@ def all_denials(reports: list[Report], found: Survey) -> Iterator[Denial]:
             if user_could(operation, target, replacing):
                 grant = smallest_grant(found, operation, target, replacing=replacing)
             yield Denial(operation, target, evidence, grant)
+
+
+def _refused_call(call: str, in_hex: str) -> str | None:
+    """None for what programs try first, before they fall back on a call that works."""
+    arguments = [int(word, 16) for word in in_hex.split()]
+    refused = refusal_of(call, arguments) if arguments else None
+    if not refused:
+        return None if call == "clone3" else call
+    if call in ("openat2", "ioctl") and refused.error == errno.ENOSYS:
+        return None
+    shown = (
+        f"arg{test.argument}={test.value if type(test) is Equals else arguments[test.argument]:#x}"
+        for test in refused.when
+    )
+    return f"{call}({', '.join(shown)}): {refused.why}"
 
 
 def likely_causes(reports: list[Report], found: Survey, output: bytes) -> list[Denial]:

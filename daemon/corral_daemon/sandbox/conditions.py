@@ -22,3 +22,9 @@ class Above(NamedTuple):
 
 
 Condition = Equals | Differs | Above
+
+
+def holds(test: Condition, value: int) -> bool:
+    if isinstance(test, Equals):
+        return value & test.mask == test.value
+    return value > test.value if isinstance(test, Above) else value != test.value

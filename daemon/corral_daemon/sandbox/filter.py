@@ -21,11 +21,12 @@ from corral_native.cell import Broker, Program
 MACHINES = ("x86_64", "aarch64")
 
 _ALLOW, _NOTIFY, _ERRNO = 0x7FFF_0000, 0x7FC0_0000, 0x0005_0000
-_TRACED_REFUSALS = ("clone", "unshare")
 _CALL_NUMBERS = range(1024)
-_MACHINE_AT = 12  # The constant of the second instruction.
+_INSTRUCTION = struct.Struct("=HBBI")
+_JUMP, _RETURN, _ACTION = 0x05, 0x06, 0xFFFF_0000
 
 Rule = tuple[int, str | int, tuple[Condition, ...]]
+Code = list[tuple[int, ...]]  # An operation, two jumps and a constant.
 
 
 @functools.cache
@@ -33,20 +34,19 @@ def programs(abi: int, broker: Broker, machine: str = "NATIVE") -> tuple[int, ..
     """Memory files that hold them, in the order of `Program`. They stay open for good."""
     refused: list[Rule] = [(_ERRNO | r.error, r.call, r.when) for r in refusals(abi, broker)]
     sent: list[Rule] = [(_NOTIFY, call, when) for call, when in notified(abi, broker)]
-    if Broker.TRACES in broker:
-        # A trace must hear of what is refused, so the broker answers in the filter's place.
-        allowed = {_number(call, machine) for call in _allowed()}
-        sent += [(_NOTIFY, number, ()) for number in _CALL_NUMBERS if number not in allowed]
-        sent += [(_NOTIFY, call, when) for _, call, when in refused if call in _TRACED_REFUSALS]
-        refused = [rule for rule in refused if rule[1] not in _TRACED_REFUSALS]
-    made = (_calls(machine), _compile(_ALLOW, refused, machine))
-    return (*made, _compile(_ALLOW, sent, machine)) if broker else made
+    made = (_calls(machine), _store(refusing := _compile(_ALLOW, refused, machine)))
+    if Broker.TRACES not in broker:
+        return (*made, _store(_compile(_ALLOW, sent, machine))) if broker else made
+    # A trace must hear of what is refused, so the broker answers in the filter's place.
+    allowed = {_number(call, machine) for call in _allowed()}
+    sent += [(_NOTIFY, number, ()) for number in _CALL_NUMBERS if number not in allowed]
+    return (*made, _store([*_notifying(refusing), *_compile(_ALLOW, sent, machine)]))
 
 
 def loaded_by_view(broker: Broker) -> list[Program]:
     """The broker's comes first, as the arguments that load it are then refused."""
     if Broker.TRACES in broker:
-        return [Program.NOTIFY, Program.ARGUMENTS]
+        return [Program.NOTIFY]
     return [*([Program.NOTIFY] if broker else []), Program.ARGUMENTS, Program.CALLS]
 
 
@@ -74,7 +74,19 @@ def _allowed() -> list[str]:
 
 @functools.cache
 def _calls(machine: str) -> int:
-    return _compile(_ERRNO | errno.ENOSYS, [(_ALLOW, call, ()) for call in _allowed()], machine)
+    rules: list[Rule] = [(_ALLOW, call, ()) for call in _allowed()]
+    return _store(_compile(_ERRNO | errno.ENOSYS, rules, machine))
+
+
+def _notifying(refusing: Code) -> Code:
+    """The same tests. What they refuse goes to the broker, and the rest to the code after them."""
+    code = list(refusing)
+    for at, (operation, _, _, action) in enumerate(refusing):
+        if operation == _RETURN and action == _ALLOW:
+            code[at] = (_JUMP, 0, 0, len(code) - at - 1)
+        elif operation == _RETURN and action & _ACTION == _ERRNO:
+            code[at] = (_RETURN, 0, 0, _NOTIFY)
+    return code
 
 
 def _number(call: str | int, machine: str) -> int:
@@ -87,7 +99,7 @@ def _number(call: str | int, machine: str) -> int:
     return syscalls.NUMBERS.get(call) or int(seccomp.resolve_syscall(arch, call))
 
 
-def _compile(default: int, rules: Iterable[Rule], machine: str) -> int:
+def _compile(default: int, rules: Iterable[Rule], machine: str) -> Code:
     import pyseccomp as seccomp
 
     program = seccomp.SyscallFilter(default)
@@ -96,14 +108,20 @@ def _compile(default: int, rules: Iterable[Rule], machine: str) -> int:
     for action, call, when in rules:
         if (number := _number(call, machine)) >= 0:
             program.add_rule(action, number, *(_test(seccomp, test) for test in when))
-    with open(os.memfd_create("corral-filter"), "wb") as file:
+    with open(os.memfd_create("corral-filter"), "r+b", buffering=0) as file:
         program.export_bpf(file)
-        if machine != "NATIVE":
-            # libseccomp translates by name, and cannot name every call. So it was given the other
-            # machine's numbers as its own, and only the opening check is left to change.
-            file.seek(_MACHINE_AT)
-            file.write(struct.pack("=I", getattr(seccomp.Arch, machine)))
-            file.flush()
+        file.seek(0)
+        code: Code = list(_INSTRUCTION.iter_unpack(file.read()))
+    if machine != "NATIVE":
+        # libseccomp translates by name, and cannot name every call. So it was given the other
+        # machine's numbers as its own, and only the opening check is left to change.
+        code[1] = (*code[1][:3], getattr(seccomp.Arch, machine))
+    return code
+
+
+def _store(code: Code) -> int:
+    with open(os.memfd_create("corral-filter"), "wb") as file:
+        file.write(b"".join(_INSTRUCTION.pack(*instruction) for instruction in code))
         return os.dup(file.fileno())
 
 

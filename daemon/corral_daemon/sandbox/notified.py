@@ -1,4 +1,7 @@
-"""The system calls that go to the broker. native/src/cell/broker/calls.c handles the same."""
+"""The system calls that go to the broker. native/src/cell/broker/calls.c handles the same.
+
+masks.c, beside it, takes those that only a trace with namespaces needs.
+"""
 
 import fcntl
 import os
@@ -15,6 +18,11 @@ _FILES = """
     utime utimes futimesat utimensat truncate setxattr lsetxattr fsetxattr removexattr lremovexattr
     fremovexattr
 """
+# With namespaces, a mask stops these too. Without, Landlock does not judge them.
+_MASKED = """
+    open openat openat2 stat lstat newfstatat statx statfs access faccessat faccessat2 readlink
+    readlinkat chdir getxattr lgetxattr listxattr llistxattr inotify_add_watch bind
+"""
 _SHARED_WITH_THE_HOST = """
     umask bind listen kill pidfd_open shmget shmat shmctl semget semop semtimedop semctl msgget
     msgsnd msgrcv msgctl
@@ -27,6 +35,7 @@ _ALTER_A_PROCESS = {
 }
 # By the argument that is the signal.
 _SIGNALS = {"tkill": 1, "tgkill": 2, "rt_sigqueueinfo": 1, "rt_tgsigqueueinfo": 2}
+_CELLS_OWN = int(socket.MSG_CMSG_CLOEXEC)  # See native/src/cell/message.c.
 # The cell's own processes block all others. The C library keeps the last two for itself.
 UNBLOCKABLE = (int(signal.SIGKILL), int(signal.SIGSTOP), 32, 33)
 
@@ -36,11 +45,17 @@ def notified(abi: int, broker: Broker) -> Iterator[tuple[str, tuple[Condition, .
         yield "connect", ()
     if broker & (Broker.ENFORCES | Broker.TRACES):
         yield from ((call, ()) for call in _FILES.split())
-        # A descriptor that only names a file gives no access to it.
-        yield "open", (Equals(1, 0, os.O_PATH),)
-        yield "openat", (Equals(2, 0, os.O_PATH),)
+    if Broker.TRACES in broker:
+        yield "sendto", (Differs(4, 0),)
+        yield "sendmsg", (Equals(2, 0, _CELLS_OWN),)
+        yield "sendmmsg", ()
     if Broker.ENFORCES not in broker:
+        if Broker.TRACES in broker:
+            yield from ((call, ()) for call in _MASKED.split())
         return
+    # A descriptor that only names a file gives no access to it.
+    yield "open", (Equals(1, 0, os.O_PATH),)
+    yield "openat", (Equals(2, 0, os.O_PATH),)
     yield from ((call, ()) for call in _SHARED_WITH_THE_HOST.split())
     families = (socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
     yield from (("socket", (Equals(0, family),)) for family in families)

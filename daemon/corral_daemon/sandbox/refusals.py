@@ -2,13 +2,14 @@
 
 import errno
 import fcntl
+import functools
 import os
 import socket
 import termios
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from corral_daemon.sandbox.conditions import Above, Condition, Differs, Equals
+from corral_daemon.sandbox.conditions import Above, Condition, Differs, Equals, holds
 from corral_daemon.sandbox.notified import UNBLOCKABLE
 from corral_native.cell import Broker
 
@@ -64,6 +65,19 @@ def refusals(abi: int, broker: Broker) -> Iterator[Refused]:
                 yield Refused(call, errno.EACCES, (unix, Equals(1, kind, _SOCKET_TYPE)), why)
         if Broker.CONNECTS not in broker:
             yield Refused("socket", errno.EACCES, (unix,), why)
+
+
+def refusal_of(call: str, arguments: Sequence[int]) -> Refused | None:
+    """Of a call that is known to have been refused, on whichever host."""
+    for refused in _on_any_host():
+        if refused.call == call and all(holds(t, arguments[t.argument]) for t in refused.when):
+            return refused
+    return None
+
+
+@functools.cache
+def _on_any_host() -> list[Refused]:
+    return [*refusals(2, Broker.ENFORCES | Broker.CONNECTS), *refusals(2, Broker.NONE)]
 
 
 def _always() -> Iterator[Refused]:

@@ -16,7 +16,7 @@ _BATCH = 64
 
 class Report(NamedTuple):
     operation: Denied
-    target: str
+    target: str  # Of a system call: its arguments in hex, if it was refused for them.
     call: int  # The system call's number.
 
 
@@ -28,7 +28,7 @@ class Reports:
         self._poller = poller
         self._guard = guard
         self._most = limits.TRACED_DENIALS if tracing else limits.OBSERVED_DENIALS
-        self._by_keeper: dict[int, dict[tuple[int, str], Report]] = {}
+        self._by_keeper: dict[int, dict[tuple[int, str, int], Report]] = {}
         poller.watch(self.channel.fd, self._read)
 
     def begin(self, keeper_pid: int) -> None:
@@ -63,10 +63,11 @@ class Reports:
             operation, keeper_pid, call = message.values[:3]
             seen = self._by_keeper.get(keeper_pid)
             if seen is not None and operation in _OPERATIONS:
-                target = os.fsdecode(message.text) or str(call)
+                target = os.fsdecode(message.text)
+                key = (operation, target, call if operation == Denied.SYSCALL else 0)
                 if len(seen) >= self._most:  # The cause of a failure is among the latest.
                     del seen[next(iter(seen))]
-                seen[operation, target] = Report(Denied(operation), target, call)
+                seen[key] = Report(Denied(operation), target, call)
 
     def close(self) -> None:
         if not self.channel.closed:

@@ -94,6 +94,7 @@ bool identify_file(int folder, const char *name, char *identity, size_t size);
 void remove_leftovers(const char *private_folder);
 
 /* broker/ */
+void adopt_refusals(int program_fd);
 void add_zone(enum zone zone, const char *path);
 void make_stand_ins(int ruleset, const char *folder);
 void fork_from_broker(unsigned flags, const char *private_folder, int proc, struct message *build);

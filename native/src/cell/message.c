@@ -115,7 +115,10 @@ bool send_on(int socket, struct header header, const char *text, int fd, int fla
         rights->cmsg_type = SCM_RIGHTS;
         memcpy(CMSG_DATA(rights), &fd, sizeof fd);
     }
-    return TEMP_FAILURE_RETRY(sendmsg(socket, &packet, flags | MSG_NOSIGNAL)) >= 0;
+    /* MSG_CMSG_CLOEXEC means nothing here but to a trace's filter, which lets the call by. The
+     * message that gives the broker its listener could not wait for the broker. */
+    flags |= MSG_NOSIGNAL | MSG_CMSG_CLOEXEC;
+    return TEMP_FAILURE_RETRY(sendmsg(socket, &packet, flags)) >= 0;
 }
 
 /* A daemon that has gone is no error here: the next receive finds it, and cleans up. */

@@ -90,6 +90,8 @@ static void run_step(struct build *build, const struct step *s) {
         add_zone((enum zone)s->number, s->path);
         return;
     case STEP_BROKER:
+        if (s->number & BROKER_TRACES)
+            adopt_refusals(take_descriptor(build->request, BUILD_ARGUMENTS));
         fork_from_broker((unsigned)s->number, s->path, build->proc, build->request);
         return;
     case STEP_ENFORCE:

@@ -8,9 +8,14 @@
 #include <limits.h>
 #include <linux/seccomp.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "cell/cell.h"
+
+#ifndef SYS_fchmodat2
+#define SYS_fchmodat2 452
+#endif
 
 /* The broker's working folder is the host's /proc, and paths such as "self/fd/3" rely on it. */
 
@@ -22,7 +27,7 @@ struct request {
 };
 
 /* What a handler returns: a result, a negative errno, or one of these. */
-enum { PROCEED = -10000, ANSWERED = -10001 };
+enum { PROCEED = -10000, ANSWERED = -10001, UNJUDGED = -10004 };
 
 struct broker {
     int listener;
@@ -185,6 +190,7 @@ long on_socket(const struct request *request);
 long on_bind(const struct request *request);
 long on_listen(const struct request *request);
 long on_connect(const struct request *request);
+long on_send(const struct request *request);
 
 /* listeners.c */
 enum listeners { NOBODY, THE_SESSION, THE_HOST };
@@ -198,6 +204,14 @@ long on_process(const struct request *request, pid_t target);
 long on_ipc_get(const struct request *request, const char *kind);
 long on_ipc_use(const struct request *request, const char *kind);
 long on_ipc_control(const struct request *request, const char *kind, int command);
+
+/* refusals.c */
+long refuse_by_argument(const struct request *request);
+
+/* masks.c */
+void report_masked(const struct request *request, int folder, const char *written,
+                   enum denied operation);
+long watch_masks(const struct request *request);
 
 /* calls.c */
 long handle(const struct request *request);

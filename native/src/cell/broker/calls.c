@@ -4,10 +4,6 @@
 
 #include "broker.h"
 
-#ifndef SYS_fchmodat2
-#define SYS_fchmodat2 452
-#endif
-
 #define INT(index) ((int)a[index])
 #define MODE(index) ((mode_t)a[index] & 0xffff)
 #define AT(folder, path) ((struct path_argument){INT(folder), a[path]})
@@ -15,10 +11,7 @@
 #define DESCRIPTOR(index) ((struct path_argument){INT(index), 0})
 
 /* Only a trace sends the calls that the filter would have refused by itself. */
-static long unknown(const struct request *r) {
-    bool exists = r->number == SYS_clone || r->number == SYS_unshare;
-    return deny(r, DENIED_SYSCALL, "", exists ? EPERM : ENOSYS);
-}
+static long unknown(const struct request *r) { return deny(r, DENIED_SYSCALL, "", ENOSYS); }
 
 #ifdef SYS_open
 /* Newer architectures have only the *at forms. */
@@ -47,7 +40,7 @@ static long handle_old_form(const struct request *r) {
 #define handle_old_form unknown
 #endif
 
-long handle(const struct request *r) {
+static long dispatch(const struct request *r) {
     const uint64_t *a = r->args;
     switch (r->number) {
     case SYS_openat: return on_open(r, INT(0), a[1], INT(2), MODE(3));
@@ -81,6 +74,9 @@ long handle(const struct request *r) {
     case SYS_bind: return on_bind(r);
     case SYS_listen: return on_listen(r);
     case SYS_connect: return on_connect(r);
+    case SYS_sendto:
+    case SYS_sendmsg:
+    case SYS_sendmmsg: return on_send(r);
 
     case SYS_kill: return on_kill(r, INT(0));
     case SYS_fcntl: return on_kill(r, INT(2)); /* F_SETOWN */
@@ -110,4 +106,12 @@ long handle(const struct request *r) {
     case SYS_msgctl: return on_ipc_control(r, "msg", INT(1));
     }
     return handle_old_form(r);
+}
+
+/* The filter's refusals come first, as they do in the kernel: the handlers rely on them. */
+long handle(const struct request *r) {
+    long answer = broker.tracing ? refuse_by_argument(r) : UNJUDGED;
+    if (answer == UNJUDGED && broker.tracing && !broker.enforcing)
+        answer = watch_masks(r);
+    return answer == UNJUDGED ? dispatch(r) : answer;
 }

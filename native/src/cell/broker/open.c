@@ -168,8 +168,6 @@ long on_open(const struct request *request, int folder, uint64_t address, int fl
     for (int attempt = 0; result == RACED && attempt < ATTEMPTS; attempt++) {
         SCOPED_PLACE(place);
         long error = find(request, folder, path, follows ? FOLLOW : 0, &place);
-        if (error == -EACCES && !broker.enforcing && zone_by_name(path) == ZONE_CLOSED && *path == '/')
-            deny(request, changes(flags) ? DENIED_WRITE : DENIED_READ, path, EACCES); /* A mask. */
         if (!error && names_broker(path, &place))
             return -ENOENT;
         result = error ? if_missing(error) ?: leave_to_landlock(flags)

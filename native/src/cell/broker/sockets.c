@@ -36,11 +36,12 @@ long on_socket(const struct request *request) {
     return respond_with_file(request, fd, type & SOCK_CLOEXEC);
 }
 
-static long read_address(const struct request *request, struct address *address) {
-    *address = (struct address){.length = (socklen_t)request->args[2]};
+static long read_address(const struct request *request, uint64_t at, uint64_t length,
+                         struct address *address) {
+    *address = (struct address){.length = (socklen_t)length};
     if (address->length < sizeof(sa_family_t) || address->length > sizeof(struct sockaddr_storage))
         return -EINVAL;
-    long error = read_memory(request, request->args[1], address->bytes, address->length);
+    long error = read_memory(request, at, address->bytes, address->length);
     return address->any.sa_family == AF_UNIX && address->length > sizeof address->local ? -EINVAL
                                                                                         : error;
 }
@@ -107,14 +108,24 @@ static __attribute__((noinline)) long bind_within(int folder, int fd, const stru
     return WIFEXITED(status) ? -WEXITSTATUS(status) : -EINTR;
 }
 
+static long find_socket(const struct request *request, const struct address *address, unsigned how,
+                        enum denied operation, struct place *place) {
+    long error = find(request, AT_FDCWD, address->local.sun_path, how, place);
+    if (error == -EACCES && broker.tracing && !broker.enforcing)
+        report_masked(request, AT_FDCWD, address->local.sun_path, operation);
+    return error;
+}
+
 static long bind_path(const struct request *request, struct address *address) {
     SCOPED_PLACE(place);
-    long error = find(request, AT_FDCWD, address->local.sun_path, 0, &place);
+    long error = find_socket(request, address, 0, DENIED_REPLACE, &place);
     if (error || place.file >= 0)
         return error ?: -EADDRINUSE;
     enum zone zone = zone_of_place(&place);
     if (zone != ZONE_WRITABLE && zone != ZONE_OWN)
         return deny(request, DENIED_REPLACE, place.path, EACCES);
+    if (!broker.enforcing)
+        return PROCEED;
     SCOPED_FD fd = take_socket(request);
     if (fd < 0)
         return fd;
@@ -132,11 +143,16 @@ static long bind_path(const struct request *request, struct address *address) {
     return 0;
 }
 
-/* It never proceeds. Landlock judges no abstract name, and binding to a link-local address would
- * untie a socket from the loopback device. */
+/* Where the broker enforces, it never proceeds. Landlock judges no abstract name, and binding to a
+ * link-local address would untie a socket from the loopback device. */
 long on_bind(const struct request *request) {
     struct address address;
-    long error = read_address(request, &address);
+    long error = read_address(request, request->args[1], request->args[2], &address);
+    if (!broker.enforcing) {
+        if (!error && has_path(&address))
+            bind_path(request, &address);
+        return PROCEED;
+    }
     if (error || has_path(&address))
         return error ?: bind_path(request, &address);
     if (address.any.sa_family == AF_UNSPEC)
@@ -194,7 +210,7 @@ static long judge_ip(const struct request *request, const struct address *addres
 /* Points `address` at the pinned socket, which `pinned` then holds. */
 static long judge_path(const struct request *request, struct address *address, int *pinned) {
     SCOPED_PLACE(place);
-    long error = find(request, AT_FDCWD, address->local.sun_path, FOLLOW, &place);
+    long error = find_socket(request, address, FOLLOW, DENIED_CONNECT, &place);
     if (error || place.file < 0)
         return error ?: -ENOENT;
     enum zone zone = zone_of_place(&place);
@@ -215,7 +231,7 @@ static long connect_now(struct job *job) {
 long on_connect(const struct request *request) {
     struct address address;
     SCOPED_FD pinned = -1;
-    long error = read_address(request, &address)
+    long error = read_address(request, request->args[1], request->args[2], &address)
                      ?: has_path(&address) ? judge_path(request, &address, &pinned)
                       : is_ip(&address)    ? judge_ip(request, &address)
                                            : localise_abstract_name(&address);
@@ -233,4 +249,29 @@ long on_connect(const struct request *request) {
     /* Always aside, as the caller can make the socket blocking at any moment. */
     fd = pinned = -1;
     return run_aside(&job);
+}
+
+static long judge_recipient(const struct request *request, uint64_t at, uint64_t length) {
+    struct address address;
+    SCOPED_FD pinned = -1;
+    if (!at || read_address(request, at, length, &address))
+        return 0;
+    if (has_path(&address))
+        return judge_path(request, &address, &pinned);
+    /* With no namespaces, the filter leaves no IP socket that heeds the address. */
+    return is_ip(&address) && !broker.enforcing ? judge_ip(request, &address) : 0;
+}
+
+/* Only a trace sends these, to hear of datagrams. The kernel is what stops them. */
+long on_send(const struct request *request) {
+    const uint64_t *a = request->args;
+    if (request->number == SYS_sendto)
+        return judge_recipient(request, a[4], a[5]), PROCEED;
+    unsigned count = request->number == SYS_sendmmsg ? (unsigned)a[2] : 1;
+    struct msghdr message;
+    for (unsigned i = 0; i < count && i < IOV_MAX; i++)
+        if (read_memory(request, a[1] + i * sizeof(struct mmsghdr), &message, sizeof message) ||
+            judge_recipient(request, (uintptr_t)message.msg_name, message.msg_namelen))
+            break;
+    return PROCEED;
 }

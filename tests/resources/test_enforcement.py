@@ -114,6 +114,30 @@ def test_temporary_files(limited, folder):
     assert session.run("false")["limit"] is None
 
 
+MAPPING = """
+import mmap, os, sys, time
+file = os.open(sys.argv[1], os.O_RDWR | os.O_CREAT)
+os.ftruncate(file, 64 << 20)
+memory = mmap.mmap(file, 0)
+for at in range(0, 64 << 20, 1 << 20):
+    memory[at : at + (1 << 20)] = bytes(1 << 20)
+    time.sleep(0.02)
+"""
+
+
+@pytest.mark.parametrize("daemon", ["brokered"], indirect=True)
+@pytest.mark.parametrize("folder", ["$TMPDIR", "/dev/shm"])
+@pytest.mark.parametrize("grow", ["fallocate -l 8M", python(MAPPING)], ids=["fallocate", "mmap"])
+def test_temporary_files_that_grow_with_no_write(limited, folder, grow):
+    session = limited(tmp="4MiB")
+    path = f"{folder}/corral-test-{session.id}"
+    bystander = session.live("fallocate -l 8M in-the-workspace; sleep 600")
+    session.output(f"fallocate -l 1M {path}; sleep 0.1")
+    assert met(session.run(f"{grow} {path}; sleep 3")) == "tmp"
+    assert session.run(f"sleep 0.1; rm {path}")["exit_code"] == 0
+    assert session.call("process.wait", process_id=bystander, timeout=0)["exit_code"] is None
+
+
 def test_temporary_files_with_no_name(limited):
     session = limited(tmp="4MiB")
     write = "dd if=/dev/zero of=$TMPDIR/x bs=1M count=16"

@@ -1,5 +1,6 @@
 """Reads what one command's tree is using. It may block, so it runs in the watchdog's thread."""
 
+import time
 from typing import NamedTuple
 
 from corral_daemon.sandbox.resources import machine, shared_tmp, tree
@@ -33,7 +34,12 @@ def seconds_to_write(size: int) -> float:
 
 class Gauge:
     def __init__(
-        self, keeper: int, limits: Limits, cgroup: Cgroup | None, tmp: SharedTmp | None
+        self,
+        keeper: int,
+        limits: Limits,
+        cgroup: Cgroup | None,
+        tmp: SharedTmp | None,
+        began: float,
     ) -> None:
         self._keeper = keeper
         self._limits = limits
@@ -45,6 +51,8 @@ class Gauge:
         self._resident_at_peak = 0
         self._nameless = self._written = 0
         self._tmp_size = tmp.counted if tmp else 0
+        self._sizes = tmp.sizes if tmp else {}
+        self._looks = (began, began)  # When the last two were made.
 
     def read(self) -> Reading:
         limits, cgroup = self._limits, self._cgroup
@@ -95,12 +103,20 @@ class Gauge:
 
     def _overfills(self, tmp: SharedTmp, pids: list[int]) -> bool:
         """The session's commands share the space. One that only runs beside the writer lives on."""
+        # The space may be taken a moment after the broker notes the call, so two looks heed it.
+        since, self._looks = self._looks[0], (self._looks[1], time.monotonic())
         if tmp.at_most() + self._nameless <= self._limits.tmp:
-            self._tmp_size = tmp.counted + self._nameless
+            self._tmp_size, self._sizes = tmp.counted + self._nameless, tmp.sizes
             return False
-        self._nameless = tree.nameless_bytes(pids, shared_tmp.FOLDERS)
+        mapped = tree.mapped_to_write(pids)
+        nameless = tree.nameless(pids, shared_tmp.FOLDERS)
+        self._nameless = sum(nameless.values())
         size, written = tmp.count() + self._nameless, tree.written(pids)
+        sizes = tmp.sizes | nameless
         excess = size - max(self._tmp_size, self._limits.tmp)
         added = written - self._written
-        self._tmp_size, self._written = size, written
-        return 0 < excess <= 4 * added
+        added += sum(max(sizes[f] - self._sizes.get(f, 0), 0) for f in sizes if f[1] in mapped)
+        self._tmp_size, self._written, self._sizes = size, written, sizes
+        return 0 < excess <= 4 * added or (
+            size > self._limits.tmp and tmp.has_allocated(self._keeper, since)
+        )

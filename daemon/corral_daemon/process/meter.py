@@ -26,9 +26,19 @@ _FEW_TASKS = 512  # A brief command could start this many.
 
 
 class Meter:
-    __slots__ = ("_gauge", "_keeper", "_tmp_full", "cpu_time", "met", "peak_memory", "watched")
+    __slots__ = (
+        "_began",
+        "_gauge",
+        "_keeper",
+        "_tmp_full",
+        "cpu_time",
+        "met",
+        "peak_memory",
+        "watched",
+    )
 
-    def __init__(self, keeper: Keeper) -> None:
+    def __init__(self, keeper: Keeper, began: float) -> None:
+        self._began = began
         self._keeper = keeper
         self._gauge: Gauge | None = None
         self._tmp_full = False
@@ -60,7 +70,7 @@ class Meter:
         if not self._gauge and not keeper.channel.closed and (pid := tree.pid_of(keeper.pidfd)):
             limits = keeper.view.limits._replace(tmp=cell.tmp_bytes)
             tmp = cell.private.kept if cell.private else None
-            self._gauge = Gauge(pid, limits, keeper.own_cgroup(), tmp)
+            self._gauge = Gauge(pid, limits, keeper.own_cgroup(), tmp, self._began)
         return self._gauge
 
     def add(self, reading: Reading) -> None:

@@ -50,7 +50,7 @@ class Process:
         self.command = command
         self.exit_code: int | None = None
         self.timed_out = False
-        self.meter = Meter(launched.keeper)
+        self.meter = Meter(launched.keeper, began)
         self.lost = False  # Whether it was ended because its keeper or its cell had died.
         self.exited = trio.Event()  # The command itself.
         self.gone = trio.Event()  # Its whole tree, with all output read.

@@ -35,6 +35,7 @@ _ALTER_A_PROCESS = {
 }
 # By the argument that is the signal.
 _SIGNALS = {"tkill": 1, "tgkill": 2, "rt_sigqueueinfo": 1, "rt_tgsigqueueinfo": 2}
+_PUNCH_HOLE = 2
 _CELLS_OWN = int(socket.MSG_CMSG_CLOEXEC)  # See native/src/cell/message.c.
 # The cell's own processes block all others. The C library keeps the last two for itself.
 UNBLOCKABLE = (int(signal.SIGKILL), int(signal.SIGSTOP), 32, 33)
@@ -57,6 +58,7 @@ def notified(abi: int, broker: Broker) -> Iterator[tuple[str, tuple[Condition, .
     yield "open", (Equals(1, 0, os.O_PATH),)
     yield "openat", (Equals(2, 0, os.O_PATH),)
     yield from ((call, ()) for call in _SHARED_WITH_THE_HOST.split())
+    yield "fallocate", (Equals(1, 0, _PUNCH_HOLE),)
     families = (socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
     yield from (("socket", (Equals(0, family),)) for family in families)
     yield from ((call, (Differs(pid, 0),)) for call, pid in _ALTER_A_PROCESS.items())

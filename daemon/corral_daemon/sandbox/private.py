@@ -13,7 +13,18 @@ import trio
 from corral_daemon.sandbox.resources.shared_tmp import SharedTmp
 from corral_native import cell
 
-_KINDS = ("tmp-file", "shm-file", "socket", "draft", "terminal", "listener", "shm", "sem", "msg")
+_KINDS = (
+    "tmp-file",
+    "shm-file",
+    "socket",
+    "draft",
+    "terminal",
+    "listener",
+    "shm",
+    "sem",
+    "msg",
+    "allocation",
+)
 
 
 class PrivateFolder:

@@ -5,6 +5,8 @@ import os
 import shutil
 import stat
 
+from corral_daemon.sandbox.resources.tree import Sizes
+
 _FOLDERS = {"tmp-file": "/tmp", "shm-file": "/dev/shm"}  # By the kind of claim.
 FOLDERS = tuple(f"{folder}/" for folder in _FOLDERS.values())
 
@@ -17,6 +19,7 @@ class SharedTmp:
     def __init__(self, private: str) -> None:
         self._private = private
         self.counted = 0
+        self.sizes: Sizes = {}  # Of each file, as last counted.
         self._used = _used()
 
     def at_most(self) -> int:
@@ -43,5 +46,12 @@ class SharedTmp:
                 sizes[status.st_dev, status.st_ino] = status.st_blocks * 512
                 if stat.S_ISDIR(status.st_mode):
                     todo += (f"{path}/{name}" for name in os.listdir(path))
-        self.counted = sum(sizes.values())
+        self.sizes, self.counted = sizes, sum(sizes.values())
         return self.counted
+
+    def has_allocated(self, keeper: int, since: float) -> bool:
+        """Whether its command has used `fallocate` here (native/src/cell/broker/space.c)."""
+        try:
+            return float(os.readlink(f"{self._private}/claims/allocation/{keeper}")) > since
+        except FileNotFoundError:
+            return False

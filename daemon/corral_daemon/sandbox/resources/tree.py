@@ -13,6 +13,8 @@ import psutil
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _GONE = (FileNotFoundError, ProcessLookupError, psutil.NoSuchProcess)
 
+Sizes = dict[tuple[int, int], int]  # By device and inode.
+
 
 class Use(NamedTuple):
     cpu_seconds: float
@@ -90,8 +92,8 @@ def written(pids: Iterable[int]) -> int:
     return total
 
 
-def nameless_bytes(pids: Iterable[int], folders: tuple[str, ...]) -> int:
-    """The size of the files in `folders` that they hold open, and that have no name any more."""
+def nameless(pids: Iterable[int], folders: tuple[str, ...]) -> Sizes:
+    """The sizes of the files in `folders` that they hold open, and that have no name any more."""
     sizes = {}
     for pid in pids:
         with contextlib.suppress(OSError):
@@ -101,4 +103,16 @@ def nameless_bytes(pids: Iterable[int], folders: tuple[str, ...]) -> int:
                     if path.startswith(folders) and path.endswith(" (deleted)"):
                         status = fd.stat()
                         sizes[status.st_dev, status.st_ino] = status.st_blocks * 512
-    return sum(sizes.values())
+    return sizes
+
+
+def mapped_to_write(pids: Iterable[int]) -> set[int]:
+    """The inodes that they can change through memory. Some file systems misname the device here."""
+    inodes: set[int] = set()
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            for line in _read(f"/proc/{pid}/maps").splitlines():
+                _, rights, _, _, inode, *_ = line.split(maxsplit=5)
+                if b"w" in rights and b"s" in rights:
+                    inodes.add(int(inode))
+    return inodes

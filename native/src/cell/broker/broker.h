@@ -205,6 +205,9 @@ long on_ipc_get(const struct request *request, const char *kind);
 long on_ipc_use(const struct request *request, const char *kind);
 long on_ipc_control(const struct request *request, const char *kind, int command);
 
+/* space.c */
+long on_fallocate(const struct request *request);
+
 /* refusals.c */
 long refuse_by_argument(const struct request *request);
 

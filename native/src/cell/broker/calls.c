@@ -47,6 +47,7 @@ static long dispatch(const struct request *r) {
     case SYS_execve: return on_exec(r, AT_FDCWD, a[0]);
     case SYS_execveat: return on_exec(r, INT(0), a[1]);
     case SYS_umask: return on_umask(r);
+    case SYS_fallocate: return on_fallocate(r);
 
     case SYS_mkdirat: return on_mkdir(r, AT(0, 1), MODE(2));
     case SYS_mknodat: return on_mknod(r, AT(0, 1), MODE(2));

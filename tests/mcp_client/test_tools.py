@@ -241,8 +241,8 @@ def test_the_resource_tools_are_there_only_with_a_server(connect, mock):
 
     server = mock()
     found = names(connect({"m": server.table()}))
-    after_shell = found.index("write_stdin") + 1
-    assert found[after_shell : after_shell + 3] == RESOURCE_TOOLS
+    after_patch = found.index("apply_patch") + 1
+    assert found[after_patch : after_patch + 3] == RESOURCE_TOOLS
     for session in (
         connect({}),
         connect({"m": server.table(enabled=False)}),

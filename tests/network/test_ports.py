@@ -1,5 +1,8 @@
 """Loopback: the session's own, the host's services, and `publish`."""
 
+from contextlib import suppress
+
+import psutil
 import pytest
 
 from harness import NO_USER_NAMESPACES, RpcError, until
@@ -153,7 +156,8 @@ def test_a_rebuilt_cell_has_its_listeners_again(own_daemon, serve, web):
         command = f"curl -s site.test:{web.port} 127.0.0.1:{inner.port}"
         assert session.output(command) == "hello\n" * 2
         for process in daemon.descendants():
-            process.kill()
+            with suppress(psutil.NoSuchProcess):  # One's end is another's.
+                process.kill()
         until(lambda: not daemon.descendants())
 
 

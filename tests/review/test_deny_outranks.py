@@ -48,6 +48,7 @@ def test_naming_a_credential_does_not_lift_a_denial(open_with, root, denied):
     read = ["/", "~/.ssh/a", str(key)]
     assert SECRET in open_with(files={"read": read}).run(f"cat {key}")["output"]
     assert fails(open_with(files={"read": read, "deny": [denied]}), f"cat {key}")
+    assert fails(open_with(files={"read": ["/", str(key)], "deny": [denied]}), "ls ~/.ssh")
 
 
 def test_a_denied_folder_in_tmp_closes_the_roots_in_it(open_with):

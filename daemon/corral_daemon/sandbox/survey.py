@@ -82,6 +82,9 @@ class _Surveyor:
         for rule in profile.read_only:
             self._make_read_only(rule)
         named = [rule.path for rule in (*profile.read, *profile.write, *profile.unix_sockets)]
+        # Naming a credential opens it, unless it is denied too.
+        denied = [self._follow(rule.path)[0] for rule in (*profile.deny, *profile.own)]
+        named = [path for path in named if not within_any(path, denied)]
         for rule in profile.credentials:
             found.credentials.add(self._deny(rule, named))
         for rule in profile.deny:
@@ -138,8 +141,6 @@ class _Surveyor:
             self._found.deny.setdefault(path, rule.origin)
         elif path not in lifted:
             self._found.deny[path] = rule.origin
-            if not lifted:  # It outranks the naming of a credential.
-                self._found.exceptions -= {e for e in self._found.exceptions if within(e, path)}
             inside = [other for other in lifted if within(other, path)]
             self._found.exceptions.update(inside)
             self._mask(path, mode, inside)

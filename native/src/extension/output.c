@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "private/clean.h"
@@ -11,11 +12,14 @@
 #include "private/truncate.h"
 
 enum {
-    /* Small enough that the cleaner finds the bytes still in cache. */
-    CHUNK = 64 << 10,
+    /* The cleaner finds this much still in cache, and the writer is not long kept off the pipe. */
+    CHUNK = 16 << 10,
     /* Larger pipes count against a per-user allowance, so only floods get one. */
     FLOOD = 256 << 10,
-    FLOOD_PIPE = 256 << 10,
+    FLOOD_PIPE = 1 << 20,
+    /* So that a pump which rests still ends within half a millisecond. */
+    RESTS = 4,
+    REST_AFTER = 8 << 10,
 };
 
 struct output {
@@ -86,10 +90,18 @@ static void grow_pipe(struct output *output, int fd)
         (void)fcntl(fd, F_SETPIPE_SZ, FLOOD_PIPE);
 }
 
+/* A reader that keeps up with a flood is woken for every write, at the writer's expense. The
+ * shortest sleep there is lets the pipe fill instead. */
+static void rest(void)
+{
+    (void)nanosleep(&(struct timespec){.tv_nsec = 1}, NULL); /* A signal only shortens it. */
+}
+
 int output_pump(struct output *output, int fd)
 {
     grow_pipe(output, fd);
     size_t budget = output->log.ring_limit / 2, done = output->pumped;
+    size_t rested_at = 0, rests = 0;
     output->pumped = 0;
     while (done < budget) {
         uint8_t *into;
@@ -106,7 +118,12 @@ int output_pump(struct output *output, int fd)
         } else if (count == 0 || errno == EIO) {
             return OUTPUT_END;
         } else if (errno != EINTR) {
-            return errno == EAGAIN ? OUTPUT_OK : -errno;
+            if (errno != EAGAIN)
+                return -errno;
+            if (output->grown_fd != fd || done - rested_at < REST_AFTER || rests++ == RESTS)
+                return OUTPUT_OK;
+            rested_at = done;
+            rest();
         }
     }
     return OUTPUT_OK;

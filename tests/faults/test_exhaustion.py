@@ -49,6 +49,7 @@ def test_a_full_disk_under_the_audit_log(start_census, root):
     answer(session, "approved")
     session.output(f"touch {outside}", **ESCALATED)
     assert outside.exists()
+    session.client.call("hello")  # A call is in the log by the next answer.
     types, torn = [], 0
     for line in (census.inside(folder) / "audit.jsonl").read_text().splitlines():
         try:

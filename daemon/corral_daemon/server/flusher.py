@@ -23,9 +23,9 @@ class Flusher(trio.abc.Instrument):
         self._audit = audit
 
     def flush(self) -> None:
-        self._audit.flush()  # First: a client that has its result finds the call in the log.
         while self.waiting:
             self.waiting.pop().flush()
+        self._audit.flush()  # While the clients read. What must come first has been committed.
 
     def before_io_wait(self, timeout: float) -> None:
         while self.before_sleep:

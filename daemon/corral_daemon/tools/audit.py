@@ -22,5 +22,6 @@ class AuditListener:
         microseconds = int((time.monotonic() - invocation.began) * 1e6)  # `round` is far slower.
         fields = {"status": outcome.status, "seconds": microseconds / 1e6}
         if ran := outcome.details.get("exec"):
-            fields |= {name: ran[name] for name in UNUSED}
+            for name in UNUSED:
+                fields[name] = ran[name]
         self._audit.add("outcome", invocation.call_id, fields)

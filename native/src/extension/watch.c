@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -16,6 +17,7 @@ struct watched {
     /* Its folder is watched, and any change to the name would show in that folder's time. */
     bool name_is_covered;
     bool settled;
+    const struct watched *folder; /* The one that holds it, if that is watched too. */
     struct stat status;
     char path[];
 };
@@ -33,12 +35,6 @@ static struct watched *find(const struct watch *watch, const char *path, size_t 
     return item;
 }
 
-static bool name_is_covered(const struct watch *watch, const char *path) {
-    size_t length = (size_t)(strrchr(path, '/') - path);
-    const struct watched *folder = find(watch, path, length ?: 1);
-    return !path[1] || (folder && folder->entries && folder->settled);
-}
-
 int watch_add(struct watch *watch, const char *path, bool entries) {
     struct watched *item = find(watch, path, strlen(path));
     if (item) {
@@ -51,7 +47,9 @@ int watch_add(struct watch *watch, const char *path, bool entries) {
         return ENOMEM;
     strcpy(item->path, path);
     item->entries = entries;
-    item->name_is_covered = name_is_covered(watch, path);
+    const struct watched *folder = find(watch, path, (size_t)(strrchr(path, '/') - path) ?: 1);
+    item->name_is_covered = !path[1] || (folder && folder->entries && folder->settled);
+    item->folder = folder && S_ISDIR(folder->status.st_mode) ? folder : NULL;
     item->next = watch->first;
     watch->first = item;
     item->pin = open(path, O_PATH | O_NOFOLLOW | O_CLOEXEC);
@@ -68,12 +66,21 @@ int watch_add(struct watch *watch, const char *path, bool entries) {
     return 0;
 }
 
+/* By the shortest way, as this is on every command's path. A change to the folder shows there. */
+static long look(const struct watched *item, bool covered, struct stat *now) {
+    if (covered)
+        return syscall(SYS_fstat, item->pin, now); /* The C library's would look up a name. */
+    if (item->folder)
+        return fstatat(item->folder->pin, strrchr(item->path, '/') + 1, now, AT_SYMLINK_NOFOLLOW);
+    return lstat(item->path, now);
+}
+
 static bool changed(const struct watched *item) {
     struct stat now;
     bool covered = item->name_is_covered && item->pin >= 0;
     if (covered && !item->entries && S_ISDIR(item->status.st_mode))
         return false;
-    if ((covered ? fstat(item->pin, &now) : lstat(item->path, &now)) < 0)
+    if (look(item, covered, &now) < 0)
         return item->pin >= 0;
     const struct stat *then = &item->status;
     /* A file keeps its inode when it is rewritten (a .git pointer), or unlinked and linked again,

@@ -5,6 +5,7 @@ import random
 
 from corral_daemon.base.visible import visible
 from corral_daemon.process.process import Process
+from corral_daemon.sandbox.verdict import Denial
 from corral_daemon.tools.spec import Json, Outcome, Status
 from corral_native.output import Excerpt
 
@@ -21,19 +22,22 @@ def report(
         elif process.lost:
             notes += ("It was ended, as a process of its sandbox was killed",)
     details = _details(process, excerpt, seconds)
-    created = details["created"]
     if limit := details["limit"]:
         notes += (f"Limit reached: {limit['message']}. Only the user can raise it.",)
-    notes += tuple(_denial_note(denial, may_ask) for denial in details["denials"])
-    notes += tuple(f"Created {path}, which is protected from now on" for path in created)
+    for denial in details["denials"]:
+        notes += (_denial_note(denial, may_ask),)
+    for path in details["created"]:
+        notes += (f"Created {path}, which is protected from now on",)
+    digits = str(int(seconds * 10_000 + 0.5)).zfill(5)  # Formatting a float costs far more.
+    chunk = random.getrandbits(24).to_bytes(3).hex()
     text = "\n".join(
         (
-            f"Chunk ID: {random.getrandbits(24):06x}\nWall time: {seconds:.4f} seconds\n{state}",
+            f"Chunk ID: {chunk}\nWall time: {digits[:-4]}.{digits[-4:]} seconds\n{state}",
             *notes,
             f"Original token count: {excerpt.tokens}\nOutput:\n{excerpt.text}",
         )
     )
-    return Outcome(text, details={"exec": details})
+    return Outcome(text, Status.COMPLETED, {"exec": details})
 
 
 def report_aborted(process: Process, seconds: float, max_tokens: int) -> Outcome:
@@ -74,7 +78,7 @@ def _details(process: Process, excerpt: Excerpt, seconds: float) -> Json:
         "wall_time": seconds,
         "omitted_bytes": excerpt.omitted_bytes,
         "timed_out": process.timed_out,
-        "denials": [denial._asdict() for denial in process.take_denials()],
+        "denials": list(map(Denial._asdict, process.take_denials())),
         "created": process.take_created(),
         "sandbox": process.enforced,
         **process.meter.fields(),

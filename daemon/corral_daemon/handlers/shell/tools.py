@@ -185,12 +185,11 @@ class ShellTools:
         outcome = report(process, seconds, excerpt, notes, may_ask=may_ask)
         if watching:
             outcome.details["exec"] |= watching.details
-        script = {"command": process.command.argv[-1]}
-        outcome.hook_subject = HookSubject(
-            ("Bash", "exec_command"), process.command.call_id, script
-        )
-        outcome.hook_response = outcome.details["exec"]["output"]
-        outcome.finished = process.end_reported
+        if invocation.hooks:
+            names, script = ("Bash", "exec_command"), {"command": process.command.argv[-1]}
+            outcome.hook_subject = HookSubject(names, process.command.call_id, script)
+            outcome.hook_response = outcome.details["exec"]["output"]
+            outcome.finished = process.end_reported
         return outcome
 
 

@@ -41,7 +41,7 @@ def measure(bench: Bench) -> Iterator[Figure]:
             }
             direct, connect, plain = (t.p50 for t in bench.interleave(actions, 7).values())
             yield Figure("throughput through CONNECT, to direct", direct / connect, at_least=0.5)
-            yield Figure("throughput through plain HTTP, to direct", direct / plain)
+            yield Figure("throughput through plain HTTP, to direct", direct / plain, at_least=0.5)
 
             call = partial(exec_true, session)
             (quiet,) = bench.interleave({"exec_command, proxy idle": call}, 300).values()

@@ -124,6 +124,24 @@ def test_a_broken_answer_does_not_pass_for_a_whole_one(session, serve):
     assert "502 Corral: the server's answer" in session.output(f"curl -si {url}")
 
 
+@pytest.mark.parametrize("surplus", [0, 1000, -1000])
+def test_a_long_body_ends_at_its_length(session, serve, workspace, surplus):
+    body = os.urandom(5_000_000)
+    length = len(body) - surplus
+
+    def answer(sock, *_):
+        sock.recv(65536)
+        sock.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (length, body))
+
+    url = f"site.test:{serve(answer).port}"
+    ran = session.run(f"curl -s --fail-early -w '%{{num_connects}}' -o a {url} -o b {url}")
+    if surplus < 0:
+        assert ran["exit_code"] in (18, 56)
+    else:
+        assert (ran["exit_code"], ran["output"]) == (0, "10")  # Both on one connection.
+        assert (workspace / "a").read_bytes() == (workspace / "b").read_bytes() == body[:length]
+
+
 def test_a_tunnel_passes_on_a_reset(session, serve):
     def reset(sock, *_):
         sock.recv(1)

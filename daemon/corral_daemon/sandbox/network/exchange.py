@@ -1,11 +1,13 @@
 """Carries one plain HTTP request to its server, and the response back."""
 
+from typing import cast
+
 import h11
 import trio
 
 from corral_daemon.sandbox.network import limits, messages, upstream
 from corral_daemon.sandbox.network.errors import Rejection, malformed, unreachable
-from corral_daemon.sandbox.network.relay import BROKEN
+from corral_daemon.sandbox.network.relay import BROKEN, CHUNK_BYTES, copy_exactly
 from corral_daemon.sandbox.network.route import Route
 from corral_daemon.sandbox.network.wire import Http
 
@@ -68,7 +70,16 @@ async def _download(client: Http, server: Http, via_proxy: messages.Headers | No
     quotes = via_proxy and b"x-squid-error" in dict(response.headers)
     if quotes or (via_proxy is not None and response.status_code == 407):
         raise upstream.refused(f"status {response.status_code}")
-    await client.send(messages.onward_response(response))
+    await client.send(onward := messages.onward_response(response))
+    headers = dict(onward.headers)
+    left = 0 if b"transfer-encoding" in headers else int(headers.get(b"content-length", 0))
     while isinstance(event := await server.receive(), h11.Data):
         await client.send(event)
+        left -= len(event.data)
+        # h11 has handed over all that it holds, and has nothing more to parse in such a body.
+        if left > CHUNK_BYTES:
+            await copy_exactly(server.stream, client.stream, left)
+            sent = cast(bytes, range(left))  # h11 asks only for its length.
+            client.state.send_with_data_passthrough(h11.Data(sent))
+            break
     await client.send(h11.EndOfMessage())

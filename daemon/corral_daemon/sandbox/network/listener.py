@@ -27,6 +27,8 @@ class Listener:
         """Takes `sock`, and closes it if it cannot listen."""
         try:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            # It is on loopback, where the pacing of a host's BBR would halve the throughput.
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
             sock.bind(address)
             sock.listen(limits.CONNECTIONS)
             sock.setblocking(False)

@@ -11,6 +11,7 @@ import os
 import select
 import socket
 import struct
+import sys
 
 import trio
 
@@ -70,8 +71,24 @@ async def _send(sink: trio.abc.Stream, data: bytes) -> None:
 
 async def _copy(source: trio.abc.Stream, sink: trio.abc.Stream, first: bytes) -> None:
     await _send(sink, first)
-    while data := bytes(await source.receive_some(CHUNK_BYTES)):
+    await _move(source, sink, sys.maxsize)
+    if isinstance(sink, trio.SocketStream):
+        with contextlib.suppress(*BROKEN):
+            await sink.send_eof()
+
+
+async def copy_exactly(source: trio.abc.Stream, sink: trio.abc.Stream, count: int) -> None:
+    with contextlib.suppress(_SinkClosed):
+        if not await _move(source, sink, count):
+            return
+    raise trio.BrokenResourceError
+
+
+async def _move(source: trio.abc.Stream, sink: trio.abc.Stream, left: int) -> int:
+    """Returns how many bytes were still to come when the source ended."""
+    while left and (data := bytes(await source.receive_some(min(left, CHUNK_BYTES)))):
         await _send(sink, data)
+        left -= len(data)
         if (
             len(data) == CHUNK_BYTES
             and _threads.available_tokens
@@ -79,23 +96,26 @@ async def _copy(source: trio.abc.Stream, sink: trio.abc.Stream, first: bytes) ->
             and isinstance(sink, trio.SocketStream)
         ):
             fds = source.socket.fileno(), sink.socket.fileno()
-            await _send(sink, await _splice_in_thread(*fds))
-    if isinstance(sink, trio.SocketStream):
-        with contextlib.suppress(*BROKEN):
-            await sink.send_eof()
+            left, unsent = await _splice_in_thread(*fds, left)
+            await _send(sink, unsent)
+    return left
 
 
-async def _splice_in_thread(source: int, sink: int) -> bytes:
+async def _splice_in_thread(source: int, sink: int, left: int) -> tuple[int, bytes]:
     # Taken with no wait: a connection that finds no thread free goes on without one.
     _threads.acquire_nowait()
     try:
-        return await trio.to_thread.run_sync(_splice, source, sink, limiter=trio.CapacityLimiter(1))
+        own = trio.CapacityLimiter(1)
+        return await trio.to_thread.run_sync(_splice, source, sink, left, limiter=own)
     finally:
         _threads.release()
 
 
-def _splice(source: int, sink: int) -> bytes:
-    """Until the source ends or either side goes quiet. Returns what it read but did not send."""
+def _splice(source: int, sink: int, left: int) -> tuple[int, bytes]:
+    """Until `left` bytes are read, the source ends or either side goes quiet.
+
+    Returns what is then left, and what it read but did not send.
+    """
     readable, writable = select.poll(), select.poll()
     readable.register(source, select.POLLIN)
     writable.register(sink, select.POLLOUT)
@@ -103,22 +123,23 @@ def _splice(source: int, sink: int) -> bytes:
     try:
         with contextlib.suppress(OSError):  # A small pipe is only slower.
             fcntl.fcntl(into, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-        while readable.poll(_QUIET_MILLISECONDS):
+        while left and readable.poll(_QUIET_MILLISECONDS):
             trio.from_thread.check_cancelled()
             try:
-                if not (held := os.splice(source, into, _PIPE_BYTES)):
+                if not (held := os.splice(source, into, min(left, _PIPE_BYTES))):
                     break
             except BlockingIOError:
                 break
+            left -= held
             while held:
                 try:
                     held -= os.splice(out, sink, held)
                 except BlockingIOError:
                     if not writable.poll(_QUIET_MILLISECONDS):
-                        return os.read(out, held)
+                        return left, os.read(out, held)
                 except OSError:
                     raise _SinkClosed from None
-        return b""
+        return left, b""
     finally:
         os.close(out)
         os.close(into)

@@ -48,7 +48,7 @@ def test_a_file_from_windows_reads_the_same(open_session, workspace):
             for path in ("**/*.pem", "key.[0-9]", ".env.{a,b}", "/home/$USER/x", "~other/x")
         ),
         ('[files]\ndevices = ["/etc/passwd"]', "files.devices: .*not a device"),
-        ('[network]\nallow = ["https://pypi.org"]', "network.allow: .*only a host"),
+        ('[network]\nallow = ["https://example.org"]', "network.allow: .*only a host"),
         ('[env.set]\n"A=B" = "c"', "env.set"),
         ('extends = "danger-full-access"\n[files]\ndeny = ["a"]', "cannot restrict"),
     ],

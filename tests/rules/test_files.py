@@ -23,7 +23,7 @@ for name in ["system", "login"]:
     forbid(name)
 prefix_rule(pattern = ["make"])
 unsandboxed_rule(pattern = ["gh", "pr"])
-network_rule(host = "PyPI.org", protocol = "https", decision = "allow")
+network_rule(host = "Example.org", protocol = "https", decision = "allow")
 network_rule(host = "a.example", protocol = "https", decision = "allow")
 network_rule(host = "a.example", protocol = "http", decision = "deny")
 network_rule(host = "b.example", protocol = "http", decision = "prompt")
@@ -40,7 +40,7 @@ def test_a_file_loads(write, text):
     assert rules.judge_script("loginctl").matches[0]["origin"] == f"{path}:11"
     assert rules.judge_script("make").decision == "allow"
     assert rules.judge_script("gh pr list").unsandboxed
-    assert (rules.allowed_hosts, rules.denied_hosts) == (("pypi.org",), ("a.example",))
+    assert (rules.allowed_hosts, rules.denied_hosts) == (("example.org",), ("a.example",))
     rules.grants("/w", "workspace")[0].clear()
     assert rules.grants("/w", "workspace") == [{"git": "commit"}]
     assert rules.grants("/w", "read-only") == rules.grants("/w/sub", "workspace") == []

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from enum import IntEnum, IntFlag
 from typing import NamedTuple
 
+from corral_native import descriptors
 from corral_native._core import lib
 
 PROGRAM = os.path.join(os.path.dirname(__file__), "corral-cell")
@@ -185,7 +186,7 @@ def send(
     if len(strings) <= lib.MAX_INLINE_STRINGS:
         _send(channel, _HEADER.pack(type, False, *values) + strings, fds)
         return
-    with open(os.memfd_create("corral-strings"), "wb") as file:
+    with open(descriptors.memfd_create("corral-strings"), "wb") as file:
         file.write(strings)
         file.flush()
         _send(channel, _HEADER.pack(type, True, *values), [*fds, file.fileno()])

@@ -99,6 +99,9 @@ tkill, tgkill = (200, 234) if os.uname().machine == "x86_64" else (130, 131)
 def checked(result):
     if result < 0:
         raise OSError
+    return result
+def by_pidfd(fd):  # Not every Python has these calls.
+    checked(libc.syscall(424, fd, NUMBER, None, 0))
 def by_input(pid):
     near, far = socket.socketpair()
     fcntl.fcntl(near, fcntl.F_SETOWN, pid)
@@ -111,8 +114,8 @@ WAYS = {
     "tkill": lambda pid: checked(libc.syscall(tkill, pid, NUMBER)),
     "tgkill": lambda pid: checked(libc.syscall(tgkill, pid, pid, NUMBER)),
     "sigqueue": lambda pid: checked(libc.sigqueue(pid, NUMBER, 0)),
-    "pidfd": lambda pid: signal.pidfd_send_signal(os.pidfd_open(pid), NUMBER),
-    "/proc": lambda pid: signal.pidfd_send_signal(os.open(f"/proc/{pid}", os.O_RDONLY), NUMBER),
+    "pidfd": lambda pid: by_pidfd(checked(libc.syscall(434, pid, 0))),
+    "/proc": lambda pid: by_pidfd(os.open(f"/proc/{pid}", os.O_RDONLY)),
     "input": by_input,
 }
 def accepted(way, pid):

@@ -1,10 +1,10 @@
 """`corral serve`, `stop` and `status`."""
 
 import os
-import select
+import time
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from .. import _dial, _own_process
@@ -65,16 +65,15 @@ def stop(options: Namespace) -> int:
 @contextmanager
 def _until_exit(pid: int) -> Iterator[None]:
     """The block ends when the process has."""
-    try:
-        pidfd = os.pidfd_open(pid)
-    except ProcessLookupError:
-        yield
-        return
-    try:
-        yield
-        select.select([pidfd], [], [])
-    finally:
-        os.close(pidfd)
+    import psutil
+
+    process = None
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+    yield
+    with suppress(psutil.NoSuchProcess):
+        while process and process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.005)
 
 
 def status(options: Namespace) -> int:

@@ -16,7 +16,7 @@ from corral_daemon.sandbox import strays
 from corral_daemon.sandbox.channel import Channel, SetupError, done_or_raise, setup_deadline
 from corral_daemon.sandbox.host import Host
 from corral_daemon.sandbox.private import PrivateFolder
-from corral_native import cell, landlock
+from corral_native import cell, descriptors, landlock
 from corral_native.cell import Message, Step, Type
 
 # Read before the daemon raises it.
@@ -48,7 +48,7 @@ class Cell:
         with self._builder.far:
             self.pid = cell.start_program(self._builder.far)
         try:
-            self._pidfd = os.pidfd_open(self.pid)
+            self._pidfd = descriptors.pidfd_open(self.pid)
             self._mark = strays.mark(self.pid)
             await self._set_up(host, meanwhile)
         except BaseException:
@@ -182,7 +182,7 @@ class Cell:
 
     async def _reap(self, pidfd: int) -> None:
         try:
-            signal.pidfd_send_signal(pidfd, signal.SIGCONT)
+            descriptors.pidfd_send_signal(pidfd, signal.SIGCONT)
             with trio.move_on_after(limits.SWEEP_SECONDS):
                 await trio.lowlevel.wait_readable(pidfd)
             # Only a process stuck in the kernel outlasts that, and it dies when it wakes.

@@ -10,7 +10,7 @@ import trio
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
-from corral_native import cell
+from corral_native import cell, descriptors
 from corral_native.cell import Message, Type
 
 
@@ -88,7 +88,7 @@ def done_or_raise(message: Message | None) -> Message:
 @contextmanager
 def setup_deadline() -> Iterator[int]:
     """Yields a file where the cell notes each step, so that the error can name a stuck one."""
-    progress = os.memfd_create("corral-progress")
+    progress = descriptors.memfd_create("corral-progress")
     try:
         with trio.move_on_after(limits.SETUP_SECONDS) as scope:
             yield progress

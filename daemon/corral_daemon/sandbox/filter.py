@@ -15,6 +15,7 @@ from corral_daemon.sandbox import syscalls
 from corral_daemon.sandbox.conditions import Above, Condition, Equals
 from corral_daemon.sandbox.notified import notified
 from corral_daemon.sandbox.refusals import refusals
+from corral_native import descriptors
 from corral_native.cell import Broker, Program
 
 # Elsewhere the arguments of clone differ, or socketcall hides those of socket.
@@ -108,7 +109,7 @@ def _compile(default: int, rules: Iterable[Rule], machine: str) -> Code:
     for action, call, when in rules:
         if (number := _number(call, machine)) >= 0:
             program.add_rule(action, number, *(_test(seccomp, test) for test in when))
-    with open(os.memfd_create("corral-filter"), "r+b", buffering=0) as file:
+    with open(descriptors.memfd_create("corral-filter"), "r+b", buffering=0) as file:
         program.export_bpf(file)
         file.seek(0)
         code: Code = list(_INSTRUCTION.iter_unpack(file.read()))
@@ -120,7 +121,7 @@ def _compile(default: int, rules: Iterable[Rule], machine: str) -> Code:
 
 
 def _store(code: Code) -> int:
-    with open(os.memfd_create("corral-filter"), "wb") as file:
+    with open(descriptors.memfd_create("corral-filter"), "wb") as file:
         file.write(b"".join(_INSTRUCTION.pack(*instruction) for instruction in code))
         return os.dup(file.fileno())
 

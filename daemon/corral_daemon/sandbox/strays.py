@@ -15,6 +15,7 @@ import signal
 import trio
 
 from corral_daemon.base import limits
+from corral_native import descriptors
 
 _RLIMIT_LOCKS = 10
 # A limit can only be lowered, and a daemon that runs in another's cell bears a mark itself.
@@ -40,7 +41,9 @@ async def end_all(value: int) -> None:
 
 def _kill(pid: int, value: int) -> bool:
     try:
-        pidfd = os.pidfd_open(pid)  # First, so that the signal cannot reach the pid's next owner.
+        pidfd = descriptors.pidfd_open(
+            pid
+        )  # First, so that the signal cannot reach the pid's next owner.
     except OSError:
         return False
     try:
@@ -48,7 +51,7 @@ def _kill(pid: int, value: int) -> bool:
         ended.register(pidfd, select.POLLIN)
         if resource.prlimit(pid, _RLIMIT_LOCKS)[1] != value or ended.poll(0):
             return False
-        signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+        descriptors.pidfd_send_signal(pidfd, signal.SIGKILL)
         return True
     except (ProcessLookupError, PermissionError):
         return False

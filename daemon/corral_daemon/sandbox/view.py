@@ -16,6 +16,7 @@ from corral_daemon.sandbox.resources import machine, tree
 from corral_daemon.sandbox.resources.cgroups import Cgroup, Cgroups
 from corral_daemon.sandbox.resources.model import Limits
 from corral_daemon.sandbox.survey import Survey
+from corral_native import descriptors
 from corral_native.cell import Type, pack_strings
 from corral_native.watch import Watch
 
@@ -48,7 +49,7 @@ class Keeper:
 
     def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self.pidfd, signal.SIGKILL)
+            descriptors.pidfd_send_signal(self.pidfd, signal.SIGKILL)
 
     async def destroy(self) -> None:
         """Kill it and its whole tree, whatever a command has done to it."""

@@ -162,7 +162,6 @@ def start_program(channel: socket.socket) -> int:
         PROGRAM,
         ["corral-cell"],
         {},
-        setsid=True,
         file_actions=[
             (os.POSIX_SPAWN_DUP2, channel.fileno(), _CHANNEL),
             *((os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in range(_CHANNEL)),

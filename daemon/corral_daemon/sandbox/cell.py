@@ -1,5 +1,6 @@
 """A running cell: its builder and its reaper."""
 
+import contextlib
 import errno
 import os
 import resource
@@ -53,7 +54,9 @@ class Cell:
             await self._set_up(host, meanwhile)
         except BaseException:
             # No command has run, and a process that is stuck would not see its socket close.
-            os.killpg(self.pid, signal.SIGKILL)
+            os.kill(self.pid, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):  # It had not made its group yet.
+                os.killpg(self.pid, signal.SIGKILL)
             if self._pidfd is None:
                 os.waitpid(self.pid, 0)
                 self.pid = 0

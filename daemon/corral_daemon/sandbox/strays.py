@@ -41,9 +41,8 @@ async def end_all(value: int) -> None:
 
 def _kill(pid: int, value: int) -> bool:
     try:
-        pidfd = descriptors.pidfd_open(
-            pid
-        )  # First, so that the signal cannot reach the pid's next owner.
+        # First, so that the signal cannot reach the pid's next owner.
+        pidfd = descriptors.pidfd_open(pid)
     except OSError:
         return False
     try:

@@ -95,6 +95,7 @@ int main(int argc, char **argv) {
     become_channel(CHANNEL);
     MUST(fcntl(CHANNEL, F_SETFD, FD_CLOEXEC));
     reset_and_block_signals();
+    MUST(setsid()); /* Not every Python's posix_spawn can. */
 
     struct message message;
     if (!receive(&message))

@@ -43,7 +43,10 @@ WORKS = {
         "built",
     ),
     "semaphores and process pools": (
-        python("import multiprocessing as m; m.Queue(); print(m.Pool(2).map(len, ['ab', 'c']))"),
+        python(  # A fork server, the default from Python 3.14, needs named sockets too.
+            "import multiprocessing; m = multiprocessing.get_context('fork'); m.Queue(); "
+            "print(m.Pool(2).map(len, ['ab', 'c']))"
+        ),
         "[2, 1]",
     ),
     "waking asyncio from a thread": (

@@ -103,7 +103,7 @@ def test_the_sdk(daemon, workspace):
     with (
         corral.connect(daemon.socket, start=False) as client,
         client.session(cwd=workspace, env=daemon.env) as session,
-        session.start(["python", "-q"], tty=True) as repl,
+        session.start(["python", "-q"], tty=True, env={"PYTHON_BASIC_REPL": "1"}) as repl,
     ):
         assert repl.expect(">>> $").output.endswith(">>> ")
         reply = repl.expect("^42\n>>> $", send="6 * 7\n")

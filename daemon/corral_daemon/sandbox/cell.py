@@ -154,8 +154,7 @@ class Cell:
             self._hang_up()
 
     def _hear_exit(self) -> None:
-        assert self._pidfd is not None
-        if os.waitid(os.P_PIDFD, self._pidfd, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+        if os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             self._hang_up()
 
     def _hang_up(self) -> None:

@@ -8,6 +8,7 @@ import stat
 import struct
 import time
 
+from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 
 _CREDENTIALS = struct.Struct("iII")
@@ -45,7 +46,7 @@ class Listener:
         bound.bind(path)
         os.chmod(path, 0o600)
         self._file = os.lstat(path)
-        bound.listen(socket.SOMAXCONN)
+        bound.listen(limits.CONNECTIONS)
         return bound
 
     def _take_lock(self, lock: int) -> None:

@@ -3,7 +3,7 @@
 import math
 import os
 import secrets
-import signal
+from signal import NSIG
 from typing import Annotated, Any, Literal
 
 import trio
@@ -91,7 +91,7 @@ class Resize(InProcess):
 
 
 class Signal(InProcess):
-    signal: Annotated[int, Meta(ge=1, lt=signal.NSIG)]
+    signal: Annotated[int, Meta(ge=1, lt=NSIG)]
 
 
 class Kill(Params):

@@ -61,7 +61,7 @@ def _idle(daemon: Daemon) -> Iterator[Figure]:
         for _ in range(20):
             exec_true(stack.enter_context(daemon.session()))
         yield Figure("an idle session's memory", (_memory(daemon.process) - before) / 20, "MiB", 3)
-        time.sleep(0.5)
+        time.sleep(1.5)  # The daemon trims its heap once, a second after a session closes.
         processes = (daemon.process, *daemon.process.children(recursive=True))
         woken = -sum(sum(process.num_ctx_switches()) for process in processes)
         time.sleep(3)

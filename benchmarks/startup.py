@@ -4,6 +4,7 @@ import compileall
 import os
 import sys
 import time
+import venv
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,15 @@ def _first_command(daemon: Daemon) -> float:
         return time.perf_counter() - began
 
 
+def _plain_environment(prefix: Path) -> str:
+    """A Python with no editable install's hook, which would slow the baseline down."""
+    venv.create(prefix, symlinks=True)
+    [packages] = prefix.glob("lib/python*/site-packages")
+    folders = [os.path.dirname(corral.__path__[0]), *filter(os.path.isdir, sys.path[1:])]
+    (packages / "paths.pth").write_text("\n".join(folders))
+    return str(prefix / "bin/python")
+
+
 def measure(bench: Bench) -> Iterator[Figure]:
     compileall.compile_dir(corral.__path__[0], quiet=1)  # As an installation does.
     with bench.daemon() as daemon:
@@ -32,11 +42,14 @@ def measure(bench: Bench) -> Iterator[Figure]:
             yield Figure("a new session p50, to bubblewrap", ours.p50 / peer.p50, at_most=2)
 
         command = str(Path(sys.executable).with_name("corral"))
+        installed = _plain_environment(bench.root / "venv")
         env = os.environ | {"CORRAL_SOCKET": str(daemon.socket)}
         python, ours = bench.interleave(
             {
-                "python -c pass": partial(run, sys.executable, "-c", "pass", env=env),
-                "corral run -- true": partial(run, command, "run", "--", "true", env=env),
+                "python -c pass": partial(run, installed, "-c", "pass", env=env),
+                "corral run -- true": partial(
+                    run, installed, command, "run", "--", "true", env=env
+                ),
             },
             100,
         ).values()

@@ -63,3 +63,4 @@ class Poller:
                     except Exception:
                         log.exception("a descriptor's callback failed")
                         self.forget(ready)
+            callback = None  # It could keep a finished command's files open until the next one.

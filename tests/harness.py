@@ -1,6 +1,8 @@
 """A real daemon in a scratch home, and a client that knows only the wire protocol."""
 
+import contextlib
 import itertools
+import json
 import os
 import select
 import shlex
@@ -220,6 +222,14 @@ class Daemon:
         options = {"cwd": self.workspace, "env": env, "stdin": subprocess.DEVNULL, **options}
         argv = [sys.executable, "-m", "corral", *map(str, argv)]
         return subprocess.run(argv, capture_output=True, text=True, timeout=100, **options)
+
+    def records(self, **fields):
+        """The audit records with these fields, up to those of the last call that was answered."""
+        # A record is written just after its answer, and so before the next one.
+        with contextlib.closing(Client(self.socket)) as client:
+            client.call("hello")
+        lines = (self.state / "audit.jsonl").read_text().split("\n")[:-1]
+        return [record for record in map(json.loads, lines) if fields.items() <= record.items()]
 
     def log(self):
         return (self.state / "daemon.log").read_text()

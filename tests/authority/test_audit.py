@@ -6,7 +6,7 @@ import stat
 
 import pytest
 
-from authority.tools import ESCALATED, adding, answer, put_rules, records, writing
+from authority.tools import ESCALATED, adding, answer, put_rules, writing
 from corral_daemon.base import limits
 from harness import RpcError
 from sandbox.tools import SECRET, put
@@ -19,7 +19,7 @@ def test_every_step_of_a_call_is_recorded(own, outside):
     arguments = {"cmd": f"touch {outside}/new", "yield_time_ms": 30_000}
     session.tool("exec_command", arguments, call_id="c")
     session.call("session.grant", grant=writing(outside))
-    found = records(own)
+    found = own.records()
     assert [record["type"] for record in found] == [
         *("daemon", "session", "call", "rule", "attempt", "denial", "exit"),
         *("approval", "attempt", "exit", "outcome", "grant"),
@@ -43,9 +43,9 @@ def test_refusals_and_programs_have_outcomes(own):
         session.start("no-such-program", call_id="failed")
     session.start("printf", b"\xff", call_id="completed")
     statuses = ["aborted", "rejected", "failed", "completed"]
-    assert [record["call_id"] for record in records(own, type="call")] == statuses
-    assert [record["status"] for record in records(own, type="outcome")] == statuses
-    decisions = [record["decision"] for record in records(own, type="approval")]
+    assert [record["call_id"] for record in own.records(type="call")] == statuses
+    assert [record["status"] for record in own.records(type="outcome")] == statuses
+    decisions = [record["decision"] for record in own.records(type="approval")]
     assert decisions == ["cancelled", "denied", "approved", "approved"]
 
 
@@ -56,8 +56,8 @@ def test_no_variable_input_or_output_is_in_it(own, outside):
     assert SECRET in session.output(f"printf $B; touch {outside}/new")
     session.write(session.live("cat", stdin=True, **ESCALATED), SECRET)
     session.start("true", env={"C": SECRET})
-    assert len(records(own, type="approval")) == 3
-    assert SECRET not in json.dumps(records(own))
+    assert len(own.records(type="approval")) == 3
+    assert SECRET not in json.dumps(own.records())
 
 
 @pytest.mark.parametrize("profile", ["workspace", "danger-full-access"])
@@ -75,7 +75,7 @@ def test_what_needs_a_record_does_not_run_without_one(own, outside):
     free = own.session(profile="danger-full-access")
     answer(session, "approved_for_session")
     log, touch = own.state / "audit.jsonl", f"touch {outside}/new"
-    records(own)
+    own.records()
     log.unlink()
     log.mkdir()
     results = [session.exec(touch, **more) for more in ({}, ESCALATED, adding(writing(outside)))]
@@ -87,7 +87,7 @@ def test_what_needs_a_record_does_not_run_without_one(own, outside):
     assert not (outside / "new").exists()
     log.rmdir()
     session.output("true")
-    assert records(own, type="lost")[0]["records"] > 0
+    assert own.records(type="lost")[0]["records"] > 0
 
 
 def test_it_is_private_and_survives_a_torn_line(start_daemon, root):
@@ -95,6 +95,7 @@ def test_it_is_private_and_survives_a_torn_line(start_daemon, root):
     log.chmod(0o644)
     session = start_daemon().session()
     assert session.run(f"cat {log}")["exit_code"] == 1
+    session.client.call("hello")  # A call is in the log by the next answer.
     assert stat.S_IMODE(log.stat().st_mode) == 0o600
     assert json.loads(log.read_text().splitlines()[1])["type"] == "daemon"
 
@@ -102,12 +103,12 @@ def test_it_is_private_and_survives_a_torn_line(start_daemon, root):
 def test_it_is_rotated(own):
     session, log = own.session(), own.state / "audit.jsonl"
     for _ in range(limits.AUDIT_FILES + 1):
-        records(own)
+        own.records()
         os.truncate(log, limits.AUDIT_BYTES)
         session.output("true")
-    assert [record["type"] for record in records(own)] == ["call", "attempt", "exit", "outcome"]
+    assert [record["type"] for record in own.records()] == ["call", "attempt", "exit", "outcome"]
     files = list(own.state.glob("audit.jsonl*"))
     assert [stat.S_IMODE(f.stat().st_mode) for f in files] == [0o600] * (limits.AUDIT_FILES + 1)
     log.rename(own.state / "taken-away")
     session.output("true")
-    assert len(records(own)) == 4
+    assert len(own.records()) == 4

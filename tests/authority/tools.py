@@ -1,7 +1,5 @@
 """Small helpers for the authority tests."""
 
-import json
-
 from sandbox.tools import put
 
 ESCALATED = {"sandbox_permissions": "require_escalated"}
@@ -29,9 +27,3 @@ def answer(session, decision, **fields):
 
 def put_rules(daemon, text):
     return put(daemon.config / "rules/test.rules", text)
-
-
-def records(daemon, **fields):
-    daemon.connect().call("hello")  # The log is written before the daemon next waits.
-    found = map(json.loads, (daemon.state / "audit.jsonl").read_text().splitlines())
-    return [record for record in found if fields.items() <= record.items()]

@@ -49,10 +49,7 @@ def test_events_and_audit_name_the_parent(open_scripts, own_daemon):
         *(("parent/1.1", t) for t in ("call.start", "exec.begin", "exec.end", "call.finish")),
         ("parent", "call.finish"),
     ]
-    log = own_daemon.state / "audit.jsonl"
-    until(lambda: log.exists() and '"script"' in log.read_text())
-    (line,) = (line for line in log.read_text().splitlines() if '"script"' in line)
-    assert json.loads(line)["call_id"] == "parent/1.1"
+    assert [record["call_id"] for record in own_daemon.records(source="script")] == ["parent/1.1"]
 
 
 def test_calls_keep_the_step_of_their_exec(scripts):

@@ -100,8 +100,7 @@ def test_one_approval_adds_just_its_grant(start_daemon, workspace, outside):
     assert session.client.answer(id)["status"] == "completed"
     assert contents(outside) == {"f": b"\x1b[2Jb\n", "other": b"a\n"}
     assert session.run(f"echo c > {outside}/f")["exit_code"]
-    records = map(json.loads, (daemon.state / "audit.jsonl").read_text().splitlines())
-    records = {record["type"]: record for record in records if record.get("call_id") == "p"}
+    records = {record["type"]: record for record in daemon.records(call_id="p")}
     assert list(records) == ["call", "denial", "approval", "patch", "outcome"]
     assert records["patch"]["paths"] == question["paths"]
     assert records["patch"]["grant"] == question["grant"]

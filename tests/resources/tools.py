@@ -1,7 +1,5 @@
 """Runaways that end by themselves, should a limit fail to stop them."""
 
-import json
-
 from harness import until
 from sandbox.tools import python
 
@@ -21,9 +19,4 @@ def met(ran):
 
 
 def audited(daemon, session, type):
-    def found():
-        lines = (daemon.state / "audit.jsonl").read_text().split("\n")[:-1]
-        wanted = {"session": session.id, "type": type}.items()
-        return [record for record in map(json.loads, lines) if wanted <= record.items()]
-
-    return until(found)[-1]
+    return until(lambda: daemon.records(session=session.id, type=type))[-1]

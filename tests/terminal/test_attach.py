@@ -1,6 +1,5 @@
 """`corral attach`, in a real tmux."""
 
-import json
 import re
 import subprocess
 
@@ -75,8 +74,7 @@ def test_watch_take_over_and_hand_back(daemon, session, person, shell):
     session.read_until(shell, b"late4")
     session.read_until(shell, b"last5")
     assert session.write(shell, "stty size\n", wait_for="24 80")["exec"]["waited_until"] == "match"
-    records = map(json.loads, (daemon.state / "audit.jsonl").read_text().splitlines())
-    assert shell in [record["process_id"] for record in records if record["type"] == "takeover"]
+    assert daemon.records(type="takeover", process_id=shell)
 
 
 def test_a_watcher_sends_no_key(session, person, shell):

@@ -23,8 +23,10 @@ def shortage(error: BaseException) -> Refusal | None:
     if isinstance(error, BaseExceptionGroup):
         refusals = [shortage(each) for each in error.exceptions]
         return refusals[0] if all(refusals) else None
-    if isinstance(error, (OSError, ImportError)):
-        for cause in map(os.strerror, _SHORTAGES):
-            if cause in str(error):
-                return Refusal("exhausted", f"the daemon is out of resources: {cause}")
+    for number in _SHORTAGES:
+        cause = os.strerror(number)
+        if (isinstance(error, OSError) and error.errno == number) or (
+            isinstance(error, ImportError) and cause in str(error)
+        ):
+            return Refusal("exhausted", f"the daemon is out of resources: {cause}")
     return None

@@ -89,6 +89,17 @@ def test_stopping_the_daemon(start_daemon, profile, busy):
     assert session.client.answer(call)["status"] == "aborted"
 
 
+def test_closing_just_after_a_command_has_begun_aborts_its_call(alone, workspace):
+    os.mkfifo(workspace / "begun")
+    for _ in range(5):
+        session = alone.session(cwd=str(workspace))
+        call = session.begin("exec_command", {"cmd": ": >begun; sleep 600"})
+        (workspace / "begun").read_bytes()
+        session.call("session.close")
+        assert session.client.answer(call)["status"] == "aborted"
+        session.client.close()
+
+
 def test_closing_while_commands_start(alone, profile):
     for n in range(25):
         session = alone.session(profile=profile)

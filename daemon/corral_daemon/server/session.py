@@ -185,7 +185,11 @@ class Session:
                     nursery.start_soon(self.dispatcher.cancel_all)
                     nursery.start_soon(self.program_calls.cancel_all)
                     await trio.lowlevel.checkpoint()
-                    await self.processes.aclose()
+                    for process in self.processes:
+                        if not process.gone.is_set():
+                            nursery.start_soon(process.kill)
+                # Only now: a call whose command has just begun is owed `aborted`, and its output.
+                await self.processes.aclose()
                 await self._mcp.aclose()
                 await self._errands.aclose()
                 await self._network.aclose()

@@ -1,6 +1,7 @@
 """Starts the daemon. `corral serve`, and the first client that finds none, both run this."""
 
 import argparse
+import contextlib
 import gc
 import logging
 import logging.handlers
@@ -17,6 +18,7 @@ import trio
 
 from corral import paths
 from corral.version import VERSION
+from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.poller import Poller
 from corral_daemon.orchestrator.audit import AuditLog
@@ -55,20 +57,20 @@ def _start_log(*, foreground: bool) -> None:
     log.setLevel(logging.INFO)
 
 
-def _idle_seconds() -> float:
-    text = os.environ.get("CORRAL_IDLE_SECONDS", "900")
-    try:
-        return max(float(text), 0)
-    except ValueError:
-        message = f"CORRAL_IDLE_SECONDS must be a number, not {text!r}"
-        raise Refusal("invalid_params", message) from None
+def _seconds(variable: str, default: float) -> float:
+    text = os.environ.get(variable) or str(default)
+    with contextlib.suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise Refusal("invalid_params", f"{variable} must be a number of seconds, not {text!r}")
 
 
 async def _serve(options: argparse.Namespace, on_ready: Callable[[], None]) -> None:
     manager = Manager()
     if given := manager.listening_socket():
         options.socket, options.on_demand = given.getsockname(), True
-    idle_seconds = _idle_seconds() if options.on_demand else math.inf
+    idle_seconds = _seconds("CORRAL_IDLE_SECONDS", 900) if options.on_demand else math.inf
+    drain_seconds = _seconds("CORRAL_DRAIN_SECONDS", limits.DRAIN_SECONDS)
     umask = os.umask(0o077)
     private = options.private_fd is not None
     source = (
@@ -100,7 +102,7 @@ async def _serve(options: argparse.Namespace, on_ready: Callable[[], None]) -> N
                 nursery, poller, host, scratch, own_paths, umask, audit, Watchdog(nursery)
             )
             gc.freeze()  # Collections then skip the imported modules.
-            await Daemon(shared, source, idle_seconds).run(announce)
+            await Daemon(shared, source, idle_seconds, drain_seconds).run(announce)
             scratch.close()  # Before the connections close: clients take that as the end.
             nursery.cancel_scope.cancel()
     finally:

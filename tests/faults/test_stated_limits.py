@@ -37,6 +37,7 @@ ROWS = {
         "One operation of a file tool": "FILE_SECONDS",
         "Processes": "PROCESSES PROCESSES_IN_DAEMON",
         "Ending a tree": "GRACE_SECONDS SWEEP_SECONDS",
+        "Finishing": "DRAIN_SECONDS",
         "Arguments and variables": "corral_native.cell:MAX_STRINGS",
         "Output in a result": ".handlers.shell.specs:MAX_OUTPUT_TOKENS",
         "Unread text": "corral_native.output:KEEP_BYTES",

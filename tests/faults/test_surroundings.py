@@ -14,7 +14,7 @@ from faults.tools import (
     begin_script,
     begin_tree,
 )
-from harness import RpcError, is_alive, until
+from harness import is_alive, until
 from patch.helpers import add, apply
 
 
@@ -102,7 +102,7 @@ def test_a_hook_that_hangs(census, daemon, event):
     census.assert_at_baseline()
 
 
-def test_sigterm_answers_every_call_and_leaves_nothing(census, daemon):
+def test_a_second_sigterm_answers_every_call_and_leaves_nothing(census, daemon):
     argv = add_mcp_server(daemon)
     add_hook(daemon, "PreToolUse", "update_plan", "trap '' TERM; sleep 7470")
     settings = {"code_mode": "on", "approval": "on-request", "dynamic_tools": [{"name": "ask"}]}
@@ -129,9 +129,9 @@ def test_sigterm_answers_every_call_and_leaves_nothing(census, daemon):
 
     with census.keeping("/tmp") as tmp:
         daemon.process.terminate()
+        until(lambda: client.call("daemon.status")["stopping"])
+        daemon.process.terminate()
         client.answer(wait)
-        with pytest.raises(RpcError, match="stopping"):
-            daemon.session(client)
         with pytest.raises(EOFError):
             client.event("none")
         assert not any(map(is_alive, everything))

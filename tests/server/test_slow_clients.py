@@ -79,7 +79,7 @@ def test_a_client_that_leaves_with_its_requests_held_up(daemon):
 
 
 def test_a_client_that_never_reads_cannot_keep_the_daemon_from_stopping(start_daemon):
-    daemon = start_daemon()
+    daemon = start_daemon(CORRAL_DRAIN_SECONDS="0.1")
     daemon.session().send("process.start", argv=["yes"], stream=True)
     [writer] = until(lambda: daemon.descendants("yes"))
     stalled(writer)

@@ -20,6 +20,9 @@ def register(commands: Commands) -> None:
     commands.add_parser("serve", help="run the daemon in the foreground").set_defaults(main=serve)
 
     parser = commands.add_parser("stop", help="stop the daemon and all that it runs")
+    parser.add_argument(
+        "--drain", action="store_true", help="first give what runs some time to finish"
+    )
     add_json_flag(parser)
     parser.set_defaults(main=stop)
 
@@ -50,7 +53,7 @@ def stop(options: Namespace) -> int:
         # Across PID namespaces the two differ, and the number would mean another process here.
         with link, _until_exit(pid) if pid == link.peer_pid else nullcontext():
             try:
-                link.call("daemon.stop")
+                link.call("daemon.stop", **({"drain": True} if options.drain else {}))
             except CorralError as error:
                 if error.code not in _dial.EXITING:
                     raise
@@ -100,10 +103,11 @@ def _print_status(report: dict[str, Any]) -> None:
     host = report["host"]
     other = "" if report["version"] == VERSION else f" (this client is {VERSION})"
     started = ", started on demand" if report["on_demand"] else ""
+    stopping = ", now stopping" if report.get("stopping") else ""
     facts = {
         "version": f"{report['version']}{other}",
         "pid": report["pid"],
-        "uptime": f"{duration(report['uptime'])}{started}",
+        "uptime": f"{duration(report['uptime'])}{started}{stopping}",
         "socket": report["socket"],
         "sandbox": f"{host['tier']}, Landlock ABI {host['landlock_abi']}"
         if host["tier"]

@@ -6,14 +6,14 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 
 import trio
 
 from corral.version import PROTOCOL, VERSION
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal, shortage
-from corral_daemon.server import wire
+from corral_daemon.server import drain, wire
 from corral_daemon.server.agent_methods import AgentMethods
 from corral_daemon.server.connection import Connection, Method
 from corral_daemon.server.flusher import Flusher
@@ -39,14 +39,23 @@ _LAST_WORDS_SECONDS = 1
 
 class Stop(Params):
     if_idle: bool = False
+    drain: bool = False
 
 
 class Daemon:
-    def __init__(self, shared: Shared, source: Listener | socket.socket, idle_seconds: float):
+    def __init__(
+        self,
+        shared: Shared,
+        source: Listener | socket.socket,
+        idle_seconds: float,
+        drain_seconds: float,
+    ) -> None:
         """`source` is the shared socket, or the one client of a private daemon."""
         self._shared = shared
         self._source = source
         self._idle_seconds = idle_seconds
+        self._drain_seconds = drain_seconds
+        self._draining = trio.Event()
         self._began = time.monotonic()
         self._flusher = Flusher(shared.audit)
         self._connections: set[Connection] = set()
@@ -75,8 +84,11 @@ class Daemon:
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(self._accept)
                     nursery.start_soon(self._tidying.run, self._sessions)
+                    nursery.start_soon(self._heed, signals)
                     on_ready()
-                    await anext(signals)
+                    await self._draining.wait()
+                    with trio.move_on_after(self._drain_seconds):
+                        await drain.wait_for_work(self._sessions)
                     nursery.cancel_scope.cancel()
             if isinstance(self._source, Listener):
                 self._source.close()
@@ -87,6 +99,20 @@ class Daemon:
                     c.outbox.backlog for c in self._connections
                 ):
                     await trio.sleep(0.01)
+
+    async def _heed(self, signals: AsyncIterator[int]) -> None:
+        async for _ in signals:
+            if self._draining.is_set():
+                self._running.cancel()
+            self._begin_drain()
+
+    def _begin_drain(self) -> None:
+        if not self._draining.is_set():
+            self._sessions.stopping = True
+            drain.refuse_new_work(self._methods)
+            self._draining.set()
+            message = "stopping: what runs has %g s to finish. A further signal ends it at once"
+            log.info(message, self._drain_seconds)
 
     def _note_activity(self) -> None:
         busy = self._connections or len(self._sessions)
@@ -158,6 +184,7 @@ class Daemon:
             "uptime": time.monotonic() - self._began,
             "socket": self._source.path if isinstance(self._source, Listener) else None,
             "on_demand": self._idle_seconds < math.inf,
+            "stopping": self._sessions.stopping,
             "host": {
                 "tier": host.tier,
                 "landlock_abi": host.abi,
@@ -183,6 +210,9 @@ class Daemon:
     async def _stop(self, connection: Connection, params: Stop) -> Json:
         if params.if_idle and (len(self._sessions) or self._idle_seconds == math.inf):
             return {"stopping": False}
-        self._sessions.stopping = True
-        self._running.cancel()
+        if params.drain:
+            self._begin_drain()
+        else:
+            self._sessions.stopping = True
+            self._running.cancel()
         return {"stopping": True}

@@ -34,6 +34,9 @@ class ProgramCalls:
         self._audit = audit
         self._calls: dict[str, ProgramCall] = {}
 
+    def __len__(self) -> int:
+        return len(self._calls)
+
     @contextmanager
     def track(self, call_id: str, terms: Terms) -> Iterator[ProgramCall]:
         with self._recorded(call_id):

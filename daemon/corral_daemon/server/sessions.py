@@ -14,6 +14,8 @@ from corral_daemon.server.connection import Connection
 from corral_daemon.server.session import Session
 from corral_daemon.server.shared import Shared
 
+STOPPING = "the daemon is shutting down, and takes no new work"
+
 
 class Sessions:
     def __init__(self, shared: Shared, on_change: Callable[[], None]) -> None:
@@ -68,7 +70,7 @@ class Sessions:
     async def opening(self, connection: Connection) -> AsyncIterator[Session]:
         """A new session, for the block to configure. It is closed if the block fails."""
         if self.stopping:
-            raise Refusal("stopping", "the daemon is shutting down")
+            raise Refusal("stopping", STOPPING)
         if len(self._all) >= limits.SESSIONS:
             raise Refusal("limit", f"the daemon has {limits.SESSIONS} sessions")
         session = Session(self.shared, connection, self.children.spawn)

@@ -86,13 +86,26 @@ def test_detail_depends_on_the_model(session, workspace, kit):
 
 
 def test_a_plan_reaches_the_client(session, client):
-    for bad in ({"status": "done"}, {"status": "pending", "size": 2**70}):
+    for bad in ({"status": "done"}, {}):
         arguments = json.dumps({"plan": [{"step": "Test", **bad}]})
         assert session.tool("update_plan", arguments)["output"].startswith("failed to parse")
     plan = [{"step": "Test", "status": "in_progress"}]
-    result = session.tool("update_plan", {"plan": plan, "explanation": "Why"})
+    arguments = {"plan": [plan[0] | {"unknown": 2**70}], "explanation": "Why"}
+    result = session.tool("update_plan", json.dumps(arguments))
     event = client.event("plan.update")
     assert (result["output"], event["plan"], event["explanation"]) == ("Plan updated", plan, "Why")
+
+
+def test_the_schema_library_is_loaded_only_for_an_outside_tool(start_daemon, kit):
+    session = (daemon := start_daemon()).session()
+
+    def loaded():
+        return any("jsonschema_rs" in mapped.path for mapped in daemon.process.memory_maps())
+
+    assert session.tool("update_plan", {"plan": []})["status"] == "completed"
+    assert not loaded()
+    session.call("session.update", dynamic_tools=[kit.tool("own")])
+    assert loaded()
 
 
 @pytest.fixture

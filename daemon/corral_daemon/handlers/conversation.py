@@ -2,14 +2,43 @@
 
 import json
 from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, to_builtins
 
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.peer import Peer
 from corral_daemon.base.portable import portable
-from corral_daemon.tools.arguments import schema_parser
+from corral_daemon.tools.arguments import parser
 from corral_daemon.tools.context import Context
 from corral_daemon.tools.invocation import Invocation
 from corral_daemon.tools.spec import Exposure, Json, Key, Outcome, Skipped, Tool, typed
+
+
+class _Step(Struct):
+    step: str
+    status: Literal["pending", "in_progress", "completed"]
+
+
+class _Plan(Struct):
+    plan: list[_Step]
+    explanation: str | None = None
+
+
+class _Option(Struct):
+    label: str
+    description: str
+
+
+class _Question(Struct):
+    id: str
+    header: str
+    question: str
+    options: Annotated[list[_Option], Meta(min_length=1)]
+
+
+class _Questions(Struct):
+    questions: Annotated[list[_Question], Meta(min_length=1, max_length=3)]
 
 
 def _record(**properties: Json) -> Json:
@@ -50,7 +79,7 @@ class ConversationTools:
                 key=Key(None, "update_plan"),
                 description="Shows the user your plan. Give the whole plan each time.",
                 parameters=_PLAN,
-                parse=lambda arguments: schema_parser(_PLAN)(arguments),
+                parse=parser(_Plan),
                 run=self._update_plan,
                 read_only=True,
             ),
@@ -58,7 +87,7 @@ class ConversationTools:
                 key=Key(None, "request_user_input"),
                 description="Asks the user up to three questions, and waits for the answers.",
                 parameters=_QUESTIONS,
-                parse=lambda arguments: schema_parser(_QUESTIONS)(arguments),
+                parse=parser(_Questions),
                 run=self._ask,
                 exposure=Exposure.DIRECT_MODEL_ONLY,
                 read_only=True,
@@ -68,12 +97,11 @@ class ConversationTools:
             yield Skipped(tool.key, "core", "off", off) if off else tool
 
     async def _update_plan(self, invocation: Invocation) -> Outcome:
-        fields = {name: invocation.arguments.get(name) for name in ("plan", "explanation")}
-        self._peer.emit(invocation.call.call_id, "plan.update", fields)
+        self._peer.emit(invocation.call.call_id, "plan.update", to_builtins(invocation.arguments))
         return Outcome("Plan updated")
 
     async def _ask(self, invocation: Invocation) -> Outcome:
-        questions = {"questions": invocation.arguments["questions"]}
+        questions = to_builtins(invocation.arguments)
         async with invocation.standing_aside():
             answer = await self._peer.request(invocation.call.call_id, "input.request", questions)
         if not (isinstance(answer, dict) and isinstance(answer.get("answers"), dict)):

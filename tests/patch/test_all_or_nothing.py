@@ -48,9 +48,10 @@ def test_a_full_disk(start_daemon, workspace):
 
 
 @pytest.mark.parametrize("failing", range(6))
-def test_any_one_write_may_fail(tmp_path, monkeypatch, failing):
+def test_any_one_write_may_fail(tmp_path, root, monkeypatch, failing):
     fill(tmp_path, {"grows": "abc", "shrinks": "abc", "same": "abc"})
     before, calls = state(tmp_path), iter(range(100))
+    monkeypatch.setenv("XDG_STATE_HOME", str(root))
 
     def flaky(real):
         def call(*arguments):
@@ -69,6 +70,49 @@ def test_any_one_write_may_fail(tmp_path, monkeypatch, failing):
     for fd in fds.values():
         os.close(fd)
     assert not caught.value.left and state(tmp_path) == before
+    assert not os.listdir(root / "corral")
+
+
+def with_writes(start_daemon, root, body):
+    """A daemon whose `os.pwrite` writes one byte, and then runs `body`."""
+    lines = ["import os", "real = os.pwrite", "def pwrite(fd, data, at):"]
+    lines += ["    real(fd, b'?', at)", f"    {body}", "os.pwrite = pwrite"]
+    fill(root, {"site/sitecustomize.py": "\n".join(lines)})
+    return start_daemon(PYTHONPATH=str(root / "site"))
+
+
+def test_a_daemon_that_is_killed_as_it_writes_loses_nothing(start_daemon, root, workspace):
+    fill(workspace, {"d/f": "old\n"})
+    daemon = with_writes(start_daemon, root, "os.kill(os.getpid(), 9)")
+    with pytest.raises((EOFError, ConnectionError)):
+        apply(daemon.session(), update("d/f", "-old", "+new"))
+    assert (workspace / "d/f").read_text() == "?ld\n"
+    [copy] = daemon.state.glob("patch-*/*")
+    assert copy.name == f"1{workspace}/d/f".replace("/", "%") and copy.read_text() == "old\n"
+    assert "Permission denied" in start_daemon().session().run(f"cat {copy}")["output"]
+
+
+def test_an_undo_that_fails_names_the_copies(start_daemon, root, workspace):
+    fill(workspace, {"f": "old\n"})
+    daemon = with_writes(start_daemon, root, "raise OSError(5, 'Input/output error')")
+    result = apply(daemon.session(), update("f", "-old", "+new"))
+    [copy] = daemon.state.glob("patch-*/*")
+    assert result["patch"]["left"] == [f"{workspace}/f"] and copy.read_text() == "old\n"
+    assert f"the old contents in {copy.parent}\n" in result["output"]
+
+
+@pytest.mark.parametrize("room", [True, False])
+def test_no_copy_stays_and_a_patch_can_do_without(start_daemon, root, workspace, room):
+    old = "x" * (1 if room else 1 << 20)
+    fill(workspace, {(name := f"{'é' * 120}/{'é' * 120}"): f"{old}\n"})
+    (root / "small").mkdir()
+    small = ["--size", str(256 << 10), "--tmpfs", str(root / "small")]
+    daemon = start_daemon([*UNPRIVILEGED, *small], XDG_STATE_HOME=str(root / "small"))
+    kept = Path(f"/proc/{daemon.process.pid}/root{root}/small/corral")
+    fill(daemon.state, {"daemon.log": ""})  # Where the harness looks for it.
+    applied(daemon.session(), update(name, "+b"))
+    assert (workspace / name).read_text() == f"{old}\nb\n" and not list(kept.glob("patch-*"))
+    assert ("no copy" not in (kept / "daemon.log").read_text()) == room
 
 
 def halfway(daemon, session, workspace, interfere):

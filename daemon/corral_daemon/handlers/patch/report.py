@@ -55,6 +55,8 @@ def applied(facts: Facts, seconds: float) -> Outcome:
 def unwritten(facts: Facts, error: WriteError, seconds: float) -> Outcome:
     lines = [f"Failed to write file {visible(error.path)}: {error.why}"]
     lines += [f"Could not undo the change to {visible(path)}" for path in facts.left]
+    if error.originals:
+        lines.append(f"The user can find the old contents in {visible(error.originals)}")
     lines.append("No other file was changed." if facts.left else "No file was changed.")
     return Outcome(_exited(1, seconds, lines), Status.FAILED)
 

@@ -3,13 +3,15 @@
 The files are written in place. A new file renamed over the old one would lose its hard links, owner
 and attributes, and cannot be put over a mount point or in a folder that is read-only. So that a
 full disk finds nothing overwritten, and an undo needs no new space, all files first grow, then
-change, and only then shrink.
+change, and only then shrink. Meanwhile their old contents are also on disk, in case of a kill.
 """
 
 import contextlib
 import os
 import stat
 from collections.abc import Iterator
+
+from corral_daemon.handlers.patch import originals
 
 _BLOCK = 256 << 10
 CHANGED = "it changed while the patch was being applied"
@@ -22,6 +24,7 @@ class WriteError(Exception):
         self.path = path
         self.why = why
         self.left: list[str] = []  # What could not be put back.
+        self.originals: str | None = None  # The folder that has what those held.
 
 
 @contextlib.contextmanager
@@ -49,27 +52,27 @@ class Rewrite:
         self.path = path
         self.touched = False
         self._fd = fd
-        self._old = old
+        self.old = old
         self._new = new
         self._before = self._left_as = os.fstat(fd)
         self.inode = self._before.st_dev, self._before.st_ino
 
     def check(self) -> None:
         self._before = self._left_as = os.fstat(self._fd)
-        if not holds(self._fd, self._old):
+        if not holds(self._fd, self.old):
             raise WriteError(self.path, CHANGED)
 
     def grow(self) -> None:
-        if len(self._new) > len(self._old):
+        if len(self._new) > len(self.old):
             with self._writing():
-                write_all(self._fd, self._new, len(self._old))
+                write_all(self._fd, self._new, len(self.old))
 
     def overwrite(self) -> None:
-        shared = min(len(self._old), len(self._new))
+        shared = min(len(self.old), len(self._new))
         with self._writing():
             for start in range(0, shared, _BLOCK):
                 end = min(start + _BLOCK, shared)
-                if self._old[start:end] != self._new[start:end]:
+                if self.old[start:end] != self._new[start:end]:
                     write_all(self._fd, self._new, start, end)
 
     def shrink(self) -> None:
@@ -80,10 +83,10 @@ class Rewrite:
     def undo(self) -> None:
         """What someone else has written since is not overwritten."""
         with self._writing():
-            os.ftruncate(self._fd, len(self._old))
-            for start in range(0, len(self._old), _BLOCK):
-                if os.pread(self._fd, _BLOCK, start) != self._old[start : start + _BLOCK]:
-                    write_all(self._fd, self._old, start, start + _BLOCK)
+            os.ftruncate(self._fd, len(self.old))
+            for start in range(0, len(self.old), _BLOCK):
+                if os.pread(self._fd, _BLOCK, start) != self.old[start : start + _BLOCK]:
+                    write_all(self._fd, self.old, start, start + _BLOCK)
             self._restore_mode()
             with contextlib.suppress(PermissionError):  # Only its owner may.
                 os.utime(self._fd, ns=(self._before.st_atime_ns, self._before.st_mtime_ns))
@@ -111,6 +114,21 @@ def stamp(status: os.stat_result) -> tuple[int, ...]:
 
 def rewrite_all(rewrites: list[Rewrite]) -> None:
     """Raises WriteError."""
+    if not rewrites:
+        return
+    copies = originals.save({rewrite.path: rewrite.old for rewrite in rewrites})
+    try:
+        _rewrite_or_undo(rewrites)
+    except WriteError as error:
+        if error.left:
+            error.originals = copies
+        else:
+            originals.discard(copies)
+        raise
+    originals.discard(copies)
+
+
+def _rewrite_or_undo(rewrites: list[Rewrite]) -> None:
     try:
         for rewrite in rewrites:
             if _writers.setdefault(rewrite.inode, rewrite) is not rewrite:

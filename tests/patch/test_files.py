@@ -63,6 +63,7 @@ def test_refusals_change_nothing(session, workspace):
         ([add("a/b", "x")], f"Failed to create {at}/a/b: {at}/a is not a folder"),
         ([add("x" * 300)], "Failed to create"),
         ([add("c/")], "invalid patch"),
+        ([add("~/c")], "invalid patch: the ~ of ~/c is not expanded"),
         ([move("a", "b", "-one", "+1")], f"Failed to create {at}/b: it already exists"),
         ([move("link", "c", "-one", "+1")], f"Failed to move {at}/link: it is a symbolic link"),
         *(

@@ -60,6 +60,7 @@ def test_an_added_file_can_be_crlf():
         ),
         (patch("*** Copy File: a"), "line 2, '*** Copy File: a' is not a valid hunk header. Valid"),
         (patch(add("a", "x"), "", "+y"), "line 5, '+y' is not a valid hunk header"),
+        (patch(add("a", "x"), "y"), "an empty one too"),
         (patch(update("a")), "invalid hunk at line 2, Update file hunk for path 'a' is empty"),
         (patch(move("a", "b")), "Update file hunk for path 'a' is empty"),
         (patch(update("a", "@@")), "line 4, Update hunk does not contain any lines"),

@@ -96,6 +96,9 @@ def test_a_miss_says_why():
     assert "ends too soon" in failure(b"abc\n", " abc", "-d")
     assert "is empty" in failure(b"", "-d")
     assert "1|a" in failure(b"a\n", "@@ -1,1 +1,1 @@", "-a")
+    assert "no line numbers" in failure(b"a\n", "@@ -1 +1 @@", "-a")
+    assert "a part of line 22:" in failure(SOURCE, "@@ def f7", "+x")
+    assert "match at line 1" in failure(b"a\nb\nab\n", "-b", "@@ a", "+x")
 
 
 def test_a_miss_is_short_and_safe_to_print():

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from corral_daemon.handlers.patch.ladder import Ladder, Run
 from corral_daemon.handlers.patch.language import INSERT, KEEP, REMOVE, Chunk, PatchError, shown
 from corral_daemon.handlers.patch.lines import Lines
-from corral_daemon.handlers.patch.nearest import listing, nearest
+from corral_daemon.handlers.patch.nearest import listing, near_anchor, nearest
 from corral_daemon.handlers.patch.pacing import Pause, no_pause
 
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
@@ -76,7 +76,7 @@ def _locate(lines: Lines, chunks: list[Chunk], name: str) -> Iterator[_Splice]:
         if chunk.anchor is not None:
             anchor = [encoded(chunk.anchor)]
             if (start := ladder.find(anchor, cursor)) is None:
-                hint = nearest(lines, ladder.rungs[-1], anchor, cursor)
+                hint = near_anchor(lines, ladder.rungs[-1], anchor[0], cursor)
                 raise PatchError(
                     f"Failed to find context '{shown(chunk.anchor)}' in {name}\n\n{hint}"
                 )

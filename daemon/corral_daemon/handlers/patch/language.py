@@ -145,6 +145,8 @@ class _Parser:
         if path := self._value(_HEADERS["update"]):
             return self._update(path)
         valid = ", ".join(f"'{header} {{path}}'" for header in _HEADERS.values())
+        if not line.lstrip().startswith("***"):
+            valid += ". Each line of an added file begins with '+', an empty one too"
         raise self._invalid(
             f"'{shown(line.strip())}' is not a valid hunk header. Valid hunk headers: {valid}"
         )

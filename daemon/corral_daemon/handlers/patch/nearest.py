@@ -15,11 +15,23 @@ _AROUND = 2
 _SHOWN = 24
 _WORD = re.compile(rb"\w{3,64}")
 _WINDOW = 256 << 10
+_LINE_NUMBERS = re.compile(rb"-\d+(?:,\d+)? \+\d+")
 
 
 def listing(run: Run) -> str:
     more = [f"… and {len(run) - _SHOWN} more lines"] if len(run) > _SHOWN else []
     return "\n".join([*map(_shown, run[:_SHOWN]), *more])
+
+
+def near_anchor(lines: Lines, loosest: Rung, anchor: bytes, cursor: int) -> str:
+    """Models often give a unified diff's header, or only the start of a line."""
+    is_whole = loosest.spell([anchor]) in loosest.text
+    number = None if is_whole else next(_lines_with(lines, anchor.strip(), cursor), None)
+    if number is not None:
+        excerpt = _excerpt(lines, number, 1)
+        return f"After @@ comes a whole line, and that is a part of line {number + 1}:\n{excerpt}"
+    hint = nearest(lines, loosest, [anchor], cursor)
+    return f"After @@ come no line numbers. {hint}" if _LINE_NUMBERS.match(anchor) else hint
 
 
 def nearest(lines: Lines, loosest: Rung, run: Run, cursor: int) -> str:

@@ -94,6 +94,8 @@ class Planner:
         return changes
 
     async def _resolve(self, written: str, *, follow: bool = False) -> Entry:
+        if written.startswith("~/"):  # It would make a folder that is dangerous to remove.
+            raise PatchError(f"invalid patch: the ~ of {visible(written)} is not expanded")
         path = os.path.join(self._cwd, written)
         if os.path.basename(path) in ("", ".", ".."):
             raise PatchError(f"invalid patch: {visible(path)} names a folder, not a file")

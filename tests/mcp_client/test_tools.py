@@ -211,8 +211,11 @@ def test_results(connect, mock):
     assert (failed["status"], failed["output"][1]["text"]) == ("failed", "a\r\nb")
     assert "bad idea" in call(session, "echo", {"error": "bad idea"})["output"]
     assert "not valid MCP" in returning(session, {"content": "words"})["output"]
-    for odd in ({"mimeType": "image/svg+xml"}, {"data": "?"}, {"type": "audio", "mimeType": "a/b"}):
+    assert returning(session, {"content": [PNG | {"mimeType": "image/jpg"}]})["output"][1] == image
+    for odd in ({"data": "PHN2Zz4="}, {"data": "?"}, {"type": "audio", "data": "SUQz"}):
         assert "left out" in text(returning(session, {"content": [PNG | odd]}))
+    deep = json.loads("[" * 150 + "]" * 150)
+    assert returning(session, {"content": [], "structuredContent": {"a": deep}})["mcp"]["truncated"]
     half_an_emoji = {"content": [{"type": "text", "text": "cut \ud83d"}]}
     assert text(returning(session, half_an_emoji)).startswith("cut ")
 

@@ -1,8 +1,6 @@
 """view_image: shows the model a picture from its environment."""
 
-import base64
 import os
-import re
 from collections.abc import Iterator
 
 import msgspec
@@ -15,15 +13,11 @@ from corral_daemon.base.peer import Peer
 from corral_daemon.orchestrator.orchestrator import Orchestrator
 from corral_daemon.tools.arguments import parser
 from corral_daemon.tools.context import Context
+from corral_daemon.tools.images import image_item
 from corral_daemon.tools.invocation import Invocation
 from corral_daemon.tools.spec import Key, Outcome, Skipped, Tool, object_schema, typed
 
 _KEY = Key(None, "view_image")
-# The formats that providers accept.
-_SIGNATURE = re.compile(
-    rb"(?P<png>\x89PNG\r\n\x1a\n)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)",
-    re.DOTALL,
-)
 
 
 class _Arguments(msgspec.Struct):
@@ -76,9 +70,7 @@ class ViewImage:
                     data = await trio.to_thread.run_sync(file.read, limits.IMAGE_BYTES + 1)
         except OSError as error:
             raise Refusal("invalid_params", f"cannot read {path}: {error.strerror}") from None
-        if len(data) > limits.IMAGE_BYTES:
-            raise Refusal("limit", f"{path} is larger than {limits.IMAGE_BYTES >> 20} MiB")
-        if not (format := _SIGNATURE.match(data)):
-            raise Refusal("invalid_params", f"{path} is not a PNG, JPEG, GIF or WebP image")
-        url = f"data:image/{format.lastgroup};base64,{base64.b64encode(data).decode()}"
-        return Outcome([{"type": "input_image", "image_url": url, "detail": arguments.detail}])
+        try:
+            return Outcome([image_item(data, arguments.detail)])
+        except ValueError as error:
+            raise Refusal("invalid_params", f"{path} {error}") from None

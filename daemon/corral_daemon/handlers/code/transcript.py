@@ -7,10 +7,11 @@ from collections.abc import Callable
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.handlers.code.specs import MAX_TOKENS
+from corral_daemon.tools.images import image_item
 from corral_daemon.tools.spec import Json
 from corral_native.output import Output
 
-_IMAGE_URL = re.compile(r"data:image/(?:png|jpeg|gif|webp);base64,")
+_IMAGE_URL = re.compile(r"data:[^,]{0,100};base64,")
 _DETAILS = ("auto", "low", "high", "original")
 
 
@@ -44,21 +45,22 @@ class Transcript:
         """Never a web address: the provider would fetch it for a script that has no network."""
         prefix = _IMAGE_URL.match(url)
         try:
-            size = len(base64.b64decode(url[prefix.end() :], validate=True)) if prefix else 0
+            data = base64.b64decode(url[prefix.end() :], validate=True) if prefix else b""
         except ValueError:
-            size = 0
-        if not size:
-            raise Refusal(
-                "invalid_params", "an image is a base64 data: URL of PNG, JPEG, GIF or WebP"
-            )
+            data = b""
+        if not (size := len(data)):
+            raise Refusal("invalid_params", "an image is a base64 data: URL")
         if detail not in _DETAILS:
             raise Refusal("invalid_params", f"an image's detail is one of {', '.join(_DETAILS)}")
         if self._images >= limits.SCRIPT_IMAGES or self._image_bytes + size > limits.IMAGE_BYTES:
             room = f"{limits.SCRIPT_IMAGES} images, of {limits.IMAGE_BYTES >> 20} MiB in all"
             raise Refusal("limit", f"one result holds {room}")
+        try:
+            self._items.append(image_item(data, detail))
+        except ValueError as error:
+            raise Refusal("invalid_params", f"the data {error}") from None
         self._images += 1
         self._image_bytes += size
-        self._items.append({"type": "input_image", "image_url": url, "detail": detail})
 
     def take(self, max_tokens: int) -> list[Json]:
         max_tokens = min(max_tokens, MAX_TOKENS)

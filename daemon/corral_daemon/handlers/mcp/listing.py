@@ -3,8 +3,6 @@
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
-from corral_daemon.handlers.mcp.values import portable
-
 _REMEMBERED = 256
 _INSTRUCTIONS_LENGTH = 4096
 
@@ -31,7 +29,7 @@ def read_tool(raw: Any) -> Listed:
     return Listed(
         name,
         description if isinstance(description, str) else "",
-        portable(raw.get("inputSchema")),
+        raw.get("inputSchema"),
         isinstance(hints, dict) and hints.get("readOnlyHint") is True,
     )
 

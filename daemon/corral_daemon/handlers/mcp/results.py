@@ -1,10 +1,14 @@
 """From what a server answers to what the model reads."""
 
 import base64
+import contextlib
+import json
 from collections.abc import Callable
+from typing import Any
 
 from corral_daemon.base import limits
-from corral_daemon.handlers.mcp.values import compact, portable
+from corral_daemon.base.portable import portable
+from corral_daemon.tools.images import image_item
 from corral_daemon.tools.spec import Json, Outcome, Status
 from corral_native.output import Output
 
@@ -12,7 +16,6 @@ OpenSpill = Callable[[], tuple[int, str]]
 
 _TEXT_TOKENS = 10_000
 _RAW_LENGTH = 4 * limits.MIB
-_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 
 def tool_outcome(result: Json, seconds: float, open_spill: OpenSpill) -> Outcome:
@@ -21,7 +24,7 @@ def tool_outcome(result: Json, seconds: float, open_spill: OpenSpill) -> Outcome
     images = [item for item in items if item["type"] == "input_image"]
     output: str | list[Json]
     if (structured := result.get("structuredContent")) is not None:
-        text = _fit(compact(structured), open_spill)
+        text = _fit(_compact(structured), open_spill)
         output = [_text(f"{header}\n{text}"), *images] if images else f"{header}\n{text}"
     else:
         whole = "\n".join(item["text"] for item in items if "text" in item)
@@ -32,14 +35,14 @@ def tool_outcome(result: Json, seconds: float, open_spill: OpenSpill) -> Outcome
 
 
 def json_outcome(value: Json, open_spill: OpenSpill) -> Outcome:
-    text = _fit(compact(value), open_spill)
+    text = _fit(_compact(value), open_spill)
     return Outcome(text, details={"mcp": _raw(value, text)})
 
 
 def _raw(result: Json, shown: str) -> Json:
-    if len(compact(result).encode(errors="replace")) <= _RAW_LENGTH:
-        kept: Json = portable(result)
-        return kept
+    if len(_compact(result).encode(errors="replace")) <= _RAW_LENGTH:
+        with contextlib.suppress(ValueError):  # What the wire cannot carry would spoil the reply.
+            return dict(portable(result, binary=True, rounding=True))
     content = [{"type": "text", "text": shown}]
     return {"content": content, "isError": bool(result.get("isError")), "truncated": True}
 
@@ -58,6 +61,10 @@ def _fit(text: str, open_spill: OpenSpill) -> str:
         output.close()
 
 
+def _compact(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
 def _text(text: str) -> Json:
     return {"type": "input_text", "text": text}
 
@@ -70,22 +77,15 @@ def _item(content: Json) -> Json:
             return _binary(data, kind)
         case {"type": "resource", "resource": {"blob": data} as resource}:
             return _binary(data, resource.get("mimeType") or "unknown")
-    return _text(compact(content))
+    return _text(_compact(content))
 
 
 def _binary(data: str, kind: str) -> Json:
-    """One image that a provider refuses would spoil every later request of the conversation."""
     try:
         decoded = base64.b64decode(data)
     except ValueError:
         decoded = b""
-    if kind not in _IMAGE_TYPES:
-        problem = "only PNG, JPEG, GIF and WebP images can be shown"
-    elif not decoded:
-        problem = "it is empty, or not base64"
-    elif len(decoded) > limits.IMAGE_BYTES:
-        problem = f"it is larger than {limits.IMAGE_BYTES >> 20} MiB"
-    else:
-        url = f"data:{kind};base64,{base64.b64encode(decoded).decode()}"
-        return {"type": "input_image", "image_url": url, "detail": "high"}
-    return _text(f"(Content of type {kind} was left out: {problem}.)")
+    try:
+        return image_item(decoded)
+    except ValueError as error:
+        return _text(f"(Content of type {kind:.100} was left out: it {error}.)")

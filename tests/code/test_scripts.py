@@ -39,6 +39,8 @@ def test_globals_are_fresh_and_few(scripts):
         ("await new Promise(() => setTimeout(() => { throw Error('late') }))", "Error: late"),
         ("image('https://example.invalid/a.png')", "data: URL"),
         ("image('data:image/png;base64,?')", "data: URL"),
+        ("image('data:image/png;base64,AAAA')", "not a PNG"),
+        ("await tools.update_plan({plan: []}); tools.absent()", "There is no tools.absent"),
         ("text('x'.repeat(33 << 20))", "too large"),
     ],
 )
@@ -49,7 +51,12 @@ def test_errors(scripts, source, expected):
 
 @pytest.mark.parametrize(
     ("source", "expected"),
-    [(" ", "empty"), ('// @exec: {"speed": 1}\n1', "speed"), ("// @exec: x\n1", "JSON object")],
+    [
+        (" ", "empty"),
+        ('// @exec: {"speed": 1}\n1', "speed"),
+        ("// @exec: x\n1", "JSON object"),
+        ("```js\n1\n```", "Markdown"),
+    ],
 )
 def test_bad_input(scripts, source, expected):
     result = scripts.script(source).result
@@ -90,7 +97,7 @@ def test_a_full_store_loses_nothing(scripts):
 def test_images(scripts, workspace):
     (workspace / "a.png").write_bytes(PNG)
     source = f"""image('{URL}'); image(await tools.view_image({{path: 'a.png'}}));
-        image({{type: 'image', mimeType: 'image/png', data: '{DATA}'}})"""
+        image({{type: 'image', mimeType: 'image/jpg', data: '{DATA}'}})"""
     item = {"type": "input_image", "image_url": URL, "detail": "high"}
     assert scripts.texts(source) == [item] * 3
     assert "32 images" in scripts.error(f"for (;;) image('{URL}')")

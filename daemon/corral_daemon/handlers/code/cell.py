@@ -1,6 +1,7 @@
 """One script, from its start until the model has read its end."""
 
 import logging
+import re
 from enum import StrEnum
 
 import trio
@@ -8,6 +9,7 @@ import trio
 from corral_daemon.base.errors import Refusal, shortage
 from corral_daemon.base.settings import ScriptLimits
 from corral_daemon.handlers.code import protocol
+from corral_daemon.handlers.code.catalog import Catalog
 from corral_daemon.handlers.code.hosts import Host, Hosts
 from corral_daemon.handlers.code.nested import NestedCalls
 from corral_daemon.handlers.code.store import Store
@@ -17,6 +19,7 @@ from corral_daemon.tools.spec import Json
 log = logging.getLogger(__name__)
 
 _ERROR_LENGTH = 4000
+_TOOL_CALL = re.compile(r"\btools\.(\w{1,300})\(")
 
 
 class State(StrEnum):
@@ -78,9 +81,10 @@ class Cell:
                 host = await hosts.start(source, self.calls.catalog, allowed)
                 end = await self._serve(host, nursery)
                 reusable = not end.last
-                self._end(end.error and _explained(end.error[:_ERROR_LENGTH], allowed))
-        except protocol.HostError as error:
-            self._end(str(error))
+                error = end.error and _explained(end.error[:_ERROR_LENGTH], allowed)
+                self._end(error and error + _missing_tool(error, source, self.calls.catalog))
+        except protocol.HostError as problem:
+            self._end(str(problem))
         except Refusal as refusal:
             self.refusal = refusal
             self._end(refusal.message)
@@ -130,3 +134,12 @@ def _explained(error: str, allowed: ScriptLimits) -> str:
     if error == "null":
         return f"null, which the engine throws when it has no memory left for an error.\n{limit}"
     return f"{error}\n{limit}" if error.startswith("InternalError: out of memory") else error
+
+
+def _missing_tool(error: str, source: str, catalog: Catalog) -> str:
+    """The engine does not say what it could not call."""
+    if error.startswith("TypeError: not a function"):
+        for call in _TOOL_CALL.finditer(source):
+            if call[1] not in catalog.tools:
+                return f"\nThere is no tools.{call[1]}. ALL_TOOLS lists what a script can call."
+    return ""

@@ -50,6 +50,8 @@ def parse_script(source: str) -> Script:
     source = source.removeprefix("\ufeff")
     if not source.strip():
         raise ValueError("the script is empty")
+    if source.lstrip().startswith("```"):
+        raise ValueError("the script is in a Markdown fence; send the source alone")
     if "\0" in source:
         raise ValueError("the script holds a NUL character; write it as \\0")
     if not (found := _PRAGMA.match(source)):

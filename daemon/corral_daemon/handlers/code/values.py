@@ -67,7 +67,7 @@ def reply_of(tool: Tool, outcome: Outcome) -> Json:
         return {"error": _text(outcome.output)}
     match result_type(tool), outcome.output:
         case "CommandResult", output:
-            return {"value": _command_result(_text(output), outcome.details.get("exec"))}
+            return {"value": _command_result(_text(output), outcome.details["exec"])}
         case "{}", _:
             return {"value": {}}
         case _, [{"type": "input_image", **image}]:
@@ -81,10 +81,8 @@ def _text(output: str | list[Json]) -> str:
     return "\n".join(item["text"] for item in output if item["type"] == "input_text")
 
 
-def _command_result(text: str, ran: Json | None) -> Json:
-    # A patch that was sent as a command runs no process.
-    ran = ran or {"exit_code": 0, "wall_time": 0, "output": text.split("Output:\n", 1)[-1]}
-    header = _HEADER.match(text)
+def _command_result(text: str, ran: Json) -> Json:
+    header = _HEADER.match(text)  # A patch that was sent as a command has none.
     fields = {
         "chunk_id": header[1] if header else "",
         "wall_time_seconds": ran["wall_time"],

@@ -127,6 +127,9 @@ def test_a_broken_one_is_explained_and_costs_no_other(daemon, install):
         [entry] = explained(session, name)
         assert entry["state"] == "unavailable" and reason in entry["reason"]
         assert reason in daemon.log()
+    unknown, *unavailable = explained(session, "wave")
+    assert unknown["state"] == "unknown"
+    assert [entry["name"] for entry in unavailable] == [*broken, "missing"]
     assert explained(session, "no good")[0]["state"] == "invalid"
     assert session.tool("greet", {"name": "you"})["output"] == "hello you"
 

@@ -122,6 +122,8 @@ def test_servers_that_cannot_start(connect, mock):
     ]:
         until(lambda name=f"mcp__{server}": explained(session, name)["state"] == "unavailable")
         assert why in explained(session, f"mcp__{server}")["reason"]
+    unknown, *silent_ones = session.call("tool.explain", name="mcp__m.echo")["tools"]
+    assert unknown["state"] == "unknown" and any("no licence" in e["reason"] for e in silent_ones)
     assert len(failing.heard("started")) == 1
     assert "no licence" in call(session)["output"]
     failing.order(fail=None)

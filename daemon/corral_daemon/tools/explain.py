@@ -1,7 +1,7 @@
 """Why a tool is, or is not, in a step."""
 
 from corral_daemon.tools.plan import Step
-from corral_daemon.tools.spec import Json, Key, Kind, Tool
+from corral_daemon.tools.spec import Json, Key, Kind, Skipped, Tool
 
 
 def _standing(tool: Tool, step: Step) -> tuple[str, str]:
@@ -30,6 +30,10 @@ def _entry(key: Key, origin: str | None, state: str, reason: str, tool: Tool | N
     }
 
 
+def _is_silent(skipped: Skipped) -> bool:
+    return skipped.key.name == "*" or skipped.state == "unavailable"
+
+
 def explain(step: Step, name: str | None = None) -> list[Json]:
     """Every tool that a source offered, or those with this name."""
 
@@ -41,5 +45,7 @@ def explain(step: Step, name: str | None = None) -> list[Json]:
     ]
     found += [_entry(*skipped) for skipped in step.registry.skipped if wanted(skipped.key)]
     if name and not found:
-        return [_entry(Key(None, name), None, "unknown", "it was never registered")]
+        # It may be a tool of a server or an extension that has not said what it offers.
+        silent = [_entry(*skipped) for skipped in step.registry.skipped if _is_silent(skipped)]
+        return [_entry(Key(None, name), None, "unknown", "it was never registered"), *silent]
     return found

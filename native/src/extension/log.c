@@ -42,28 +42,21 @@ static bool check_spill(struct log *log)
     return status.st_nlink > 0;
 }
 
-static void spill(struct log *log, const uint8_t *data, size_t count)
+void log_spill(struct log *log)
 {
-    if (log->spill_fd < 0 || log->spill_stopped || log->spilled == log->spill_limit)
+    uint64_t end = LESSER(log->size, log->spill_limit);
+    if (log->spill_fd < 0 || log->spill_stopped || log->spilled == end)
         return;
     check_spill(log);
-    count = LESSER(count, log->spill_limit - log->spilled);
-    while (count && !log->spill_stopped) {
-        ssize_t written = pwrite(log->spill_fd, data, count, log->spilled);
-        if (written > 0) {
-            data += written;
-            count -= written;
+    while (log->spilled < end && !log->spill_stopped) {
+        size_t at = log->spilled % log->ring_limit;
+        size_t count = LESSER(end - log->spilled, log->ring_limit - at);
+        ssize_t written = pwrite(log->spill_fd, log->ring + at, count, log->spilled);
+        if (written > 0)
             log->spilled += written;
-        } else if (written == 0 || errno != EINTR) {
+        else if (written == 0 || errno != EINTR)
             log->spill_stopped = true;
-        }
     }
-}
-
-void log_commit(struct log *log, size_t count)
-{
-    spill(log, log->ring + log->size % log->ring_limit, count);
-    log->size += count;
 }
 
 void log_set_spill(struct log *log, int fd, const char *path)
@@ -73,7 +66,7 @@ void log_set_spill(struct log *log, int fd, const char *path)
         return;
     log->spill_fd = fd;
     log->spill_path = strdup(path);
-    spill(log, log->ring, log->size);
+    log_spill(log);
 }
 
 uint64_t log_spilled(struct log *log)

@@ -74,7 +74,7 @@ static int reserve(struct output *output, uint8_t **into, size_t *room)
 
 static void commit(struct output *output, const uint8_t *data, size_t count)
 {
-    log_commit(&output->log, count);
+    output->log.size += count;
     if (output->clean)
         clean_bytes(&output->cleaner, &output->text, data, count);
 }
@@ -97,9 +97,8 @@ static void rest(void)
     (void)nanosleep(&(struct timespec){.tv_nsec = 1}, NULL); /* A signal only shortens it. */
 }
 
-int output_pump(struct output *output, int fd)
+static int read_some(struct output *output, int fd)
 {
-    grow_pipe(output, fd);
     size_t budget = output->log.ring_limit / 2, done = output->pumped;
     size_t rested_at = 0, rests = 0;
     output->pumped = 0;
@@ -129,6 +128,14 @@ int output_pump(struct output *output, int fd)
     return OUTPUT_OK;
 }
 
+int output_pump(struct output *output, int fd)
+{
+    grow_pipe(output, fd);
+    int status = read_some(output, fd);
+    log_spill(&output->log); /* In one write, which a file system takes much faster. */
+    return status;
+}
+
 int output_feed(struct output *output, const uint8_t *data, size_t count)
 {
     while (count) {
@@ -138,6 +145,7 @@ int output_feed(struct output *output, const uint8_t *data, size_t count)
         if (status != OUTPUT_OK)
             return status;
         commit(output, memcpy(into, data, room), room);
+        log_spill(&output->log);
         data += room;
         count -= room;
     }

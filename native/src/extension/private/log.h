@@ -24,7 +24,9 @@ bool log_needs_spill(const struct log *log);
 
 /* Where the next bytes go; lowers *room to what fits there. NULL when out of memory. */
 uint8_t *log_reserve(struct log *log, size_t *room);
-void log_commit(struct log *log, size_t count);
+
+/* Saves what has been added to `size` since the last time, which must all be in the ring. */
+void log_spill(struct log *log);
 
 /* Owns `fd` from here on; -1 means that there is no file. */
 void log_set_spill(struct log *log, int fd, const char *path);

@@ -6,7 +6,7 @@ import os
 import resource
 import signal
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 
 import trio
 
@@ -39,10 +39,11 @@ class Cell:
         self.on_end: Callable[[], None] | None = None
         self.private: PrivateFolder | None = None  # On a brokered host.
 
-    async def open(self, host: Host | None, meanwhile: Callable[[], object] | None = None) -> None:
-        """With no host it confines nothing. The caller closes the cell, also if this fails.
+    @contextlib.asynccontextmanager
+    async def opening(self, host: Host | None) -> AsyncIterator[None]:
+        """The block runs while the cell makes its namespaces. With no host it confines nothing.
 
-        `meanwhile` runs while the cell makes its namespaces.
+        The caller closes the cell, also if this fails.
         """
         if host and host.tier == "brokered":
             self.private = PrivateFolder(host.scratch)
@@ -51,7 +52,11 @@ class Cell:
         try:
             self._pidfd = descriptors.pidfd_open(self.pid)
             self._mark = strays.mark(self.pid)
-            await self._set_up(host, meanwhile)
+            with setup_deadline() as progress:
+                self._send_settings(host, progress)
+                yield
+                # With no word from the reaper, it is the builder that has the reason.
+                done_or_raise(await self._reaper.receive() or await self._builder.receive())
         except BaseException:
             # No command has run, and a process that is stuck would not see its socket close.
             os.kill(self.pid, signal.SIGKILL)
@@ -64,20 +69,15 @@ class Cell:
         self._poller.watch(self._reaper.fd, self._hear_reaper)
         self._poller.watch(self._pidfd, self._hear_exit)
 
-    async def _set_up(self, host: Host | None, meanwhile: Callable[[], object] | None) -> None:
+    def _send_settings(self, host: Host | None, progress: int) -> None:
         if host and self.private:
             values, text = (False, _DESCRIPTOR_LIMIT, landlock.scopes(host.abi)), self.private.path
         else:
             values = (bool(host), _DESCRIPTOR_LIMIT, 0)
             text = f"size={self.tmp_bytes}" if host else ""
-        with setup_deadline() as progress:
-            with self._reaper.far:
-                fds = [self._reaper.far.fileno(), progress]
-                self._builder.send(Type.OPEN, values, cell.pack_strings([text]), fds)
-            if meanwhile:
-                meanwhile()
-            # With no word from the reaper, it is the builder that has the reason.
-            done_or_raise(await self._reaper.receive() or await self._builder.receive())
+        with self._reaper.far:
+            fds = [self._reaper.far.fileno(), progress]
+            self._builder.send(Type.OPEN, values, cell.pack_strings([text]), fds)
 
     async def build_view(self, steps: Sequence[Step], fds: Sequence[int]) -> Channel:
         view = Channel()

@@ -1,9 +1,9 @@
 """A session's sandbox: its cells, and a warm view for each profile in use."""
 
 import errno
-import functools
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
 
 import trio
 
@@ -93,21 +93,18 @@ class Sandbox:
         except BaseException:
             watch.close()
             raise
-        view.limits, view.cgroups = self._host.limits(profile), self._host.cgroups
-        view.strict = any(limit.name in ("memory", "processes") for limit in profile.limits)
         return view
 
     async def _build(self, profile: Profile, watch: Watch) -> View:
+        host = self._host
         if not profile.confined:
             cell = await self._cell(confined=False)
-            enforced = self._host.describe(profile)
-            return View(cell, await cell.build_view([], []), watch, Survey(), enforced)
-        host = self._host
+            return View(host, profile, cell, await cell.build_view([], []), watch, Survey())
         host.require(profile)
         self._tmp_bytes = self._tmp_bytes or host.limits(profile).tmp
-        look = functools.cache(lambda: survey(profile, self._output_folder, watch))
-        cell = await self._cell(confined=True, meanwhile=look)
-        found, broker = look(), host.broker_for(profile)
+        async with self._opening_cell(confined=True) as cell:
+            found = survey(profile, self._output_folder, watch)
+        broker = host.broker_for(profile)
         _check(profile, found)
         git: Guard | Mounted | None = None
         if cell.private:
@@ -133,24 +130,29 @@ class Sandbox:
             except BaseException:
                 reports.close()
                 raise
-        view = View(cell, channel, watch, found, host.describe(profile), reports)
-        view.git = git
-        return view
+        return View(host, profile, cell, channel, watch, found, reports, git)
 
-    async def _cell(self, *, confined: bool, meanwhile: Callable[[], object] | None = None) -> Cell:
+    async def _cell(self, *, confined: bool) -> Cell:
+        async with self._opening_cell(confined=confined) as cell:
+            return cell
+
+    @asynccontextmanager
+    async def _opening_cell(self, *, confined: bool) -> AsyncIterator[Cell]:
+        """The cell is ready once the block has ended, so the block's work overlaps its start."""
         if self._closed:
             raise Refusal("unknown_session", "the session has closed")
         if cell := self._cells.get(confined):
             if cell.is_whole():
-                return cell
+                yield cell
+                return
             await cell.aclose()
         self._cells[confined] = cell = Cell(self.poller, self._tmp_bytes)
         try:
-            await cell.open(self._host if confined else None, meanwhile)
+            async with cell.opening(self._host if confined else None):
+                yield cell
         except BaseException:
             await cell.aclose()
             raise
-        return cell
 
     def _retire(self, profile: Profile) -> None:
         if view := self._views.pop(profile, None):

@@ -11,10 +11,11 @@ from corral_daemon.sandbox.cell import Cell
 from corral_daemon.sandbox.channel import Channel, SetupError, setup_deadline
 from corral_daemon.sandbox.git.copies import Mounted
 from corral_daemon.sandbox.git.guard import Guard
+from corral_daemon.sandbox.host import Host
+from corral_daemon.sandbox.profile import Profile
 from corral_daemon.sandbox.reports import Report, Reports
 from corral_daemon.sandbox.resources import machine, tree
-from corral_daemon.sandbox.resources.cgroups import Cgroup, Cgroups
-from corral_daemon.sandbox.resources.model import Limits
+from corral_daemon.sandbox.resources.cgroups import Cgroup
 from corral_daemon.sandbox.survey import Survey
 from corral_native import descriptors
 from corral_native.cell import Type, pack_strings
@@ -70,25 +71,26 @@ class Keeper:
 
 
 class View:
-    limits: Limits
-    cgroups: Cgroups | None = None
-    # Whether even a brief command could reach the limits. If not, a keeper is spared the slow move
-    # to a cgroup until the watchdog first looks at it.
-    strict = False
-
     def __init__(
         self,
+        host: Host,
+        profile: Profile,
         cell: Cell,
         channel: Channel,
         watch: Watch,
         found: Survey,
-        enforced: dict[str, object],
         reports: Reports | None = None,
+        git: Mounted | Guard | None = None,
     ) -> None:
         self.cell = cell
         self.found = found
-        self.enforced = enforced
-        self.git: Mounted | Guard | None = None
+        self.enforced = host.describe(profile)
+        self.limits = host.limits(profile)
+        self.cgroups = host.cgroups
+        # Whether even a brief command could reach the limits. If not, a keeper is spared the slow
+        # move to a cgroup until the watchdog first looks at it.
+        self.strict = any(limit.name in ("memory", "processes") for limit in profile.limits)
+        self.git = git
         self._channel = channel
         self._watch = watch
         self._idle: list[Keeper] = []

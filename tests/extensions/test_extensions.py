@@ -223,3 +223,12 @@ def test_a_stuck_or_failing_listener_holds_up_nobody(daemon, root, install):
     go.touch()
     until(lambda: lines(stuck) == heard[: limits.EXTENSION_BACKLOG], 60)
     assert "stuck are too slow" in daemon.log() and "ValueError: oops" in daemon.log()
+
+
+def test_its_web_search_takes_the_place_of_the_hosted_one(daemon, install):
+    install("good", GOOD.replace("greet", "web_search"))
+    enable(daemon, good={})
+    session = daemon.session(provider={"web_search": True}, strict_collisions=True)
+    menu = session.call("step.open")["tools"]
+    assert menu[-1]["name"] == "web_search" and all(t["type"] != "web_search" for t in menu)
+    assert session.tool("web_search", {"name": "web"})["output"] == "hello web"

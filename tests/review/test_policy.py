@@ -119,3 +119,25 @@ def test_mistakes_are_named(daemon, argv, status, cause):
     result = daemon.cli(*argv.split())
     assert (result.returncode, result.stdout) == (status, "")
     assert cause in result.stderr
+
+
+def test_the_strictest_network_rule_wins(start_daemon):
+    daemon = start_daemon()
+    hosts = {
+        "allow": ["a.test:443", "*.b.test", "x.c.test", "*.d.test"],
+        "prompt": ["A.test", "x.b.test", "*.c.test"],
+        "forbidden": ["x.d.test"],
+    }
+    lines = [f"network_rule({h!r}, 'https', {d!r})\n" for d, each in hosts.items() for h in each]
+    put(daemon.config / "rules/hosts.rules", "".join(lines))
+    session = daemon.session()
+
+    def explain(host):
+        return session.call("policy.explain", operation="connect", target=f"{host}:443")
+
+    for host in ("a.test", "x.b.test", "x.c.test"):
+        assert not explain(host)["allowed"] and explain(host)["grant"]
+    assert explain("y.d.test")["allowed"]
+    forbidden = explain("x.d.test")
+    assert not (forbidden["allowed"] or forbidden["grant"])
+    assert forbidden["origin"].endswith("hosts.rules:8")

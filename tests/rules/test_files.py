@@ -40,7 +40,7 @@ def test_a_file_loads(write, text):
     assert rules.judge_script("loginctl").matches[0]["origin"] == f"{path}:11"
     assert rules.judge_script("make").decision == "allow"
     assert rules.judge_script("gh pr list").unsandboxed
-    assert (rules.allowed_hosts, rules.denied_hosts) == (("example.org",), ("a.example",))
+    assert rules.denied_hosts == (("a.example", None, f"{path}:18"),)
     rules.grants("/w", "workspace")[0].clear()
     assert rules.grants("/w", "workspace") == [{"git": "commit"}]
     assert rules.grants("/w", "read-only") == rules.grants("/w/sub", "workspace") == []
@@ -63,6 +63,9 @@ def test_a_file_loads(write, text):
         ("prefix_rule([len])", "function"),
         ("host_executable('a', ['/bin/b'])", "/bin/b"),
         ("network_rule('https://a/', 'https', 'allow')", "`host`"),
+        ("network_rule('a..b', 'https', 'forbidden')", "`host`"),
+        ("network_rule('10.0.0', 'https', 'allow')", "`host`"),
+        ("grant_rule('/w', 'p', {'file': {}})", "`file`"),
         ("grant_rule('w', 'p', {})", "absolute"),
         ("load('other.rules', 'x')", "`load` is not allowed"),
     ],

@@ -30,9 +30,11 @@ def test_any_string_reads_back(folder):
 
 def test_a_grant_is_saved_once(folder):
     for _ in range(2):
-        save_grant('/a "b"', "workspace", {"files": {"write": ("/out",)}, "on": True, "n": 1})
+        save_grant(
+            '/a "b"', "workspace", {"files": {"write": ("/out",)}, "network": {"publish": [1]}}
+        )
     assert load().grants('/a "b"', "workspace") == [
-        {"files": {"write": ["/out"]}, "on": True, "n": 1}
+        {"files": {"write": ["/out"]}, "network": {"publish": [1]}}
     ]
 
 

@@ -10,7 +10,6 @@ from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.orchestrator.terms import Terms
 from corral_daemon.process.environment import Environment
-from corral_daemon.sandbox.hosts import HostRule
 from corral_daemon.sandbox.profile import Profile
 from corral_daemon.sandbox.resolve import pin_grant, with_grant
 
@@ -63,8 +62,7 @@ def _with_rules(terms: Terms, environment: Environment) -> Profile:
     if not profile.confined:
         return profile
     if denied := terms.rules.denied_hosts:
-        rules = (HostRule.parse(host, "a network_rule") for host in denied)
-        profile = replace(profile, denied_hosts=(*profile.denied_hosts, *rules))
+        profile = replace(profile, denied_hosts=(*profile.denied_hosts, *denied))
     if terms.restricted:
         return profile
     hosts = [{"network": {"allow": [host]}} for host in terms.rules.allowed_hosts]

@@ -1,7 +1,6 @@
 """The functions that a rules file may call, and the checks on their arguments."""
 
 import os
-import re
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from corral_daemon.base.ostext import convert
 from corral_daemon.base.settings import Table
 from corral_daemon.base.userfiles import invalid
 from corral_daemon.orchestrator.rules.model import (
@@ -18,9 +18,10 @@ from corral_daemon.orchestrator.rules.model import (
     Pattern,
     PrefixRule,
 )
+from corral_daemon.sandbox.hosts import HostRule
+from corral_daemon.sandbox.profile import GrantTable
 
 _Examples = list[str | list[str]] | None
-_HOST = re.compile(r"((?:\*\.)?[\w.-]+|\[[\da-f:.]+\])(:\d{1,5})?|[\da-f:.]+")
 
 
 class Call(NamedTuple):
@@ -84,10 +85,11 @@ def declare(path: str, calls: Sequence[Call]) -> Declarations:
             elif isinstance(given, _Executable):
                 found.executables[given.name] = _paths(given)
             elif isinstance(given, _Network):
-                found.hosts.append(_host(given))
+                found.hosts.append(_host(given, f"{path}:{call.line}"))
             elif isinstance(given, GrantRule):
                 if not os.path.isabs(given.workspace):
                     raise ValueError(f"`workspace` must be absolute, not {given.workspace!r}")
+                convert(given.grant, GrantTable)
                 workspace = os.path.normpath(given.workspace)
                 found.grants.append(GrantRule(workspace, given.profile, given.grant))
     # Last, because a host_executable counts wherever it stands in the file.
@@ -129,14 +131,14 @@ def _paths(given: _Executable) -> tuple[str, ...]:
     return given.paths
 
 
-def _host(given: _Network) -> tuple[str, Decision]:
-    host = _HOST.fullmatch(given.host.strip().lower())
-    if not host:
-        raise ValueError(f"`host` must be a name or an address, not {given.host!r}")
-    name = (host[1] or host[0]).rstrip(".")
+def _host(given: _Network, origin: str) -> tuple[HostRule, Decision]:
+    try:
+        host = HostRule.parse(given.host.strip(), origin)
+    except ValueError as error:
+        raise ValueError(f"`host`: {error}") from None
     if given.decision == "allow":
-        return name + (host[2] or ""), "allow"
-    return name, "prompt" if given.decision == "prompt" else "forbidden"
+        return host, "allow"
+    return host._replace(port=None), "prompt" if given.decision == "prompt" else "forbidden"
 
 
 def _fits(rule: PrefixRule, example: str | list[str], found: Declarations) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from corral_daemon.base.settings import Table
+from corral_daemon.sandbox.hosts import HostRule
 
 Decision = Literal["allow", "prompt", "forbidden"]
 Pattern = tuple[str | tuple[str, ...], ...]
@@ -42,7 +43,7 @@ class Declarations:
     prefixes: list[PrefixRule] = field(default_factory=list)
     unsandboxed: list[PrefixRule] = field(default_factory=list)
     executables: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    hosts: list[tuple[str, Decision]] = field(default_factory=list)
+    hosts: list[tuple[HostRule, Decision]] = field(default_factory=list)
     grants: list[GrantRule] = field(default_factory=list)
 
 

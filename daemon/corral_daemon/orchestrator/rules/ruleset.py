@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from corral_daemon.orchestrator.rules.model import Decision, Declarations, Judgement, PrefixRule
 from corral_daemon.orchestrator.rules.reading import Command, Reading, is_system_program
 from corral_daemon.orchestrator.rules.words import Dynamic
+from corral_daemon.sandbox.hosts import HostRule
 
 MAX_MATCHES = 64
 _SHOWN_CHARACTERS = 200
@@ -73,9 +74,14 @@ class RuleSet:
         self._executables = {name: at for file in files for name, at in file.executables.items()}
         self._grants = [grant for file in files for grant in file.grants]
 
-        hosts = dict.fromkeys(host for file in files for host in file.hosts)
-        withheld = {host for host, decision in hosts if decision != "allow"}
-        self.allowed_hosts = tuple(host for host, _ in hosts if host not in withheld)
+        hosts = [host for file in files for host in file.hosts]
+        asked = [host for host, decision in hosts if decision == "prompt"]
+        # An allow list has no exceptions, so an entry that shares a host with a `prompt` goes.
+        self.allowed_hosts = tuple(
+            str(host)
+            for host, decision in hosts
+            if decision == "allow" and not any(_overlap(host, other) for other in asked)
+        )
         self.denied_hosts = tuple(host for host, decision in hosts if decision == "forbidden")
 
     def grants(self, workspace: str, profile: str) -> list[dict[str, Any]]:
@@ -157,6 +163,10 @@ class RuleSet:
                 return []
             matches.append(_Match(words, rules[0]))
         return matches
+
+
+def _overlap(allowed: HostRule, asked: HostRule) -> bool:
+    return allowed.spans(asked.host, allowed.port) or asked.spans(allowed.host, None)
 
 
 def _may_name_rm(text: str) -> bool:

@@ -1,5 +1,6 @@
 """Stopping the daemon while it has work."""
 
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -100,6 +101,17 @@ def test_idle_and_lingering_sessions_are_not_waited_for(daemon):
     daemon.process.terminate()
     assert daemon._child.wait(30) == 0
     assert not any(map(is_alive, sleepers))
+
+
+def test_a_hangup_stops_it_unless_it_runs_under_nohup(start_daemon):
+    daemon = start_daemon(["env", "--default-signal=HUP"])
+    daemon.process.send_signal(signal.SIGHUP)
+    assert daemon._child.wait(30) == 0
+    daemon = start_daemon(["env", "--ignore-signal=HUP"])
+    session = daemon.session()
+    daemon.process.send_signal(signal.SIGHUP)
+    assert session.run("kill -HUP $$")["exit_code"] == 128 + signal.SIGHUP
+    assert not session.client.call("daemon.status")["stopping"]
 
 
 @pytest.mark.parametrize("value", ["soon", "nan", "-1"])

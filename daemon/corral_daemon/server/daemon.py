@@ -6,7 +6,7 @@ import os
 import signal
 import socket
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Container
 
 import trio
 
@@ -79,12 +79,16 @@ class Daemon:
         """Returns once every session is closed. The caller then cancels what is left."""
         trio.lowlevel.add_instrument(self._flusher)
         self._note_activity()
+        # As under nohup. They are still caught, as commands would inherit their being ignored.
+        ignored = {
+            n for n in (signal.SIGINT, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_IGN
+        }
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
             with self._running:
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(self._accept)
                     nursery.start_soon(self._tidying.run, self._sessions)
-                    nursery.start_soon(self._heed, signals)
+                    nursery.start_soon(self._heed, signals, ignored)
                     on_ready()
                     await self._draining.wait()
                     with trio.move_on_after(self._drain_seconds):
@@ -100,8 +104,10 @@ class Daemon:
                 ):
                     await trio.sleep(0.01)
 
-    async def _heed(self, signals: AsyncIterator[int]) -> None:
-        async for _ in signals:
+    async def _heed(self, signals: AsyncIterator[int], ignored: Container[int]) -> None:
+        async for number in signals:
+            if number in ignored:
+                continue
             if self._draining.is_set():
                 self._running.cancel()
             self._begin_drain()

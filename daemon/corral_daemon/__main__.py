@@ -135,7 +135,9 @@ def main() -> int:
             return 0
         report(f"a daemon is already running on {options.socket}")
     except (Refusal, OSError) as error:
-        report(f"cannot start the daemon on {options.socket}: {error}")
+        # A client that waits on --ready-fd says that much itself.
+        what = "cannot start the daemon: " if options.ready_fd is None else ""
+        report(f"{what}{error} (its socket is {options.socket})")
     except BaseException:
         log.exception("the daemon failed")
         raise

@@ -124,6 +124,7 @@ def test_a_failed_start_says_why(newcomer):
     result = newcomer.corral("run", "--", "true", env={"CORRAL_SOCKET": "/proc/nowhere/socket"})
     assert result.returncode == 125
     assert b"/proc/nowhere" in result.stderr and b"Traceback" not in result.stderr
+    assert result.stderr.count(b"cannot start") == 1
 
 
 def test_a_socket_path_that_is_too_long_is_an_error(newcomer):

@@ -1,11 +1,10 @@
 """`corral tools`."""
 
-import os
 from argparse import Namespace
 from typing import Any
 
 from .. import _dial
-from .._wire import os_text
+from . import _session
 from ._report import Commands, add_json_flag, print_json, print_table, running_daemon
 from ._text import printable
 
@@ -41,11 +40,10 @@ def _explain(session: str | None, name: str | None) -> Any:
         with link:
             return link.call("tool.explain", session=session, name=name)["tools"]
     with _dial.dial() as link:
-        env = {os_text(key): os_text(value) for key, value in os.environb.items()}
         # It runs no command, and a writable workspace is refused in the home folder.
-        opened = link.call("session.open", cwd=os_text(os.getcwdb()), env=env, profile="read-only")
-        found = link.call("tool.explain", **opened, name=name)["tools"]
-        link.call("session.close", **opened)
+        session = _session.begin(link, _session.settings("read-only"), None)
+        found = link.call("tool.explain", session=session, name=name)["tools"]
+        link.call("session.close", session=session)
         return found
 
 

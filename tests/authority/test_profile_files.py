@@ -1,5 +1,7 @@
 """Profiles as people write them, and what the kernel then enforces."""
 
+import ctypes
+import os
 import socket
 
 import pytest
@@ -148,3 +150,21 @@ def test_a_rule_holds_on_the_resolved_file(open_session, workspace, outside):
     session.output(f"ln -s {outside}/old other")
     assert all(is_denied(session, path) for path in ("named", "other", outside / "old"))
     assert open_session().output("cat other") == "old\n"
+
+
+@pytest.mark.parametrize("variables", [{}, {"CORRAL_TIER": "brokered"}])
+def test_the_tree_is_never_walked(shared_daemons, workspace, variables):
+    """So a call costs the same in a workspace of any size."""
+    deep = [put(workspace / top / "a/b/file").parent for top in ("src", "vendor", "private")]
+    libc, in_open = ctypes.CDLL(None), 0x20
+    with open(libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC), "rb", buffering=0) as opened:
+        for folder in deep:
+            assert libc.inotify_add_watch(opened.fileno(), bytes(folder), in_open) > 0
+        profile = {"files": {"read_only": ["vendor"], "deny": ["private", ".env"]}}
+        session = shared_daemons(**variables).session(cwd=str(workspace), profile=profile)
+        session.output("touch new")
+        assert fails(session, "touch vendor/new")
+        assert opened.read(4096) is None
+        session.output("find src")
+        assert opened.read(4096)
+        session.client.close()

@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -73,6 +74,19 @@ def test_corral_run_finishes_under_stop_with_drain(daemon):
             (daemon.workspace / "go").touch()
         assert (run.result().returncode, run.result().stdout) == (0, "finished\n")
         assert stop.result().returncode == 0 and not is_alive(daemon.process)
+
+
+def test_a_slow_client_gets_all_its_answers(daemon):
+    session = daemon.session()
+    id = session.start("head", "-c", "1000000", "/dev/zero")
+    session.call("process.wait", process_id=id)
+    reads = [session.send("process.read", process_id=id) for _ in range(8)]
+    session.send("process.start", argv=["touch", "sent"])
+    until((daemon.workspace / "sent").exists)
+    drain(daemon)
+    time.sleep(1.5)  # Longer than a daemon that stops at once waits for its clients.
+    assert all(len(session.client.answer(read)["data"]) == 1_000_000 for read in reads)
+    assert daemon._child.wait(30) == 0
 
 
 @pytest.mark.parametrize("end", ["the deadline", "a signal", "corral stop"])

@@ -36,8 +36,8 @@ async def wait_for_work(sessions: Sessions) -> None:
 
 def _is_working(session: Session) -> bool:
     """With no client, its results would be lost with the daemon anyway."""
-    return session.link.connection is not None and (
-        bool(session.dispatcher.running or session.program_calls)
+    return (connection := session.link.connection) is not None and (
+        bool(session.dispatcher.running or session.program_calls or connection.outbox.backlog)
         or any(
             not process.end_reported if process.command.for_model else process.exit_code is None
             for process in session.processes

@@ -1,10 +1,10 @@
 """Which git folders the grant covers under a profile, as its paths stand on the host."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from corral_daemon.base.ostext import within
+from corral_daemon.base.ostext import within, within_any
 from corral_daemon.sandbox.git import names
 from corral_daemon.sandbox.git.folders import is_git_folder
 from corral_daemon.sandbox.profile import Profile
@@ -24,7 +24,7 @@ def add_git_folders(
     """Completes a survey that has all of the profile's rules."""
 
     def is_shown(path: str) -> bool:
-        return not is_hidden(path) and _covers((*found.read, *found.write), path)
+        return not is_hidden(path) and within_any(path, (*found.read, *found.write))
 
     # No pointer is followed here, so this one may have been made since the session began.
     folders = [os.path.join(profile.workspace, ".git")]
@@ -34,7 +34,7 @@ def add_git_folders(
             # Its history holds what lies beside the workspace, and git takes unseen for deleted.
             if is_shown(repository.top) and is_shown(folder):
                 folders.append(folder)
-        elif is_git_folder(folder) and not _covers(found.deny, folder):
+        elif is_git_folder(folder) and not within_any(folder, found.deny):
             if not is_shown(folder) and watch(folder):
                 found.read[folder] = "the workspace's git folder"
             folders.append(folder)
@@ -44,10 +44,6 @@ def add_git_folders(
             found.git_folders.append(folder)
             if profile.git_commit and watch(folder):
                 found.committable[folder] = 'git = "commit"'
-
-
-def _covers(roots: Iterable[str], path: str) -> bool:
-    return any(within(path, root) for root in roots)
 
 
 def _needs_and_takes_grant(folder: str, found: "Survey") -> bool:

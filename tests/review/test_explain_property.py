@@ -98,7 +98,7 @@ class World:
         return {
             "extends": rng.choice(["workspace", "workspace", "read-only"]),
             "files": files,
-            "network": {"unix_sockets": self.some(self.sockets, 1)},
+            "network": {"unix_sockets": self.some(self.sockets * 3 + self.folders, 2)},
         }
 
     def change(self):

@@ -122,7 +122,7 @@ enum zone {
     /* Marks on one exact path. */
     ZONE_PINNED,   /* It may not be renamed or removed */
     ZONE_LISTABLE, /* Landlock allows its entries one by one, and not the folder */
-    ZONE_SOCKET,   /* It may be connected to. `:80` is a port of the host's loopback */
+    ZONE_SOCKET,   /* It, and what it holds, may be connected to. `:80` is a host's port */
 };
 
 enum denied {

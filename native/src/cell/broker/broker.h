@@ -78,6 +78,7 @@ long on_umask(const struct request *request);
 bool has_zone(enum zone zone, const char *path);
 enum zone zone_of(const char *path);
 enum zone zone_by_name(const char *path);
+bool is_listed_socket(const char *path);
 bool is_pinned(const char *path);
 bool is_within(const char *path, const char *folder);
 const char *shared_entry(const char *path);

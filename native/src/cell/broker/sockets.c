@@ -216,7 +216,7 @@ static long judge_path(const struct request *request, struct address *address, i
     enum zone zone = zone_of_place(&place);
     /* A program of the host's may have come to use a folder that the session made in /tmp. */
     bool open = is_shared(&place) ? owns_socket(&place) : is_writable(zone) || zone == ZONE_PROTECTED;
-    if (!open && !has_zone(ZONE_SOCKET, place.path))
+    if (!open && !is_listed_socket(place.path))
         return deny(request, DENIED_CONNECT, place.path, EACCES);
     link_name name;
     set_path(address, name_descriptor(name, *pinned = place.file));

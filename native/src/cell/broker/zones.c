@@ -77,4 +77,14 @@ bool has_zone(enum zone zone, const char *path) {
     return false;
 }
 
+/* Whether the profile names the socket, or a folder that holds it with nothing closed in between. */
+bool is_listed_socket(const char *path) {
+    const struct rule *zone = rule_for(path);
+    size_t closed = zone && (zone->zone == ZONE_CLOSED || zone->zone == ZONE_SHARED) ? zone->length : 0;
+    for (const struct rule *rule = rules; rule < rules + rule_count; rule++)
+        if (rule->zone == ZONE_SOCKET && rule->length >= closed && is_within(path, rule->path))
+            return true;
+    return false;
+}
+
 bool is_pinned(const char *path) { return has_zone(ZONE_PINNED, path); }

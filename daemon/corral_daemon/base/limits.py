@@ -85,6 +85,7 @@ GIT_DEPTH = 64
 GIT_FILE_BYTES = 512 * MIB
 GIT_LOCK_SECONDS = 1.0
 GIT_COPIES = 256  # In one session.
+GIT_SUBMODULES = 2048  # In the writable folders, checked out or not.
 
 SETUP_SECONDS = 10.0
 FILE_SECONDS = 30.0

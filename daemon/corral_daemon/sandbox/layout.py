@@ -1,10 +1,11 @@
 """The steps that build a view on a `namespaces` host: mounts, with Landlock behind them."""
 
+import os
 from collections.abc import Iterator
 
-from corral_daemon.base.ostext import within, within_any
+from corral_daemon.base.ostext import within_any
 from corral_daemon.sandbox import defaults, filter, rights, zones
-from corral_daemon.sandbox.git.mounts import mount_copies
+from corral_daemon.sandbox.git.mounts import copy_pointers, mount_copies
 from corral_daemon.sandbox.survey import Survey
 from corral_native import landlock
 from corral_native.cell import STAGE, Broker, Do, Mount, Step, Zone
@@ -42,6 +43,7 @@ def view_steps(found: Survey, abi: int, broker: Broker) -> list[Step]:
         Step(Do.RESTRICT_MOUNT, Mount.READ_ONLY, "/dev"),
         *_binds(found),
         *mount_copies(found.git_copies, found.write),
+        *copy_pointers(found.git_copies, found.submodules, found.write),
         *_masks(found),
         *_confinement(found, abi, broker),
         *(Step(Do.FILTER, program) for program in filter.loaded_by_view(broker)),
@@ -76,20 +78,32 @@ def _binds(found: Survey) -> Iterator[Step]:
     # Whether each mount is writable. None stands for a private folder, which hides the host's.
     mounts: dict[str, bool | None] = {"/": "/" in found.write, "/proc": False, "/dev": False}
     mounts |= dict.fromkeys(defaults.PRIVATE_FOLDERS)
+    binds: list[Step] = []
+    pins: dict[str, list[Step]] = {}  # By the mount that they lie in.
     for path in sorted((wanted.keys() | pinned) - {"/"}):
-        above = mounts[max((mount for mount in mounts if within(path, mount)), key=len)]
-        writable = wanted.get(path)
+        holder = path
+        while holder not in mounts:
+            holder = os.path.dirname(holder)
+        above, writable = mounts[holder], wanted.get(path)
         if above is None:
             if path not in found.write and path not in shown:
                 continue
             writable = bool(writable)
         elif writable in (None, above):
-            if not (above and path in pinned):
-                continue
-            writable = True
+            if above and path in pinned:
+                pins.setdefault(holder, []).append(Step(Do.BIND, 0, path, path))
+            continue
         mounts[path] = writable
         flags = (0 if writable else Mount.READ_ONLY) | (Mount.CREATE if above is None else 0)
-        yield Step(Do.BIND, flags, path, path)
+        binds.append(Step(Do.BIND, flags, path, path))
+
+    # A rename from one mount to another fails. But a mount point holds even when it is covered, so
+    # the pins go under a second mount of their folder. The root cannot be covered.
+    yield from pins.get("/", ())
+    for bind in binds:
+        yield bind
+        if bind.path in pins:
+            yield from (*pins[bind.path], bind)
 
 
 def _masks(found: Survey) -> Iterator[Step]:

@@ -6,13 +6,16 @@ relies on goes into a watch, which is checked before each command starts.
 
 import os
 import stat
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from corral_daemon.base.errors import shortage
+from corral_daemon.base import limits
+from corral_daemon.base.errors import Refusal, shortage
 from corral_daemon.base.ostext import within, within_any
 from corral_daemon.sandbox import defaults
 from corral_daemon.sandbox.git import folders as gitdirs
-from corral_daemon.sandbox.git.scope import add_git_folders
+from corral_daemon.sandbox.git import submodules
+from corral_daemon.sandbox.git.scope import PROTECTED, add_git_folders
 from corral_daemon.sandbox.profile import Profile, Rule
 from corral_native.watch import Watch
 
@@ -42,6 +45,8 @@ class Survey:
     unix_sockets: dict[str, str] = field(default_factory=dict)
     # Those of `deny` that a grant can open.
     credentials: set[str] = field(default_factory=set)
+    # The working trees of submodules, checked out or not.
+    submodules: list[str] = field(default_factory=list)
     # The workspace's own, and those of them that commits may go to.
     git_folders: list[str] = field(default_factory=list)
     committable: dict[str, str] = field(default_factory=dict)
@@ -60,6 +65,9 @@ class _Surveyor:
         self._modes: dict[str, int] = {"/": stat.S_IFDIR}
         self._busy: dict[str, bool] = {}
         self._followed: dict[str, tuple[str, int]] = {}  # Folders, which many paths share.
+        self._trees: set[str] = set()  # Working trees whose `.git` has been seen to.
+        self._git: set[str] = set()  # Their git folders.
+        self._submodule_count = 0
         self._found = Survey(dict(profile.write), dict(profile.read), output_folder=output_folder)
 
     def run(self) -> Survey:
@@ -78,10 +86,15 @@ class _Surveyor:
         for root, _ in profile.write:
             if stat.S_ISDIR(self._modes.get(root, 0)):
                 self._protect_names(root)
+        repository = profile.repository
+        if repository and repository.top != profile.workspace and profile.write:
+            self._protect_repository(repository.top)
         self._look(profile.workspace, os.path.join(profile.workspace, ".git"))
         for rule in profile.read_only:
             self._make_read_only(rule)
-        named = [rule.path for rule in (*profile.read, *profile.write, *profile.unix_sockets)]
+        named = [rule.path for rule in (*profile.read, *profile.write)]
+        # Whoever names a folder for its sockets does not mean the keys beside them.
+        named += (p for p, _ in profile.unix_sockets if not stat.S_ISDIR(self._modes.get(p, 0)))
         # Naming a credential opens it, unless it is denied too.
         denied = [self._follow(rule.path)[0] for rule in (*profile.deny, *profile.own)]
         named = [path for path in named if not within_any(path, denied)]
@@ -108,15 +121,72 @@ class _Surveyor:
             path = os.path.join(root, name)
             if path in self._found.write:
                 continue
-            pointed_to = (
-                gitdirs.pointed_to(path) if name == ".git" and self._look(root, path) else []
-            )
-            for protected in (path, *pointed_to):
-                target, mode = self._follow(protected)
-                if mode:
-                    self._found.read_only[target] = f"{name} is protected"
-                elif self._is_writable(target):
-                    self._found.absent.append(target)
+            if name == ".git":
+                self._protect_repository(root)
+            else:
+                self._protect(path, f"{name} is protected")
+
+    def _protect(self, path: str, origin: str) -> str | None:
+        """What it leads to, if that exists."""
+        target, mode = self._follow(path)
+        if mode:
+            self._found.read_only[target] = origin
+            return target
+        if self._is_writable(target):
+            self._found.absent.append(target)
+        return None
+
+    def _protect_repository(self, top: str) -> None:
+        """With its submodules, as the host's `git status` runs git in each of them."""
+        todo = [top]
+        for tree in todo:
+            if tree not in self._trees and f"{tree}/.git" not in self._found.write:
+                self._trees.add(tree)
+                todo += self._submodules(tree, self._protect_git(tree))
+
+    def _protect_git(self, tree: str) -> list[str]:
+        """Its git folders: its own, and then any common one."""
+        dot_git = os.path.join(tree, ".git")
+        if not (target := self._protect(dot_git, PROTECTED)):
+            return []
+        folders = [target] if stat.S_ISDIR(self._modes.get(target, 0)) else []
+        self._git.update(folders)
+        pointed_to = gitdirs.pointed_to(dot_git)
+        for folder in reversed(pointed_to):
+            # A rule of its own would outrank the commit grant for the folder that holds it.
+            if not self._is_in_git(folder, tree) and (target := self._protect(folder, PROTECTED)):
+                self._git.add(target)
+        return folders + [os.path.realpath(folder) for folder in pointed_to]
+
+    def _is_in_git(self, path: str, tree: str) -> bool:
+        """Whether it leads into a protected git folder, with nothing on the way left to pin."""
+        at = "/"
+        for name in path.split("/"):
+            at = os.path.normpath(os.path.join(at, name))
+            on_the_way = within(tree, at) or any(within(git, at) for git in self._git)
+            if not (on_the_way or within_any(at, self._git)) or os.path.islink(at):
+                return False
+        return within_any(at, self._git)
+
+    def _submodules(self, tree: str, folders: list[str]) -> Iterator[str]:
+        if not folders:
+            return
+        settings = f"{folders[-1]}/config"
+        self._watch.add(settings)
+        self._watch.add(f"{tree}/.gitmodules")
+        for path in submodules.working_trees(tree, folders[0], settings):
+            if not any(within(path, root) or within(root, path) for root in self._found.write):
+                continue
+            self._submodule_count += 1
+            if self._submodule_count > limits.GIT_SUBMODULES:
+                why = f"{tree}/.gitmodules and {settings} bring the submodules to more than"
+                raise Refusal("limit", f"{why} {limits.GIT_SUBMODULES:,}, too many to protect")
+            target, mode = self._follow(path)
+            if not mode:
+                self._found.absent.append(f"{path}/.git")
+            elif target == path and stat.S_ISDIR(mode):  # Git follows no link to a submodule.
+                self._found.submodules.append(path)
+                yield path
 
     def _make_read_only(self, rule: Rule) -> None:
         path, mode = self._follow(rule.path)

@@ -5,6 +5,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/mount.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -123,8 +124,12 @@ static void build_view(struct message *request) {
         s->argument = next_string(request);
         s->source = -1;
     }
+    struct rlimit usual; /* The sources of all mounts are open at once. */
+    MUST(getrlimit(RLIMIT_NOFILE, &usual));
+    MUST(setrlimit(RLIMIT_NOFILE, &(struct rlimit){usual.rlim_max, usual.rlim_max}));
     for (size_t i = 0; i < build.step_count; i++)
         run_step(&build, &build.steps[i]);
+    MUST(setrlimit(RLIMIT_NOFILE, &usual));
     free(build.steps);
     discard(request);
 

@@ -4,12 +4,16 @@ import errno
 import os
 import re
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from corral_daemon.base.ostext import within
 
-_MAX_BYTES = 1 << 16
+_MAX_BYTES = 1 << 20
+_SUBMODULE = re.compile(r'(?mi)^[ \t]*\[submodule "((?:[^"\\\0\n]|\\[^\0\n])+)"\]')
+# Quoted text, an escape or plain text. A comment ends a value.
+_PIECE = re.compile(r'"((?:[^"\\\0\n]|\\[^\0\n])*)"|(\\[^\0\n]|[^"\\\0\r\n#;]+)')
+_ESCAPES = {"n": "\n", "t": "\t", "b": "\b"}
 
 
 class Repository(NamedTuple):
@@ -17,7 +21,7 @@ class Repository(NamedTuple):
     folder: str  # For a linked worktree the common folder, which holds its own.
 
 
-def _read(path: str) -> str:
+def read_text(path: str) -> str:
     """A command may have put anything there."""
     try:
         fd = os.open(path, os.O_PATH)  # Merely opening a device or a FIFO acts on it.
@@ -38,10 +42,25 @@ def _read(path: str) -> str:
 
 def read_pointer(path: str, prefix: str = "") -> str | None:
     """The path in one of git's one-line files."""
-    text = _read(path)[:4096].rstrip("\r\n")
+    text = read_text(path)[:4096].rstrip("\r\n")
     if not text.startswith(prefix) or text == prefix or "\0" in text:
         return None
     return os.path.join(os.path.dirname(path), text.removeprefix(prefix))
+
+
+def values(path: str, key: str) -> Iterator[str]:
+    """Those of `key` in one of git's config files, in whichever section."""
+    for line in re.findall(rf"(?mi)^[ \t]*{key}[ \t]*=(.*)", read_text(path)):
+        line, value, at = line.strip(), "", 0
+        while piece := _PIECE.match(line, at):
+            at = piece.end()
+            commented = piece[2] and line[at : at + 1] in ("#", ";")
+            value += piece[2].rstrip() if commented else piece[1] or piece[2] or ""
+        yield re.sub(r"\\(.)", lambda escape: _ESCAPES.get(escape[1], escape[1]), value)
+
+
+def submodule_names(path: str) -> list[str]:
+    return [re.sub(r"\\(.)", r"\1", name) for name in _SUBMODULE.findall(read_text(path))]
 
 
 def pointed_to(dot_git: str) -> list[str]:
@@ -78,8 +97,8 @@ def _folder_of(top: str) -> str | None:
     if within(own, top) and own != top and ".git" not in own[len(top) :].split("/"):
         return own
     # A submodule's link back is core.worktree.
-    named = re.search(r'(?mi)^\s*worktree\s*=\s*"?([^"\0\r\n]+)', _read(f"{own}/config"))
-    return own if named and _is(os.path.join(own, named[1]), top) else None
+    named = next(values(f"{own}/config", "worktree"), None)
+    return own if named and _is(os.path.join(own, named), top) else None
 
 
 def _is(path: str, folder: str) -> bool:

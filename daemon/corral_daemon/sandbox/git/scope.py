@@ -38,8 +38,10 @@ def add_git_folders(
             if not is_shown(folder) and watch(folder):
                 found.read[folder] = "the workspace's git folder"
             folders.append(folder)
+    # A submodule that was added in place keeps its git folder in its working tree.
+    folders += (f"{tree}/.git" for tree in found.submodules if within(tree, profile.workspace))
 
-    for folder in folders:
+    for folder in dict.fromkeys(folders):
         if is_git_folder(folder) and _needs_and_takes_grant(folder, found):
             found.git_folders.append(folder)
             if profile.git_commit and watch(folder):

@@ -1,5 +1,6 @@
 """Python, C and Rust: build, test and debug under the default profile."""
 
+import shutil
 import sys
 from pathlib import Path
 
@@ -70,6 +71,20 @@ def test_pytest_with_workers_in_a_venv(project, open_model, run, workspace):
     (packages / "borrowed.pth").write_text(str(Path(pytest.__file__).parent.parent))
     argv = [".venv/bin/python", "-m", "pytest", "-q", "-p", "xdist", "-n", "2"]
     assert "5 passed" in run("--", "env", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", *argv)
+
+
+@pytest.mark.timeout(600)
+def test_corrals_own_build(project, open_model, workspace):
+    project({}, "cc")
+    checkout = Path(__file__).parents[2]
+    built = shutil.ignore_patterns("__pycache__", "*.egg-info", "*.so", "*.o", "corral-cell")
+    for name in ("client", "daemon", "native"):
+        shutil.copytree(checkout / name, workspace / name, ignore=built)
+    for name in ("pyproject.toml", "setup.py", "README.md"):
+        shutil.copy(checkout / name, workspace)
+    ran = open_model().session.exec(f"CFLAGS=-O0 {PYTHON} setup.py --quiet build_ext --inplace")
+    assert ran.exit_code == 0, ran.output
+    assert (workspace / "native/corral_native/corral-cell").is_file()
 
 
 def test_make_in_parallel_and_then_gdb(project, open_model, run):

@@ -51,10 +51,11 @@ def test_a_call_in_flight_finishes_and_new_work_is_refused(daemon):
 
 
 def test_the_sdk_gets_the_result_of_a_command_that_has_yielded(daemon):
+    watcher = daemon.connect()
     with ThreadPoolExecutor() as pool, corral.connect(socket=str(daemon.socket)) as client:
         result = pool.submit(client.session(cwd=daemon.workspace).exec, HELD)
         try:
-            until(lambda: daemon.connect().call("daemon.status")["tools"])
+            until(lambda: watcher.call("daemon.status")["tools"])
             drain(daemon)
         finally:
             (daemon.workspace / "go").touch()

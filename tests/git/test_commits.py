@@ -19,7 +19,6 @@ WORK = [
     "git branch -qD renamed; git revert --no-edit HEAD",
 ]
 WITHOUT_A_COPY = {
-    "git rebase -q main": "git reset -q --hard main; git cherry-pick heavy",
     "git gc -q": "git pack-refs --all; git repack -qa",
     "git branch -m topic renamed": "git branch renamed topic; git branch -qD topic",
 }
@@ -76,6 +75,7 @@ def test_everyday_work(place, open_session, host, brokered):
         "git switch -c b",
         "git reset --hard",
         "git merge side",
+        "git rebase side",
         "git cherry-pick side",
         "git tag -am note t",
         "git stash -u",
@@ -88,11 +88,6 @@ def test_one_approval_is_enough(script, repository, open_session, client, host):
     clean(open_session(profile="workspace", approval="on-failure"), script)
     assert [request["grant"] for request in asked] == [{"git": "commit"}]
     assert host("git reflog; git for-each-ref").count("\n") > 4 or "reset" in script
-
-
-@with_a_copy
-def test_one_approval_is_enough_to_rebase(repository, open_session, client, host):
-    test_one_approval_is_enough("git rebase side", repository, open_session, client, host)
 
 
 def test_without_the_grant_the_denial_names_it(repository, open_session, host):
@@ -116,7 +111,6 @@ def test_init_and_then_an_approved_commit(open_session, client, host):
     assert host("git log --format=%s; git status -s") == "a"
 
 
-@with_a_copy
 def test_a_rebase_goes_on_under_the_next_approval(repository, open_session, client, host):
     host("git switch -qc side; echo two >file; git commit -qam two; git switch -q main")
     host("echo three >file; git commit -qam three")
@@ -127,7 +121,7 @@ def test_a_rebase_goes_on_under_the_next_approval(repository, open_session, clie
         "additional_permissions": {"git": "commit"},
     }
     assert list(left_behind(session.run("git rebase side", **grant))) == ["rebase-merge"]
-    assert not (repository / ".git/rebase-merge").exists()
+    assert host("grep -rs three .git/rebase-merge || :") == ""
     clean(session, "echo both >file")
     clean(session, "git add file; git rebase --continue", **grant)
     assert host("git log --format=%s main; git status -sb").split() == [
@@ -139,10 +133,7 @@ def test_a_rebase_goes_on_under_the_next_approval(repository, open_session, clie
     ]
 
 
-@pytest.mark.parametrize(
-    ("kind_of_host", "operation"),
-    [("root", "merge"), ("root", "rebase"), ("user", "rebase"), ("brokered", "merge")],
-)
+@pytest.mark.parametrize("operation", ["merge", "rebase"])
 def test_finishing_what_the_host_began(operation, session, host):
     host("git switch -qc side; echo two >file; git commit -qam two; git switch -q main")
     host(f"echo three >file; git commit -qam three; ! git {operation} side")

@@ -2,7 +2,8 @@
 
 import pytest
 
-from git.helpers import clean, commit, held, on_hosts, refused
+from git.helpers import clean, commit, held, on_hosts
+from sandbox.tools import snapshot
 
 pytestmark = on_hosts("brokered", "brokered-abi2")
 
@@ -60,11 +61,10 @@ def test_a_hook_can_stage_during_a_commit(session, host):
     assert host("git show --format= --name-only; git status -s") == "file\nmade"
 
 
-@pytest.mark.parametrize("script", ["git rebase side", "git gc", "git cherry-pick side~ side"])
-def test_what_needs_more_of_the_git_folder_fails_and_moves_nothing(script, session, host):
-    host(f"git switch -qc side; {commit('a')}; {commit('b')}; git switch -q main; {commit('c')}")
-    before = host("git for-each-ref; git status")
-    ran = session.run(script)
-    assert ran["exit_code"] and refused(ran)
-    assert not any(denial["grant"] for denial in ran["denials"])
-    assert host("git for-each-ref; git status") == before
+def test_gc_says_why_it_fails_and_changes_nothing(session, repository):
+    before = snapshot(repository / ".git")
+    ran = session.run("git gc")
+    [denial] = ran["denials"]
+    assert ran["exit_code"] and not denial["grant"]
+    assert denial["evidence"].endswith("only adds them. Run it on the host")
+    assert snapshot(repository / ".git") == before

@@ -73,7 +73,7 @@ def test_what_is_planted_has_no_effect(name, place, open_session, host, root, br
     host("cp -a ws saved; [ ! -e linked ] || cp -a linked saved-linked", root)
 
     result = open_session(workspace).exec(script)
-    if brokered and name != "gitlink":
+    if brokered and name not in ("gitlink", "todo list"):
         assert refused(result["exec"]), result["output"]
         assert not any(denial["grant"] for denial in result["exec"]["denials"])
     else:

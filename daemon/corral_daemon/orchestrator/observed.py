@@ -8,6 +8,7 @@ from corral_daemon.base import limits
 from corral_daemon.orchestrator.denials import MAX_DENIALS, user_could
 from corral_daemon.sandbox import defaults, filter
 from corral_daemon.sandbox.conditions import Equals
+from corral_daemon.sandbox.git.symptoms import meaning_of
 from corral_daemon.sandbox.refusals import refusal_of
 from corral_daemon.sandbox.reports import Report
 from corral_daemon.sandbox.survey import Survey
@@ -46,7 +47,7 @@ def all_denials(reports: list[Report], found: Survey) -> Iterator[Denial]:
             grant = None
             if user_could(operation, target, replacing):
                 grant = smallest_grant(found, operation, target, replacing=replacing)
-            yield Denial(operation, target, evidence, grant)
+            yield Denial(operation, target, evidence + meaning_of(target, found), grant)
 
 
 def _refused_call(call: str, in_hex: str) -> str | None:

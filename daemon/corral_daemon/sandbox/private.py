@@ -18,6 +18,8 @@ _KINDS = (
     "shm-file",
     "socket",
     "draft",
+    "shadow",
+    "git-state",
     "terminal",
     "listener",
     "shm",

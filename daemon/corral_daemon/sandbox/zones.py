@@ -4,9 +4,18 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 
 from corral_daemon.base.ostext import within, within_any
-from corral_daemon.sandbox.git.names import DRAFTS, IN_PLACE, commit_patterns, patterns_in
+from corral_daemon.sandbox.git import names
+from corral_daemon.sandbox.git.names import commit_patterns, patterns_in
 from corral_daemon.sandbox.survey import Survey
 from corral_native.cell import Do, Step, Zone
+
+# The higher rank wins. What is refused in any git folder has 0.6.
+_IN_A_GUARDED_FOLDER = (
+    (0.4, Zone.COMMIT, names.IN_PLACE),
+    (0.4, Zone.DRAFT, names.DRAFTS),
+    (0.7, Zone.SHADOWED, names.SHADOWED),
+    (0.8, Zone.COMMIT, names.AUTOSTASHES),
+)
 
 
 def zone_steps(
@@ -39,8 +48,8 @@ def zone_steps(
         refused += patterns_in(folder, ["*/.[0-9a-f]*.lock"])  # The daemon's own drafts.
         ranked += [(len(folder) + 0.6, Zone.NOT_COMMIT, pattern) for pattern in refused]
         for git in (git for git in guarded if within(git, folder)):
-            for zone, patterns in ((Zone.COMMIT, IN_PLACE), (Zone.DRAFT, DRAFTS)):
-                ranked += [(len(folder) + 0.4, zone, p) for p in patterns_in(git, patterns)]
+            for rank, zone, patterns in _IN_A_GUARDED_FOLDER:
+                ranked += [(len(folder) + rank, zone, p) for p in patterns_in(git, patterns)]
         rest = Zone.GUARDED if guarded else Zone.COMMIT
         ranked += [(len(folder) + 0.2, rest, pattern) for pattern in allowed]
     roots = [path for path, zone in zones.items() if zone in (Zone.WRITABLE, Zone.OWN)]

@@ -118,6 +118,7 @@ enum zone {
     ZONE_COMMIT,
     ZONE_DRAFT,   /* Writable if it is free, or if the session made it */
     ZONE_GUARDED, /* Only the daemon writes these */
+    ZONE_SHADOWED, /* What is written there stays the session's */
     ZONE_NOT_COMMIT,
     /* Marks on one exact path. */
     ZONE_PINNED,   /* It may not be renamed or removed */

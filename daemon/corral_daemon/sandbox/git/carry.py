@@ -8,7 +8,7 @@ from corral_daemon.base import limits
 from corral_daemon.sandbox.git import index, names, refs
 from corral_daemon.sandbox.git.names import Kind
 from corral_daemon.sandbox.git.pair import Digest, Pair, summary
-from corral_daemon.sandbox.git.tree import FOLDER, Locked, Stamp, Unfit, as_data
+from corral_daemon.sandbox.git.tree import FOLDER, Locked, Stamp, Tree, Unfit, as_data
 
 PRIVATE = (
     "the grant does not cover it, so the change lasts only for this session's granted commands"
@@ -207,7 +207,7 @@ class Carry:
                 self._tell(name, PRIVATE)
         for folder in {name.partition("/")[0] for name in news}.intersection(names.OPERATIONS):
             if pair.copy.stamp(folder):
-                self._tell(folder, _IN_PROGRESS + self._autostash(folder))
+                self._tell(folder, in_progress(pair.copy, folder))
             else:
                 self._end_operation(folder)
 
@@ -218,20 +218,21 @@ class Carry:
         except Unfit:
             return False
 
-    def _autostash(self, folder: str) -> str:
-        try:
-            value = refs.value_of(self._pair.copy.read(f"{folder}/autostash"))
-        except Unfit:
-            return ""
-        if not (value and refs.is_object(value)):
-            return ""
-        return f". Your uncommitted changes are in the stash commit {value.decode()}"
-
     def _end_operation(self, folder: str) -> None:
         """A command has finished what the host began, unless the host has gone on with it."""
         files, records = self._host.walk(folder), self._pair.records
         if files and all(n in records and records[n].host == stamp for n, stamp in files.items()):
             self._host.remove_all(folder)
+
+
+def in_progress(tree: Tree, operation: str) -> str:
+    try:
+        value = refs.value_of(tree.read(f"{operation}/autostash"))
+    except Unfit:
+        value = None
+    if not (value and refs.is_object(value)):
+        return _IN_PROGRESS
+    return f"{_IN_PROGRESS}. Your uncommitted changes are in the stash commit {value.decode()}"
 
 
 def without_gitlinks(added: set[bytes]) -> str:

@@ -6,6 +6,7 @@ broker asks the daemon, which checks it as it would a file of a copy.
 
 import contextlib
 import errno
+import fnmatch
 import functools
 import logging
 import os
@@ -34,6 +35,8 @@ class Guard:
         # For each git folder, the gitlinks that its index has held.
         self._gitlinks: dict[str, set[bytes]] = {}
         self._notices: dict[str, str] = {}
+        # Those that commands have begun or moved on: the git folder, and the name in it.
+        self._operations: set[tuple[str, str]] = set()
 
     def cover(self, folders: Iterable[str], watch: Watch) -> list[str]:
         """`folders`, and those of their submodules and worktrees."""
@@ -49,7 +52,12 @@ class Guard:
         return found
 
     async def sync(self) -> None:
-        """There is nothing to carry: each change is made at once."""
+        """Each change is made at once, so this only tells of the operations left unfinished."""
+        while self._operations:
+            folder, name = self._operations.pop()
+            with contextlib.suppress(OSError), _opened(folder) as tree:
+                if tree.stamp(name):
+                    self._tell(f"{folder}/{name}", carry.in_progress(tree, name))
 
     def take_notices(self) -> Iterator[Denial]:
         for path in list(self._notices):
@@ -84,11 +92,15 @@ class Guard:
             self._notices[path] = why
 
     def _change(self, draft: str, target: str, *, moving: bool) -> None:
-        """With no draft, `target` is to be removed."""
+        """With no draft, `target` is to be removed, or is state that the broker has just made."""
         folder = max((f for f in list(self._gitlinks) if within(target, f)), key=len)
         if draft and not within(draft, folder):
             raise OSError(errno.EXDEV, draft)
         draft, name = draft[len(folder) + 1 :], target[len(folder) + 1 :]
+        if not draft and any(fnmatch.fnmatchcase(name, each) for each in names.SHADOWED):
+            if names.kind_of(name) is Kind.OPERATION:
+                self._operations.add((folder, name.partition("/")[0]))
+            return
         with _opened(folder) as tree, contextlib.ExitStack() as afterwards:
             if moving:  # Even if it is refused: the command has given it up.
                 afterwards.callback(tree.remove, draft)

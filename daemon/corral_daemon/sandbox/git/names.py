@@ -82,6 +82,10 @@ DRAFTS = (
     *("objects/pack/tmp_*", "objects/pack/.tmp-*", "objects/pack/*.keep"),
     *("packed-refs.new", "index.stash.*", "next-index-*.lock"),
 )
+# On a brokered host, what commands write here stays in the session (broker/shadows.c).
+SHADOWED = (*OPERATIONS, *(f"{each}/*" for each in OPERATIONS), "BISECT_*", "rebased-patches")
+# But for these, which only name a commit. The daemon tells the model of it.
+AUTOSTASHES = ("rebase-merge/autostash", "rebase-apply/autostash")
 _ALLOWED = (*_OWN, *(f"{nest}/*/{pattern}" for nest in NESTS for pattern in _OWN))
 # A star also matches slashes, and a submodule may be called `a/logs/b`: in a nested folder, these
 # names are refused at any depth.

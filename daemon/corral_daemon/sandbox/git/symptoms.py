@@ -1,7 +1,9 @@
-"""The failures of a git without the grant that name no path, and so yield no ordinary denial."""
+"""The failures of git in a sandbox that name no path, and others that puzzle."""
 
+import os
 import re
 
+from corral_daemon.base.ostext import within_any
 from corral_daemon.sandbox.survey import Survey
 from corral_daemon.sandbox.verdict import Denial
 
@@ -21,3 +23,10 @@ def pathless_denial(output: bytes, script: str, found: Survey) -> Denial | None:
     else:
         return None
     return Denial("write", f"{found.git_folders[0]}/{name}", evidence, {"git": "commit"})
+
+
+def meaning_of(path: str, found: Survey) -> str:
+    """To add to the evidence of a write that a broker refused."""
+    if os.path.basename(path) != "gc.pid.lock" or not within_any(path, found.committable):
+        return ""
+    return ": git gc removes objects, and the commit grant only adds them. Run it on the host"

@@ -30,7 +30,7 @@ class SharedTmp:
 
     def count(self) -> int:
         self._used = _used()
-        todo = [f"{self._private}/tmp"]
+        todo = [f"{self._private}/tmp", f"{self._private}/claims/shadow"]
         for kind, folder in _FOLDERS.items():
             with contextlib.suppress(FileNotFoundError):
                 for claim in list(os.scandir(f"{self._private}/claims/{kind}")):

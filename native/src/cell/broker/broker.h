@@ -114,6 +114,7 @@ const char *name_descriptor(link_name name, int fd);
 /* registry.c */
 void claim(const char *kind, const char *name, const char *identity);
 bool is_claimed(const char *kind, const char *name, const char *identity);
+bool unclaim(const char *kind, const char *name);
 void claim_number(const char *kind, unsigned long long number);
 bool is_number_claimed(const char *kind, unsigned long long number);
 void unclaim_number(const char *kind, unsigned long long number);
@@ -177,6 +178,13 @@ long on_xattr(const struct request *request, struct path_argument path, int flag
 
 /* commits.c */
 long ask_daemon(const struct request *request, const char *draft, const char *target, bool moving);
+
+/* shadows.c */
+long open_shadowed(const struct request *request, const struct place *place, int flags);
+long make_shadowed_folder(const struct request *request, const struct place *place);
+long remove_shadowed(const struct place *place, int flags);
+long rename_shadowed(const struct request *request, const struct place *source,
+                     const struct place *target);
 
 /* handles.c */
 enum socket_state { SOCKET_NONE, SOCKET_NEW, SOCKET_BOUND, SOCKET_CONNECTED };

@@ -15,7 +15,7 @@ static long await_daemon(struct job *job) {
     return size == sizeof verdict ? -verdict.value[0] : -EIO;
 }
 
-/* With no draft, `target` is to be removed. */
+/* With no draft, `target` is to be removed. If it is shadowed, the daemon only takes note. */
 long ask_daemon(const struct request *request, const char *draft, const char *target, bool moving) {
     char paths[2 * PATH_MAX];
     snprintf(paths, sizeof paths, "%s%s", draft, target);

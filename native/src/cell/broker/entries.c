@@ -9,6 +9,8 @@
 
 enum presence { ABSENT, PRESENT, EITHER };
 
+static bool is_in_git(enum zone zone) { return zone >= ZONE_COMMIT && zone <= ZONE_SHADOWED; }
+
 /* 0 if the broker may change the entry at `path`. Otherwise the answer to the call. */
 static long reach(const struct request *request, struct path_argument path, enum presence wanted,
                   struct place *place, enum zone *zone) {
@@ -19,7 +21,7 @@ static long reach(const struct request *request, struct path_argument path, enum
     if (wanted != EITHER && (place->file >= 0) != (wanted == PRESENT))
         return !broker.enforcing ? PROCEED : wanted == ABSENT ? -EEXIST : -ENOENT;
     *zone = zone_of_place(place);
-    if ((is_writable(*zone) || *zone == ZONE_GUARDED) && !(place->file >= 0 && is_pinned(place->path)))
+    if ((is_writable(*zone) || is_in_git(*zone)) && !(place->file >= 0 && is_pinned(place->path)))
         return broker.enforcing ? 0 : PROCEED;
     long error = deny(request, DENIED_REPLACE, place->path, EACCES);
     return broker.enforcing ? error : PROCEED;
@@ -38,11 +40,11 @@ long on_mkdir(const struct request *request, struct path_argument path, mode_t m
     long answer = reach(request, path, ABSENT, &place, &zone);
     if (answer || zone == ZONE_DRAFT)
         return answer ?: deny(request, DENIED_REPLACE, place.path, EPERM);
+    if (zone == ZONE_SHADOWED)
+        return make_shadowed_folder(request, &place);
     adopt_umask(request);
     return made(mkdirat(place.folder, place.name, mode), &place);
 }
-
-static bool is_in_git(enum zone zone) { return zone >= ZONE_COMMIT && zone <= ZONE_GUARDED; }
 
 /* A link or a FIFO in a git folder would lead the user's own git astray. */
 static long reach_for_special(const struct request *request, struct path_argument path,
@@ -78,6 +80,8 @@ long on_unlink(const struct request *request, struct path_argument path, int fla
     long answer = reach(request, path, PRESENT, &place, &zone);
     if (answer)
         return answer;
+    if (zone == ZONE_SHADOWED)
+        return remove_shadowed(&place, flags);
     if (zone == ZONE_GUARDED && !(flags & AT_REMOVEDIR))
         return ask_daemon(request, "", place.path, false);
     if (zone == ZONE_DRAFT && (flags || strchr(place.name, '/')))
@@ -97,7 +101,7 @@ static bool crosses(const struct place *source, enum zone from, const struct pla
                     enum zone to) {
     if (is_in_git(from) || is_in_git(to))
         return !is_in_git(from) || from == ZONE_GUARDED || !is_in_git(to) ||
-               !S_ISREG(source->status.st_mode);
+               (from == ZONE_SHADOWED) != (to == ZONE_SHADOWED) || !S_ISREG(source->status.st_mode);
     return is_shared(source) && !is_shared(target);
 }
 
@@ -129,6 +133,8 @@ long on_link(const struct request *request, struct path_argument from, struct pa
 
 static long rename_in_git(const struct request *request, const struct place *source, enum zone from,
                           const struct place *target, enum zone to) {
+    if (from == ZONE_SHADOWED)
+        return rename_shadowed(request, source, target);
     if (from == ZONE_DRAFT && !give_up_draft(source->file))
         return -ENOENT;
     long answer;

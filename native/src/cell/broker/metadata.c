@@ -46,6 +46,9 @@ static long reach(const struct request *request, struct path_argument path, int 
         /* Its mode is right already, and a change would make it look like another terminal. */
         if (broker.enforcing && owns_terminal(place))
             return UNCHANGED;
+        /* Git sets the mode of its drafts, and a placeholder's is of no use to it. */
+        if (zone == ZONE_SHADOWED && request->number != SYS_truncate)
+            return UNCHANGED;
         error = deny(request, DENIED_WRITE, place->path, EACCES);
     }
     return broker.enforcing ? error : PROCEED;

@@ -130,6 +130,10 @@ static long open_place(const struct request *request, struct place *place, int f
     case ZONE_OWN:
     case ZONE_DEVICE:
         return leave_to_landlock(flags);
+    case ZONE_SHADOWED: {
+        long answer = open_shadowed(request, place, flags);
+        return answer == UNJUDGED ? perform(request, place, flags, mode) : answer;
+    }
     case ZONE_GUARDED:
     case ZONE_PROTECTED:
         return writes ? refuse(request, place, flags) : perform(request, place, flags, mode);

@@ -44,7 +44,7 @@ bool is_number_claimed(const char *kind, unsigned long long number) {
 }
 
 /* If this fails, any claim that is left names a thing that has gone. */
-static bool unclaim(const char *kind, const char *name) {
+bool unclaim(const char *kind, const char *name) {
     entry_name entry;
     snprintf(entry, sizeof entry, "%s/%s", kind, name);
     return unlinkat(broker.registry, entry, 0) == 0;

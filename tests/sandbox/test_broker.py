@@ -226,3 +226,22 @@ def test_denials_are_exact_even_if_the_program_says_nothing(session, root):
         ("write", f"{root}/new"),
         ("connect", f"127.0.0.1:{port}"),
     }
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a link to another user")
+@on_hosts("brokered-root")
+def test_another_users_link_in_a_sticky_folder_is_not_followed(session, root, workspace):
+    (root / "public").mkdir()
+    (root / "public").chmod(0o1777)
+    link, file = root / "public/link", workspace / "file"
+    link.symlink_to(file)
+    session.output(f"echo own >{link}")
+    os.lchown(link, 54321, 54321)
+    assert fails(session, f"echo planted >{link}") and fails(session, f"chmod 777 {link}")
+    assert file.read_text() == "own\n"
+
+
+@on_hosts("user", "abi2", "brokered", "brokered-abi2", "brokered-container")
+def test_a_socket_that_is_bound_to_no_name_can_be_reached(session):
+    source = "from socket import *; s = socket(AF_UNIX); s.bind(''); s.listen();"
+    session.output(python(source + "socket(AF_UNIX).connect(s.getsockname())"))

@@ -22,6 +22,7 @@ REFUSED = [
     *(("clone", flag | CLONE_THREAD) for flag in NEW_NAMESPACES),
     *(("unshare", flag | 1) for flag in (*NEW_NAMESPACES, 0x80)),
     *(("ioctl", BAD, r | high) for r in (termios.TIOCSTI, termios.TIOCLINUX) for high in (0, HIGH)),
+    *(("ioctl", BAD, request) for request in (0xC0506617, 0xC0406618)),  # Encryption keys.
     *(
         ("socket", family | high, BAD)
         for family in (socket.AF_VSOCK, socket.AF_PACKET, socket.AF_ALG, socket.AF_APPLETALK)
@@ -54,6 +55,7 @@ AROUND_THE_BROKER = [
     ("sendto", BAD, 0, 0, socket.MSG_FASTOPEN),
     ("sendmsg", BAD, 0, socket.MSG_FASTOPEN),
     ("ioctl", BAD, 0x40086602),  # Sets a file's flags.
+    ("ioctl", BAD, 0x6609),  # Converts it to extents.
     ("openat2", BAD),
     ("fcntl", BAD, fcntl.F_SETLEASE),
     ("fcntl", BAD, fcntl.F_SETSIG, signal.SIGKILL),

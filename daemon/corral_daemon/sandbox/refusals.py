@@ -17,13 +17,16 @@ _NEW_NAMESPACE = (0x20000, 0x2000000, 0x4000000, 0x8000000, 0x10000000, 0x200000
 _CLONE_NEWTIME = 0x80  # To clone, this bit is part of the exit signal.
 _SOCKET_TYPE = 0xF
 _IOCTL_NAME = 0xFFFF  # Its type and number, whatever size its argument has.
-# These need only a descriptor that is open for reading: flags, version, verity and encryption,
+# These need only a descriptor that is open for reading: flags, version, layout, verity, encryption,
 # then btrfs's subvolumes, then FAT's attributes.
 _METADATA_IOCTLS = (
-    *(0x6602, 0x5820, 0x7602, 0x6604, 0x6685, 0x6613),
+    *(0x6602, 0x5820, 0x7602, 0x6604, 0x6609, 0x6685, 0x6613),
     *(0x9401, 0x940E, 0x940F, 0x9417, 0x9418, 0x941A, 0x9425, 0x943F),
     0x7211,
 )
+# Any descriptor on the file system will do for these, also on a read-only mount. Removing the
+# user's key would lock an encrypted home folder.
+_ENCRYPTION_KEY_IOCTLS = (0xC0506617, 0xC0406618)
 _OWNER_IOCTLS = (0x8901, 0x8902)
 _TIOCGPTPEER = 0x5441
 _F_SETOWN_EX = 15
@@ -87,6 +90,8 @@ def _always() -> Iterator[Refused]:
         yield Refused("unshare", errno.EPERM, (Equals(0, flag, flag),), "new namespaces")
     for request in (termios.TIOCSTI, termios.TIOCLINUX, termios.TIOCCONS, termios.TIOCSETD):
         yield Refused("ioctl", errno.EPERM, (Equals(1, request),), "terminal injection")
+    for request in _ENCRYPTION_KEY_IOCTLS:
+        yield Refused("ioctl", errno.EPERM, (Equals(1, request),), "a file system's keyring")
 
     # Others, such as vsock, reach past a network namespace.
     families = {socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK}

@@ -147,6 +147,15 @@ static bool is_held(const struct request *request, int number, const struct plac
     return flags >= 0 && !(flags & O_PATH) && inode == place->status.st_ino;
 }
 
+/* The kernel's rule against another user's link in a folder such as /tmp (fs.protected_symlinks). */
+static bool is_planted(const struct place *link) {
+    struct stat folder;
+    if (link->status.st_uid == geteuid())
+        return false;
+    return fstat(link->folder, &folder) < 0 ||
+           (folder.st_mode & S_ISVTX && folder.st_mode & S_IWOTH && folder.st_uid != link->status.st_uid);
+}
+
 /* `folder` is one of the caller's descriptors, or AT_FDCWD. 0, or a negative errno. A slash at
  * the end of `path` stays on the place's name, where the kernel gives it its meaning. */
 long find(const struct request *request, int folder, const char *path, unsigned how,
@@ -172,6 +181,8 @@ long find(const struct request *request, int folder, const char *path, unsigned 
             place->held = !error && !*path && place->unlinked && is_held(request, folder, place);
             return error ?: is_waiting(request) ? 0 : -ESRCH;
         }
+        if (is_planted(place))
+            return -EACCES;
         ssize_t length = readlinkat(place->file, "", contents, PATH_MAX - 1);
         if (length <= 0)
             return -ENOENT;

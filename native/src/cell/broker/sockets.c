@@ -83,6 +83,17 @@ static long localise_abstract_name(struct address *address) {
     return 0;
 }
 
+/* The name that the kernel chooses when it is given none would lack the prefix. */
+static long choose_abstract_name(int fd, struct address *address) {
+    struct stat status;
+    if (address->any.sa_family != AF_UNIX || address->length != PATH_AT)
+        return 0;
+    if (fstat(fd, &status) < 0)
+        return -errno;
+    address->length += 1 + (socklen_t)sprintf(address->local.sun_path + 1, "%lx", status.st_ino);
+    return 0;
+}
+
 static void set_path(struct address *address, const char *path) {
     *address = (struct address){.local.sun_family = AF_UNIX, .length = sizeof address->local};
     strcpy(address->local.sun_path, path);
@@ -166,7 +177,8 @@ long on_bind(const struct request *request) {
     if (fd < 0)
         return fd;
     free_bound_ports();
-    error = localise_abstract_name(&address) ?: or_errno(bind(fd, &address.any, address.length));
+    error = choose_abstract_name(fd, &address) ?: localise_abstract_name(&address)
+                                               ?: or_errno(bind(fd, &address.any, address.length));
     if (is_ip(&address))
         keep_socket(fd, error ? SOCKET_NEW : SOCKET_BOUND);
     return error;

@@ -417,6 +417,7 @@ class Status(_Record):
     uptime: float
     socket: str | None
     on_demand: bool
+    stopping: bool
     host: Host
     sessions: list[SessionInfo]
     tools: dict[str, ToolUsage]

@@ -177,6 +177,7 @@ def test_serve_stays_in_the_foreground_until_stopped(newcomer, until):
         assert second.returncode != 0 and b"running" in second.stderr
         with corral.connect() as client, client.session() as session:
             assert (client.status().pid, client.status().on_demand) == (server.pid, False)
+            assert client.status().stopping is False
             session.start(["sleep", "600"])
             stopped = newcomer.corral("stop", "--json")
             assert server.poll() == 0

@@ -88,6 +88,14 @@ def test_write_widens_the_profile(user):
     assert user.corral("run", *options, "--", "touch", "here").returncode == 1
 
 
+def test_a_path_that_goes_up_from_a_link_is_refused_with_both_its_meanings(user):
+    (user.root / "far/inner").mkdir(parents=True)
+    (user.root / "link").symlink_to("far/inner")
+    result = user.corral("run", "--write", "../link/../x", "--", "true")
+    assert result.returncode == 125
+    assert f"Name {user.root}/far/x or {user.root}/x,".encode() in result.stderr
+
+
 def test_a_profile_file_is_sent_as_its_absolute_path(newcomer, mock):
     with newcomer.start("run", "--profile", "mine.toml", "--", "true"):
         _, _, method, [params] = mock.next()

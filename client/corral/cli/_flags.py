@@ -103,7 +103,12 @@ def grant(options: Namespace) -> dict[str, Any]:
 
 def _absolute(path: str, folder: str = "") -> str:
     path = os.path.join(folder, os.path.expanduser(path))
-    return os.path.normpath(path if os.path.isabs(path) else os.path.join(current_folder(), path))
+    path = path if os.path.isabs(path) else os.path.join(current_folder(), path)
+    short = os.path.normpath(path)
+    if ".." in path and (real := os.path.realpath(path)) != os.path.realpath(short):
+        message = f"{path} has .. after a link. Name {real} or {short}, whichever you mean"
+        raise CorralError("invalid_params", message)
+    return short
 
 
 def _granted_path(flag: str, written: str) -> str:

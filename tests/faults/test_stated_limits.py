@@ -33,6 +33,7 @@ ROWS = {
         "The audit log": "AUDIT_BYTES AUDIT_FILES",
         "Under the commit grant": "GIT_FILES GIT_DEPTH GIT_FILE_BYTES GIT_LOCK_SECONDS",
         "Git folders": "GIT_COPIES",
+        "Submodules": "GIT_SUBMODULES",
         "Building a sandbox": "SETUP_SECONDS",
         "One operation of a file tool": "FILE_SECONDS",
         "Processes": "PROCESSES PROCESSES_IN_DAEMON",

@@ -106,6 +106,14 @@ def test_ordinary_work_goes_on(kind, libraries, host, open_session, brokered):
     assert host("git status -s; git -C deps/lib log -1 --format=%s") == "a"
 
 
+def test_the_status_that_the_security_model_calls_safe(libraries, host, root):
+    host(f"git clone -q ../lib lib; git add lib; git -C lib config core.fsmonitor '>{root}/mark #'")
+    host("git status --ignore-submodules=all")
+    assert not (root / "mark").exists()
+    host("git status")
+    assert (root / "mark").exists()
+
+
 def test_the_hosts_everyday_git_renews_no_view(libraries, host, open_session):
     host(f"{ADD} ../lib lib; git commit -qm added")
     session = open_session(profile="workspace")
@@ -117,9 +125,29 @@ def test_the_hosts_everyday_git_renews_no_view(libraries, host, open_session):
 def test_a_list_of_submodules_is_only_text(repository, open_session, root):
     put(root / "beside/.git/config")
     (repository / "link").symlink_to("../beside")
-    paths = ["../beside", f"{root}/beside", "link", ".", "", '"', "a\0b", "file/x", "x" * 5000]
+    paths = [
+        "../beside",
+        f"{root}/beside",
+        "link",
+        ".",
+        "",
+        '"',
+        "a\0b",
+        "file/x",
+        "x" * 5000,
+        "odd",
+    ]
     put(repository / ".gitmodules", "".join(f"path = {path}\n" for path in paths))
+    put(repository / "odd/.git", f"gitdir: {'x' * 300}\n")
     clean(open_session(), commit("a"))
+
+
+def test_made_up_submodules_cannot_keep_the_daemon_reading(repository, open_session):
+    put(repository / ".gitmodules", "".join(f"path = {n}\n" for n in range(10)))
+    for n in range(10):
+        put(repository / f"{n}/.git/config", "#" * limits.MIB)
+    with pytest.raises(RpcError, match="list too much"):
+        open_session().start("true")
 
 
 def test_many_submodules_and_too_many(repository, open_session):
@@ -132,5 +160,5 @@ def test_many_submodules_and_too_many(repository, open_session):
     session = open_session(profile="workspace")
     session.output("touch m/599/new; ! touch m/599/.git")
     listing(limits.GIT_SUBMODULES + 1)
-    with pytest.raises(RpcError, match=r"\.gitmodules .* too many to protect"):
+    with pytest.raises(RpcError, match=r"\.gitmodules .* at most 2,048"):
         session.start("true")

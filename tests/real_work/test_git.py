@@ -36,7 +36,6 @@ def test_a_stash_that_fails_in_silence_names_the_grant(host, open_model):
     assert host("git status --short") == " M file\n"
 
 
-@pytest.mark.parametrize("tier", ["namespaces"])
 def test_a_rebase_that_stops_says_how_to_get_back(host, run):
     host("git branch side; git commit -qam two; git switch -q side")
     before = host("echo three >>file; git commit -qam three; git rev-parse HEAD")

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from corral_daemon.base import limits
-from corral_daemon.base.errors import Refusal, shortage
+from corral_daemon.base.errors import shortage
 from corral_daemon.base.ostext import within, within_any
 from corral_daemon.sandbox import defaults
 from corral_daemon.sandbox.git import folders as gitdirs
@@ -20,6 +20,7 @@ from corral_daemon.sandbox.profile import Profile, Rule
 from corral_native.watch import Watch
 
 _MAX_LINKS = 40
+_PATHS_EACH = 6  # For a submodule, on average.
 
 
 @dataclass
@@ -67,6 +68,8 @@ class _Surveyor:
         self._followed: dict[str, tuple[str, int]] = {}  # Folders, which many paths share.
         self._trees: set[str] = set()  # Working trees whose `.git` has been seen to.
         self._git: set[str] = set()  # Their git folders.
+        self._above_git: set[str] = set()
+        self._finder = submodules.Finder()
         self._submodule_count = 0
         self._found = Survey(dict(profile.write), dict(profile.read), output_folder=output_folder)
 
@@ -140,6 +143,7 @@ class _Surveyor:
         """With its submodules, as the host's `git status` runs git in each of them."""
         todo = [top]
         for tree in todo:
+            self._check_size(tree)
             if tree not in self._trees and f"{tree}/.git" not in self._found.write:
                 self._trees.add(tree)
                 todo += self._submodules(tree, self._protect_git(tree))
@@ -150,23 +154,31 @@ class _Surveyor:
         if not (target := self._protect(dot_git, PROTECTED)):
             return []
         folders = [target] if stat.S_ISDIR(self._modes.get(target, 0)) else []
-        self._git.update(folders)
+        if folders:
+            self._note_git(target)
         pointed_to = gitdirs.pointed_to(dot_git)
         for folder in reversed(pointed_to):
             # A rule of its own would outrank the commit grant for the folder that holds it.
             if not self._is_in_git(folder, tree) and (target := self._protect(folder, PROTECTED)):
-                self._git.add(target)
+                self._note_git(target)
         return folders + [os.path.realpath(folder) for folder in pointed_to]
 
     def _is_in_git(self, path: str, tree: str) -> bool:
         """Whether it leads into a protected git folder, with nothing on the way left to pin."""
-        at = "/"
+        if path.count("/") > limits.GIT_DEPTH:
+            return False
+        at, git = "/", None
         for name in path.split("/"):
             at = os.path.normpath(os.path.join(at, name))
-            on_the_way = within(tree, at) or any(within(git, at) for git in self._git)
-            if not (on_the_way or within_any(at, self._git)) or os.path.islink(at):
+            git = git if git and within(at, git) else at if at in self._git else None
+            if not (git or within(tree, at) or at in self._above_git) or os.path.islink(at):
                 return False
-        return within_any(at, self._git)
+        return git is not None
+
+    def _note_git(self, folder: str) -> None:
+        self._git.add(folder)
+        while (folder := os.path.dirname(folder)) not in self._above_git:
+            self._above_git.add(folder)
 
     def _submodules(self, tree: str, folders: list[str]) -> Iterator[str]:
         if not folders:
@@ -174,19 +186,22 @@ class _Surveyor:
         settings = f"{folders[-1]}/config"
         self._watch.add(settings)
         self._watch.add(f"{tree}/.gitmodules")
-        for path in submodules.working_trees(tree, folders[0], settings):
+        for path in self._finder.working_trees(tree, folders[0], settings):
             if not any(within(path, root) or within(root, path) for root in self._found.write):
                 continue
             self._submodule_count += 1
-            if self._submodule_count > limits.GIT_SUBMODULES:
-                why = f"{tree}/.gitmodules and {settings} bring the submodules to more than"
-                raise Refusal("limit", f"{why} {limits.GIT_SUBMODULES:,}, too many to protect")
+            self._check_size(tree)
             target, mode = self._follow(path)
             if not mode:
                 self._found.absent.append(f"{path}/.git")
             elif target == path and stat.S_ISDIR(mode):  # Git follows no link to a submodule.
                 self._found.submodules.append(path)
                 yield path
+
+    def _check_size(self, tree: str) -> None:
+        """Each path that is looked at takes a descriptor, and a look before every command."""
+        if max(self._submodule_count, len(self._modes) / _PATHS_EACH) > limits.GIT_SUBMODULES:
+            raise submodules.too_many(tree)
 
     def _make_read_only(self, rule: Rule) -> None:
         path, mode = self._follow(rule.path)

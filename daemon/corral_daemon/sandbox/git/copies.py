@@ -20,7 +20,7 @@ from corral_daemon.sandbox.git import names, objects
 from corral_daemon.sandbox.git.carry import PRIVATE, Carry
 from corral_daemon.sandbox.git.mounts import HOST_MOUNT
 from corral_daemon.sandbox.git.pair import Pair
-from corral_daemon.sandbox.git.tree import Changed, Tree, Unfit, nested, open_root
+from corral_daemon.sandbox.git.tree import FOLDER, Changed, Tree, Unfit, open_root
 from corral_daemon.sandbox.verdict import Denial
 
 log = logging.getLogger(__name__)
@@ -117,6 +117,17 @@ class Copy:
     def close(self) -> None:
         os.close(self._host)
         os.close(self._copy)
+
+
+def nested(tree: Tree, path: str, known: Iterable[str] = ()) -> Iterator[str]:
+    """The git folders beneath `path`. A submodule's name may hold slashes."""
+    for name, stamp in tree.entries(path).items():
+        if stamp is not FOLDER or name in known:
+            continue
+        if tree.stamp(f"{name}/HEAD") not in (None, FOLDER):
+            yield name
+        elif name.count("/") < limits.GIT_DEPTH:
+            yield from nested(tree, name, known)
 
 
 class Mounted:

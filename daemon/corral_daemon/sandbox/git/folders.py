@@ -10,6 +10,7 @@ from typing import NamedTuple
 from corral_daemon.base.ostext import within
 
 _MAX_BYTES = 1 << 20
+POINTER_BYTES = 4096
 _SUBMODULE = re.compile(r'(?mi)^[ \t]*\[submodule "((?:[^"\\\0\n]|\\[^\0\n])+)"\]')
 # Quoted text, an escape or plain text. A comment ends a value.
 _PIECE = re.compile(r'"((?:[^"\\\0\n]|\\[^\0\n])*)"|(\\[^\0\n]|[^"\\\0\r\n#;]+)')
@@ -21,7 +22,7 @@ class Repository(NamedTuple):
     folder: str  # For a linked worktree the common folder, which holds its own.
 
 
-def read_text(path: str) -> str:
+def read_text(path: str, most: int = _MAX_BYTES) -> str:
     """A command may have put anything there."""
     try:
         fd = os.open(path, os.O_PATH)  # Merely opening a device or a FIFO acts on it.
@@ -33,7 +34,7 @@ def read_text(path: str) -> str:
         if not stat.S_ISREG(os.fstat(fd).st_mode):
             return ""
         with open(f"/proc/self/fd/{fd}", "rb") as file:
-            return os.fsdecode(file.read(_MAX_BYTES))
+            return os.fsdecode(file.read(most))
     except PermissionError:
         return ""
     finally:
@@ -42,15 +43,15 @@ def read_text(path: str) -> str:
 
 def read_pointer(path: str, prefix: str = "") -> str | None:
     """The path in one of git's one-line files."""
-    text = read_text(path)[:4096].rstrip("\r\n")
+    text = read_text(path, POINTER_BYTES).rstrip("\r\n")
     if not text.startswith(prefix) or text == prefix or "\0" in text:
         return None
     return os.path.join(os.path.dirname(path), text.removeprefix(prefix))
 
 
-def values(path: str, key: str) -> Iterator[str]:
-    """Those of `key` in one of git's config files, in whichever section."""
-    for line in re.findall(rf"(?mi)^[ \t]*{key}[ \t]*=(.*)", read_text(path)):
+def values(config: str, key: str) -> Iterator[str]:
+    """Those of `key` in the text of a git config file, in whichever section."""
+    for line in re.findall(rf"(?mi)^[ \t]*{key}[ \t]*=(.*)", config):
         line, value, at = line.strip(), "", 0
         while piece := _PIECE.match(line, at):
             at = piece.end()
@@ -59,8 +60,8 @@ def values(path: str, key: str) -> Iterator[str]:
         yield re.sub(r"\\(.)", lambda escape: _ESCAPES.get(escape[1], escape[1]), value)
 
 
-def submodule_names(path: str) -> list[str]:
-    return [re.sub(r"\\(.)", r"\1", name) for name in _SUBMODULE.findall(read_text(path))]
+def submodule_names(config: str) -> list[str]:
+    return [re.sub(r"\\(.)", r"\1", name) for name in _SUBMODULE.findall(config)]
 
 
 def pointed_to(dot_git: str) -> list[str]:
@@ -97,7 +98,7 @@ def _folder_of(top: str) -> str | None:
     if within(own, top) and own != top and ".git" not in own[len(top) :].split("/"):
         return own
     # A submodule's link back is core.worktree.
-    named = next(values(f"{own}/config", "worktree"), None)
+    named = next(values(read_text(f"{own}/config"), "worktree"), None)
     return own if named and _is(os.path.join(own, named), top) else None
 
 

@@ -18,8 +18,9 @@ import trio
 
 from corral_daemon.base.ostext import within
 from corral_daemon.sandbox.git import carry, index, names, objects
+from corral_daemon.sandbox.git.copies import nested
 from corral_daemon.sandbox.git.names import Kind
-from corral_daemon.sandbox.git.tree import Changed, Tree, Unfit, as_data, nested, open_root
+from corral_daemon.sandbox.git.tree import Changed, Tree, Unfit, as_data, open_root
 from corral_daemon.sandbox.verdict import Denial
 from corral_native import cell
 from corral_native.watch import Watch

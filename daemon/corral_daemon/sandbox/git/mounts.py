@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 
 from corral_daemon.base.ostext import within, within_any
-from corral_daemon.sandbox.git.folders import read_text
+from corral_daemon.sandbox.git.folders import POINTER_BYTES, read_text
 from corral_native.cell import Do, Mount, Step
 
 # In the copy: the host's folder, read-only.
@@ -32,7 +32,7 @@ def copy_pointers(
         return
     holder = os.path.dirname(next(iter(copies.values())))
     for path in (f"{tree}/.git" for tree in submodules if within_any(tree, writable)):
-        if not os.path.islink(path) and (text := os.fsencode(read_text(path))):
+        if not os.path.islink(path) and (text := os.fsencode(read_text(path, POINTER_BYTES))):
             copy = f"{holder}/{hashlib.sha256(os.fsencode(path) + text).hexdigest()}"
             # An earlier view of the session may be using it.
             with contextlib.suppress(FileExistsError), open(copy, "xb") as file:

@@ -7,7 +7,7 @@ import secrets
 import shutil
 import stat
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
 from corral_daemon.base import limits
@@ -241,17 +241,6 @@ class Tree:
             while (path := os.path.dirname(path)) and path.count("/") >= keep:
                 with self._folder(os.path.dirname(path)) as at:
                     os.rmdir(os.path.basename(path), dir_fd=at)
-
-
-def nested(tree: Tree, path: str, known: Iterable[str] = ()) -> Iterator[str]:
-    """The git folders beneath `path`. A submodule's name may hold slashes."""
-    for name, stamp in tree.entries(path).items():
-        if stamp is not FOLDER or name in known:
-            continue
-        if tree.stamp(f"{name}/HEAD") not in (None, FOLDER):
-            yield name
-        elif name.count("/") < limits.GIT_DEPTH:
-            yield from nested(tree, name, known)
 
 
 def _make_folder(at: int, name: str) -> int:

@@ -177,6 +177,14 @@ def test_the_cells_own_processes_are_out_of_reach(session):
     assert all(map(is_alive, helpers))
 
 
+@at_every_abi
+def test_a_command_on_a_terminal_cannot_join_its_keepers_group(session, unconfined):
+    script = f"exec {python('import os; os.setpgid(0, os.getppid())')}"
+    assert "PermissionError" in session.run(script, tty=True)["output"]
+    unconfined.output(script, tty=True)
+    assert "setpgid" not in session.output("set -m; true | true", tty=True)
+
+
 @on_brokered
 def test_the_broker_is_confined_and_its_commands_end_with_it(session):
     id, (_, _, broker, *_) = with_its_helpers(session)

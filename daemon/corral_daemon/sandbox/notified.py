@@ -31,7 +31,7 @@ _SHARED_WITH_THE_HOST = """
 _ALTER_A_PROCESS = {
     **dict.fromkeys(("prlimit64", "sched_setaffinity", "sched_setattr"), 0),
     **dict.fromkeys(("sched_setparam", "sched_setscheduler"), 0),
-    **dict.fromkeys(("setpriority", "ioprio_set"), 1),
+    **dict.fromkeys(("setpriority", "ioprio_set", "setpgid"), 1),
 }
 # By the argument that is the signal.
 _SIGNALS = {"tkill": 1, "tgkill": 2, "rt_sigqueueinfo": 1, "rt_tgsigqueueinfo": 2}

@@ -206,6 +206,7 @@ enum listeners { NOBODY, THE_SESSION, THE_HOST };
 enum listeners who_listens(uint16_t port);
 
 /* processes.c */
+long on_join(const struct request *request, pid_t group);
 long on_kill(const struct request *request, pid_t target);
 long on_process(const struct request *request, pid_t target);
 

@@ -81,6 +81,7 @@ static long dispatch(const struct request *r) {
 
     case SYS_kill: return on_kill(r, INT(0));
     case SYS_fcntl: return on_kill(r, INT(2)); /* F_SETOWN */
+    case SYS_setpgid: return on_join(r, INT(1));
     case SYS_tkill:
     case SYS_tgkill:
     case SYS_rt_sigqueueinfo:

@@ -27,6 +27,11 @@ long on_process(const struct request *request, pid_t target) {
     return getpgid(target) < 0 ? -ESRCH : refuse(request, target);
 }
 
+/* From within its keeper's group, a command could signal the keeper as its own group. */
+long on_join(const struct request *request, pid_t group) {
+    return group > 0 && depth_of(group) == KEEPER_DEPTH ? refuse(request, group) : PROCEED;
+}
+
 /* A group lies within one session, so any member speaks for the rest. Its leader may have gone. */
 static pid_t member_of(pid_t group) {
     if (getpgid(group) == group)

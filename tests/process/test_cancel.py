@@ -7,7 +7,7 @@ from collections import Counter
 import msgpack
 import pytest
 
-from harness import RpcError, until
+from harness import PYTHON, RpcError, until
 
 LONG = {"yield_time_ms": 30_000}
 
@@ -41,6 +41,18 @@ def test_what_a_command_says_as_it_dies_is_kept(session, daemon):
     until(lambda: daemon.descendants("sleep", "603"))
     session.call("tool.cancel", call_id="c")
     assert session.client.answer(call)["exec"]["output"] == "tidied\n"
+
+
+def test_the_child_of_any_thread_gets_its_sigterm(session, daemon, workspace):
+    (workspace / "threads.py").write_text("""import signal, subprocess, threading
+signal.signal(signal.SIGTERM, lambda *_: None)
+script = "trap 'echo tidied; exit' TERM; sleep 605 & wait"
+threading.Thread(target=subprocess.run, args=[["setsid", "sh", "-c", script]]).start()
+""")
+    call = session.begin("exec_command", {"cmd": f"{PYTHON} threads.py", **LONG}, "c")
+    until(lambda: daemon.descendants("sleep", "605"))
+    session.call("tool.cancel", call_id="c")
+    assert "tidied" in session.client.answer(call)["exec"]["output"]
 
 
 def test_a_command_that_keeps_forking_is_ended(open_session, daemon, profile):

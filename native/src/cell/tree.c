@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/prctl.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -30,26 +31,32 @@ static void unless_gone(void) {
         die();
 }
 
+static void append_thread_children(const char *proc, pid_t process, pid_t thread, pid_t spared,
+                                   struct pids *list) {
+    char path[320];
+    snprintf(path, sizeof path, "%s/%d/task/%d/children", proc, process, thread);
+    FILE *children = fopen(path, "re");
+    if (!children)
+        return unless_gone();
+    for (pid_t child; fscanf(children, "%d", &child) == 1;)
+        if (child != spared)
+            append(list, child);
+    MUST(fclose(children));
+}
+
 static void append_children(const char *proc, pid_t parent, pid_t spared, struct pids *list) {
     char path[320];
     snprintf(path, sizeof path, "%s/%d/task", proc, parent);
+    /* The folder has two links, and one for each thread. Asking is faster than listing it. */
+    struct stat status;
+    if (stat(path, &status) == 0 && status.st_nlink == 3)
+        return append_thread_children(proc, parent, parent, spared, list);
     DIR *threads = opendir(path);
     if (!threads)
         return unless_gone();
-    for (struct dirent *thread; (thread = readdir(threads));) {
-        if (thread->d_name[0] == '.')
-            continue;
-        snprintf(path, sizeof path, "%s/%d/task/%s/children", proc, parent, thread->d_name);
-        FILE *children = fopen(path, "re");
-        if (!children) {
-            unless_gone();
-            continue;
-        }
-        for (pid_t child; fscanf(children, "%d", &child) == 1;)
-            if (child != spared)
-                append(list, child);
-        MUST(fclose(children));
-    }
+    for (struct dirent *thread; (thread = readdir(threads));)
+        if (thread->d_name[0] != '.')
+            append_thread_children(proc, parent, atoi(thread->d_name), spared, list);
     MUST(closedir(threads));
 }
 

@@ -123,7 +123,8 @@ class Connection:
         flusher = self.outbox.flusher
         flusher.before_sleep.add(self._await_relief)
         await self._run(*request)
-        flusher.flush()
+        if not self._poller.brief_waits:  # A busy daemon does better to write all at once.
+            flusher.flush()
         if self._readers == reader:
             flusher.before_sleep.discard(self._await_relief)
             self._poller.forget(self._socket.fileno())

@@ -120,3 +120,21 @@ def test_what_the_host_began_can_still_be_aborted_there(conflict, session, host)
     session.call("session.close")
     host("git rebase --abort")
     assert (host(LOG), host("git status")) == (before, CLEAN)
+
+
+@pytest.mark.parametrize("used", [False, True])
+def test_with_rerere_switched_on(used, conflict, session, host):
+    host("git config --global rerere.enabled true")
+    if used:
+        host("git merge side; git merge --abort", check=False)
+    clean(session, commit("f"))
+    merge = "! git merge -q side; echo both >a; git commit -qam merged"
+    clean(session, merge)
+    assert host("git log -2 --first-parent --format=%s | xargs") == "merged f"
+    assert host("git status") == CLEAN
+
+
+def test_the_users_own_settings_in_variables_stay(repository, daemon, client, env):
+    env = {**env, "GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": "a.b", "GIT_CONFIG_VALUE_0": "c"}
+    session = daemon.session(client, cwd=str(repository), env=env, profile={"git": "commit"})
+    assert clean(session, "git config a.b; git config rerere.enabled") == "c\nfalse"

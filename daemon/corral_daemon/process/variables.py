@@ -74,6 +74,16 @@ def _among(name: str, patterns: tuple[str, ...]) -> bool:
     return bool(patterns) and any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
+def _without_rerere(settings: str) -> dict[str, str]:
+    """The grant does not cover rerere's records, and git dies if it cannot write them."""
+    count = int(settings) if re.fullmatch(r"[0-9]{1,9}", settings) else 0
+    return {
+        "GIT_CONFIG_COUNT": str(count + 1),
+        f"GIT_CONFIG_KEY_{count}": "rerere.enabled",
+        f"GIT_CONFIG_VALUE_{count}": "false",
+    }
+
+
 def for_profile(variables: Mapping[str, str], profile: Profile) -> dict[str, str]:
     result = without_secrets(variables, profile) | _UNATTENDED
     if profile.confined:
@@ -83,6 +93,8 @@ def for_profile(variables: Mapping[str, str], profile: Profile) -> dict[str, str
         result |= caches.redirect(variables, profile.cache or temporary_cache)
         for name in ("TMPDIR", "TMP", "TEMP"):  # A launch sets TMPDIR, which is the cell's.
             result.pop(name, None)
+        if profile.git_commit:
+            result |= _without_rerere(result.get("GIT_CONFIG_COUNT", ""))
         if os.geteuid() == 0:
             # Root's tar restores owners, and fails without the capability to.
             result["TAR_OPTIONS"] = f"--no-same-owner {variables.get('TAR_OPTIONS', '')}".strip()

@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import tempfile
 from contextlib import ExitStack, contextmanager
@@ -7,6 +8,10 @@ from pathlib import Path
 import pytest
 
 from harness import Daemon
+
+# A shell's background job ignores these, and so would every program that the tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import pytest
 
 from corral_daemon.base import limits
 from git.helpers import clean, commit, on_hosts
-from harness import RpcError
+from harness import RpcError, until
 from sandbox.tools import fails, put, python
 
 pytestmark = on_hosts("user", "brokered")
@@ -117,9 +117,13 @@ def test_the_status_that_the_security_model_calls_safe(libraries, host, root):
 def test_the_hosts_everyday_git_renews_no_view(libraries, host, open_session):
     host(f"{ADD} ../lib lib; git commit -qm added")
     session = open_session(profile="workspace")
-    keeper = session.output("echo $PPID")
-    host(f"{commit('a')}; cd lib; {commit('b')}")
-    assert session.output("echo $PPID") == keeper
+
+    def keeps_its_keeper():
+        keeper = session.output("echo $PPID")
+        host("for tree in . lib; do (cd $tree; echo more >>a; git add a; git commit -qm a); done")
+        return session.output("echo $PPID") == keeper
+
+    until(keeps_its_keeper, 100)  # Another test's new scratch folder does renew it.
 
 
 def test_a_list_of_submodules_is_only_text(repository, open_session, root):

@@ -11,6 +11,7 @@ from corral_daemon.sandbox.resources.shared_tmp import SharedTmp
 # How fast a runaway can be.
 _BYTES_A_SECOND = 4 << 30
 _TASKS_A_SECOND = 20_000
+_ALLOCATION_SECONDS = 1.0  # From the broker's note of a `fallocate` until the space is taken.
 
 
 class Reading(NamedTuple):
@@ -52,7 +53,7 @@ class Gauge:
         self._nameless = self._written = 0
         self._tmp_size = tmp.counted if tmp else 0
         self._sizes = tmp.sizes if tmp else {}
-        self._looks = (began, began)  # When the last two were made.
+        self._began = self._looked = began
 
     def read(self) -> Reading:
         limits, cgroup = self._limits, self._cgroup
@@ -103,9 +104,10 @@ class Gauge:
 
     def _overfills(self, tmp: SharedTmp, pids: list[int]) -> bool:
         """The session's commands share the space. One that only runs beside the writer lives on."""
-        # The space may be taken a moment after the broker notes the call, so two looks heed it.
-        since, self._looks = self._looks[0], (self._looks[1], time.monotonic())
-        if tmp.at_most() + self._nameless <= self._limits.tmp:
+        since = max(self._began, self._looked - _ALLOCATION_SECONDS)
+        self._looked = time.monotonic()
+        allocated = tmp.has_allocated(self._keeper, since)
+        if not allocated and tmp.at_most() + self._nameless <= self._limits.tmp:
             self._tmp_size, self._sizes = tmp.counted + self._nameless, tmp.sizes
             return False
         mapped = tree.mapped_to_write(pids)
@@ -117,6 +119,4 @@ class Gauge:
         added = written - self._written
         added += sum(max(sizes[f] - self._sizes.get(f, 0), 0) for f in sizes if f[1] in mapped)
         self._tmp_size, self._written, self._sizes = size, written, sizes
-        return 0 < excess <= 4 * added or (
-            size > self._limits.tmp and tmp.has_allocated(self._keeper, since)
-        )
+        return 0 < excess <= 4 * added or (allocated and size > self._limits.tmp)

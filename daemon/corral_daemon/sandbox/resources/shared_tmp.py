@@ -11,8 +11,9 @@ _FOLDERS = {"tmp-file": "/tmp", "shm-file": "/dev/shm"}  # By the kind of claim.
 FOLDERS = tuple(f"{folder}/" for folder in _FOLDERS.values())
 
 
-def _used() -> int:
-    return sum(shutil.disk_usage(path).used for path in _FOLDERS.values() if os.path.isdir(path))
+def _used() -> list[int]:
+    """For each folder apart, or space that is freed under one would hide growth under the other."""
+    return [shutil.disk_usage(at).used if os.path.isdir(at) else 0 for at in _FOLDERS.values()]
 
 
 class SharedTmp:
@@ -25,8 +26,8 @@ class SharedTmp:
     def at_most(self) -> int:
         """Counting takes a walk. This is what was counted, and all that anyone has added since."""
         used = _used()
-        self._used = min(self._used, used)
-        return self.counted + used - self._used
+        self._used = list(map(min, self._used, used))
+        return self.counted + sum(used) - sum(self._used)
 
     def count(self) -> int:
         self._used = _used()

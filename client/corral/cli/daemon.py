@@ -75,7 +75,10 @@ def _until_exit(pid: int) -> Iterator[None]:
         process = psutil.Process(pid)
     yield
     with suppress(psutil.NoSuchProcess):
-        while process and process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+        while process and process.is_running():
+            # Its first thread is a zombie before the others have gone.
+            if process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1:
+                break
             time.sleep(0.005)
 
 

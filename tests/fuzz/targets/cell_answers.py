@@ -60,7 +60,8 @@ async def _broker(packet, descriptors):
         _say(reports.channel, packet, descriptors)
         for report in reports.of(_KEEPER):
             kind, _, operation, keeper, call, _, _ = _HEADER.unpack_from(packet)
-            assert (kind, keeper) == (Type.DENIED, _KEEPER) and report.target
+            assert (kind, keeper) == (Type.DENIED, _KEEPER)
+            assert os.fsencode(report.target) == packet[_HEADER.size :]
             assert (report.operation, report.call) == (Denied(operation), call)
 
 
@@ -84,4 +85,4 @@ SEEDS = [
     for reader in range(len(_READERS))
     for descriptors in (0, 2)
     for kind in (Type.DONE, Type.FAILED, Type.DENIED, Type.GUARDED)
-] + [b"\0\1short"]
+] + [b"\0\1short", b"\2\0" + _HEADER.pack(Type.DENIED, 0, Denied.SYSCALL, _KEEPER, 2, 0, 0)]

@@ -73,8 +73,10 @@ def test_only_the_native_package_touches_the_c(imports):
 
 
 def test_only_script_hosts_and_mcp_servers_start_without_the_process_table(imports):
-    launching = between(imports, "corral_daemon", "corral_daemon.process.launch")
-    assert {module for module, _ in launching if not inside(module, "corral_daemon.process")} == {
+    launching = between(imports, "corral_daemon", "corral_daemon.local.process.launch")
+    assert {
+        module for module, _ in launching if not inside(module, "corral_daemon.local.process")
+    } == {
         "corral_daemon.handlers.code.hosts",
         "corral_daemon.handlers.mcp.program",
     }

@@ -18,18 +18,18 @@ import trio
 
 from corral import paths
 from corral.version import VERSION
+from corral_daemon.audit.log import AuditLog
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.poller import Poller
-from corral_daemon.orchestrator.audit import AuditLog
-from corral_daemon.process.spill import Scratch
-from corral_daemon.process.watchdog import Watchdog
-from corral_daemon.sandbox.probe import probe
-from corral_daemon.sandbox.resources.cgroups import take_delegated
-from corral_daemon.server.daemon import Daemon
-from corral_daemon.server.listener import AlreadyRunning, Listener
-from corral_daemon.server.shared import Shared
-from corral_daemon.server.systemd import Manager
+from corral_daemon.local.process.spill import Scratch
+from corral_daemon.local.process.watchdog import Watchdog
+from corral_daemon.local.resources.cgroups import take_delegated
+from corral_daemon.local.sandbox.probe import probe
+from corral_daemon.rpc.daemon import Daemon
+from corral_daemon.rpc.listener import AlreadyRunning, Listener
+from corral_daemon.rpc.shared import Shared
+from corral_daemon.rpc.systemd import Manager
 
 log = logging.getLogger("corral_daemon")
 

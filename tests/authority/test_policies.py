@@ -7,7 +7,7 @@ import pytest
 
 from authority.tools import ESCALATED, adding, answer, put_rules, writing
 from corral_daemon.base.settings import Granular, Switches
-from corral_daemon.orchestrator import policy
+from corral_daemon.policy import approval as policy
 from harness import RpcError
 from sandbox.tools import put
 

@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 from authority.tools import ESCALATED, answer
-from corral_daemon.sandbox.place import Place
-from corral_daemon.sandbox.resolve import resolve
-from corral_daemon.sandbox.survey import survey
+from corral_daemon.local.sandbox.survey import survey
+from corral_daemon.policy.place import Place
+from corral_daemon.policy.resolve import resolve
 from corral_native.watch import Watch
 from faults.census import small_disk
 from faults.tools import add_hook, add_mcp_server, assert_works_and_is_confined, begin_script

@@ -58,7 +58,7 @@ ROWS = {
         "An image": "IMAGE_BYTES IMAGE_READS",
         "A patch": "PATCH_LINES PATCH_FILES PATCH_FILE_BYTES",
         "Kept for diffs": "TRACKED_FILE_BYTES TRACKED_BYTES TRACKED_VERSIONS MARKS DIFF_BYTES",
-        "A session's hooks": ".process.errands:_AT_ONCE",
+        "A session's hooks": ".local.process.errands:_AT_ONCE",
         "A message from an MCP server": "FRAME_BYTES",
         "An MCP server's list": ".handlers.mcp.sdk.client:_PAGES TOOLS",
         "An MCP result": ".handlers.mcp.results:_TEXT_TOKENS .handlers.mcp.results:_RAW_LENGTH",
@@ -68,10 +68,9 @@ ROWS = {
         "An agent's unread": "MAILBOX_MESSAGES AGENT_MESSAGE_CHARACTERS",
         "A config, profile": "CONFIG_BYTES",
         "Rules files": "RULES_FILES",
-        "Paths in a profile": "PROFILE_PATHS .sandbox.profile_files:_MAX_DEPTH",
-        "Evaluating a rules file": ".orchestrator.rules.files:CPU_SECONDS",
-        "A script that rules": ".orchestrator.rules.words:MAX_CHARACTERS "
-        ".orchestrator.rules.words:MAX_DEPTH",
+        "Paths in a profile": "PROFILE_PATHS .policy.profile_files:_MAX_DEPTH",
+        "Evaluating a rules file": ".policy.rules.files:CPU_SECONDS",
+        "A script that rules": ".policy.rules.words:MAX_CHARACTERS .policy.rules.words:MAX_DEPTH",
     },
     "code-mode.md": {
         "Running scripts": "SCRIPTS",
@@ -83,13 +82,13 @@ ROWS = {
         "Different notes": "SCRIPT_NOTES",
     },
     "network.md": {
-        "A session's connections": ".sandbox.network.limits:CONNECTIONS",
-        "A request's headers": ".sandbox.network.limits:HEAD_BYTES",
-        "Time to send them": ".sandbox.network.limits:HANDSHAKE_SECONDS",
-        "Lookup and connecting": ".sandbox.network.limits:DIAL_SECONDS",
-        "An idle HTTP": ".sandbox.network.limits:KEEP_ALIVE_SECONDS",
-        "Unlisted hosts": ".sandbox.network.limits:QUESTIONS",
-        "A connection after": ".sandbox.network.limits:LINGER_SECONDS",
+        "A session's connections": ".local.proxy.limits:CONNECTIONS",
+        "A request's headers": ".local.proxy.limits:HEAD_BYTES",
+        "Time to send them": ".local.proxy.limits:HANDSHAKE_SECONDS",
+        "Lookup and connecting": ".local.proxy.limits:DIAL_SECONDS",
+        "An idle HTTP": ".local.proxy.limits:KEEP_ALIVE_SECONDS",
+        "Unlisted hosts": ".local.proxy.limits:QUESTIONS",
+        "A connection after": ".local.proxy.limits:LINGER_SECONDS",
     },
 }
 

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from corral_daemon.sandbox.git.names import commit_patterns, may_commit
+from corral_daemon.local.workspace.git.names import commit_patterns, may_commit
 from git.helpers import commit
 
 libc = ctypes.CDLL(None)

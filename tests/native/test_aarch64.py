@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from corral_daemon.sandbox import filter
+from corral_daemon.local.sandbox import filter
 from corral_native.cell import Broker
 
 SOURCE = Path(__file__).parents[2] / "native/src"

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corral_daemon.sandbox.hosts import HostRule, normal_host
-from corral_daemon.sandbox.network import messages, policy, socks, upstream
-from corral_daemon.sandbox.network.addresses import special_kind
-from corral_daemon.sandbox.network.errors import Rejection
-from corral_daemon.sandbox.profile import Profile
+from corral_daemon.local.proxy import messages, policy, socks, upstream
+from corral_daemon.local.proxy.addresses import special_kind
+from corral_daemon.local.proxy.errors import Rejection
+from corral_daemon.policy.hosts import HostRule, normal_host
+from corral_daemon.policy.profile import Profile
 
 SPECIAL = {
     "loopback": "127.0.0.1 127.9.9.9 0.0.0.0 ::1 :: ::ffff:127.0.0.1 64:ff9b::7f00:1 2002:7f00:1::",

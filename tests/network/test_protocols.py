@@ -8,8 +8,8 @@ import threading
 import pytest
 import trio
 
-from corral_daemon.sandbox.network import limits
-from corral_daemon.sandbox.network.proxy import serve as serve_client
+from corral_daemon.local.proxy import limits
+from corral_daemon.local.proxy.proxy import serve as serve_client
 from harness import until
 from network.clients import WAYS, raw, script
 from network.lab import Web, echo

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from corral_daemon.sandbox.resources.machine import own_cgroup
+from corral_daemon.local.resources.machine import own_cgroup
 from harness import until
 from resources.tools import MIB, holding, met
 from sandbox.tools import python

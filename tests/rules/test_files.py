@@ -5,7 +5,7 @@ import pytest
 
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.userfiles import parse_toml
-from corral_daemon.orchestrator.rules import PrefixRule, files, load, load_files
+from corral_daemon.policy.rules import PrefixRule, files, load, load_files
 
 SAMPLE = """\
 # Règles

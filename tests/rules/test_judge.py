@@ -3,8 +3,8 @@ import shlex
 import msgpack
 import pytest
 
-from corral_daemon.orchestrator.rules import PrefixRule, RuleSet, words
-from corral_daemon.orchestrator.rules.model import Declarations
+from corral_daemon.policy.rules import PrefixRule, RuleSet, words
+from corral_daemon.policy.rules.model import Declarations
 
 
 def rules(allow=(), prompt=(), forbidden=(), unsandboxed=(), executables=None):

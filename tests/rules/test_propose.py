@@ -2,8 +2,8 @@ import shlex
 
 import pytest
 
-from corral_daemon.orchestrator.rules import PrefixRule, RuleSet, propose_prefix
-from corral_daemon.orchestrator.rules.model import Declarations
+from corral_daemon.policy.rules import PrefixRule, RuleSet, propose_prefix
+from corral_daemon.policy.rules.model import Declarations
 
 
 @pytest.mark.parametrize(

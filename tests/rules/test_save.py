@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from corral_daemon.base.errors import Refusal
-from corral_daemon.orchestrator.rules import load, save_grant, save_prefix
+from corral_daemon.policy.rules import load, save_grant, save_prefix
 
 LINE = 'prefix_rule(pattern=["make", "check"], decision="allow")'
 

@@ -2,7 +2,7 @@
 
 import pyseccomp
 
-from corral_daemon.sandbox import filter, syscalls
+from corral_daemon.local.sandbox import filter, syscalls
 
 
 def test_each_call_exists_and_has_the_number_that_libseccomp_gives_it():

@@ -203,7 +203,7 @@ def test_the_emulator_is_loaded_only_for_a_terminal(start_daemon):
 def test_our_declarations_are_the_librarys():
     from pyghostty._ffi import ffi, lib
 
-    from corral_daemon.process.terminal import ghostty
+    from corral_daemon.local.terminal import ghostty
 
     for prefix, members in (("OPT", ghostty.Option), ("DATA", ghostty.Data)):
         for member in members:

@@ -3,7 +3,7 @@ import shlex
 
 import pytest
 
-from corral_daemon.process.errands import Finished
+from corral_daemon.local.process.errands import Finished
 from corral_daemon.tools.hooks import answers
 from harness import PYTHON, until
 

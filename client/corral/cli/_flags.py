@@ -142,7 +142,7 @@ def spelled(wanted: dict[str, Any]) -> str:
 def hints(end: dict[str, Any]) -> Iterator[str]:
     """The denials of an `exec.end` event, each with the flags that would allow it."""
     for denial in end["denials"]:
-        if denial["operation"] not in ("carry", "more"):
+        if denial["operation"] not in ("git", "more"):
             flags = spelled(denial["grant"] or {})
             remedy = f"to allow it, add {flags}" if flags else "no flag allows it"
             what = f"{denial['operation']} {printable(_exact(denial['target']))}"
@@ -153,11 +153,12 @@ def hints(end: dict[str, Any]) -> Iterator[str]:
 
 
 def notices(end: dict[str, Any]) -> Iterator[str]:
-    """What nobody may miss: changes that git took for done, and that a trace is not whole."""
+    """What nobody may miss: what git was refused, as it may exit with 0, and that a trace is not whole."""
     for denial in end["denials"]:
-        if denial["operation"] == "carry":
+        if denial["operation"] == "git":
             what, why = printable(denial["target"]), printable(denial["evidence"])
-            yield f"not carried to the host: {what}: {why}"
+            flags = spelled(denial["grant"] or {})
+            yield f"denied: git {what}: {why}" + (f"; to allow it, add {flags}" if flags else "")
         elif denial["operation"] == "more":
             yield printable(denial["evidence"])
 

@@ -21,11 +21,6 @@ if TYPE_CHECKING:
 
 OWN_FAILURE = 125
 LAUNCH_FAILURES = {"not_executable": 126, "command_not_found": 127}
-STRANDED_REBASE = (
-    "that session has ended, and the branch is as it was. `git checkout -f BRANCH` returns to it, "
-    "and discards what is not committed. Then rebase on the host, or within one "
-    "`corral run --git-commit --tty -- bash`"
-)
 
 
 def register(commands: Commands) -> None:
@@ -101,8 +96,5 @@ def _report(end: dict[str, Any], trace: bool) -> None:
             lines.append("nothing was denied")
         lines += _flags.warnings(end)
     lines += _flags.notices(end)
-    left = [denial["target"] for denial in end["denials"] if denial["operation"] == "carry"]
-    if any(path.endswith("/rebase-merge") for path in left):
-        lines.append(STRANDED_REBASE)
     for line in lines:
         complain(line)

@@ -7,15 +7,15 @@ from typing import Any
 
 import trio
 
+from corral_daemon.audit.log import Audit
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.peer import Peer
-from corral_daemon.orchestrator import rules
-from corral_daemon.orchestrator.audit import Audit
-from corral_daemon.orchestrator.grants import Grants
-from corral_daemon.orchestrator.policy import Action
 from corral_daemon.orchestrator.question import Question
-from corral_daemon.orchestrator.terms import Caller
+from corral_daemon.policy import rules
+from corral_daemon.policy.approval import Action
+from corral_daemon.policy.grants import Grants
+from corral_daemon.policy.terms import Caller
 
 __all__ = ["Approvals", "Question", "rejected"]
 

@@ -4,16 +4,16 @@ import re
 import shlex
 from collections.abc import Awaitable, Callable, Sequence
 
+from corral_daemon.audit.log import Audit
 from corral_daemon.base import limits
-from corral_daemon.orchestrator import observed
-from corral_daemon.orchestrator.audit import Audit
-from corral_daemon.orchestrator.denials import MAX_DENIALS, read_denials
-from corral_daemon.process.command import Command
-from corral_daemon.process.process import Process
-from corral_daemon.process.table import ProcessTable
-from corral_daemon.sandbox.git.symptoms import pathless_denial
-from corral_daemon.sandbox.network import Network, Ticket
-from corral_daemon.sandbox.verdict import Denial
+from corral_daemon.local.denials import observed
+from corral_daemon.local.denials.denials import MAX_DENIALS, read_denials
+from corral_daemon.local.process.command import Command
+from corral_daemon.local.process.process import Process
+from corral_daemon.local.process.table import ProcessTable
+from corral_daemon.local.proxy import Network, Ticket
+from corral_daemon.local.workspace.git.symptoms import pathless_denial
+from corral_daemon.policy.denial import Denial
 from corral_native.output import Output
 
 # An error is near the end of the output, unless it is the first of many lines.
@@ -54,7 +54,7 @@ class Attempt:
     def denied(self, denial: Denial) -> None:
         key = (denial.operation, denial.target)
         most = limits.TRACED_DENIALS if self._command.profile.trace else 8 * MAX_DENIALS
-        if denial.operation == "carry":  # Each may name another rescued commit.
+        if denial.operation == "git":  # One file, such as the config, is refused for many reasons.
             key, most = (denial.evidence, denial.target), most + 8 * MAX_DENIALS
         if key not in self._seen and len(self._seen) < most:
             self._seen.add(key)

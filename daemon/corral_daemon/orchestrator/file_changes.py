@@ -12,16 +12,17 @@ from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.ostext import within
 from corral_daemon.base.visible import visible
+from corral_daemon.local.denials.denials import MAX_DENIALS
+from corral_daemon.local.process.environment import Environment
+from corral_daemon.local.sandbox.survey import Survey
+from corral_daemon.local.sandbox.verdict import judge, smallest_grant
 from corral_daemon.orchestrator.approvals import Question, rejected
-from corral_daemon.orchestrator.denials import MAX_DENIALS
-from corral_daemon.orchestrator.grants import Grant
 from corral_daemon.orchestrator.orchestrator import Orchestrator
-from corral_daemon.orchestrator.policy import Action, Situation
-from corral_daemon.orchestrator.terms import Caller
-from corral_daemon.process.environment import Environment
-from corral_daemon.sandbox.profile import Profile, merge_grants
-from corral_daemon.sandbox.survey import Survey
-from corral_daemon.sandbox.verdict import Denial, judge, smallest_grant
+from corral_daemon.policy.approval import Action, Situation
+from corral_daemon.policy.denial import Denial
+from corral_daemon.policy.grants import Grant
+from corral_daemon.policy.profile import Profile, merge_grants
+from corral_daemon.policy.terms import Caller
 
 _SUMMARY_LINES = 400
 

@@ -7,25 +7,25 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from corral_daemon.audit.log import Audit
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.visible import visible
-from corral_daemon.orchestrator import rules
+from corral_daemon.local.process.command import Command
+from corral_daemon.local.process.environment import Environment
+from corral_daemon.local.process.process import Process
+from corral_daemon.local.process.table import ProcessTable
+from corral_daemon.local.proxy import Network
+from corral_daemon.local.sandbox.files import Files, open_files
+from corral_daemon.local.sandbox.sandbox import Sandbox
 from corral_daemon.orchestrator.approvals import Approvals, Question, rejected
 from corral_daemon.orchestrator.attempt import Attempt
-from corral_daemon.orchestrator.audit import Audit
-from corral_daemon.orchestrator.grants import Grant, Grants
-from corral_daemon.orchestrator.policy import Action, Situation
-from corral_daemon.orchestrator.terms import Caller, Terms
-from corral_daemon.process.command import Command
-from corral_daemon.process.environment import Environment
-from corral_daemon.process.process import Process
-from corral_daemon.process.table import ProcessTable
-from corral_daemon.sandbox.built_in import unconfined
-from corral_daemon.sandbox.files import Files, open_files
-from corral_daemon.sandbox.hosts import address_text
-from corral_daemon.sandbox.network import Network
-from corral_daemon.sandbox.profile import Profile, merge_grants
-from corral_daemon.sandbox.sandbox import Sandbox
+from corral_daemon.policy import rules
+from corral_daemon.policy.approval import Action, Situation
+from corral_daemon.policy.built_in import unconfined
+from corral_daemon.policy.grants import Grant, Grants
+from corral_daemon.policy.hosts import address_text
+from corral_daemon.policy.profile import Profile, merge_grants
+from corral_daemon.policy.terms import Caller, Terms
 
 _REASONS = {
     Situation.ESCALATION: "The command would run with no sandbox.",

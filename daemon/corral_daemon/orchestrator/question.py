@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from corral_daemon.base.visible import all_visible, visible
-from corral_daemon.orchestrator.grants import Grant
-from corral_daemon.orchestrator.policy import Situation
-from corral_daemon.process.environment import Environment
+from corral_daemon.local.process.environment import Environment
+from corral_daemon.policy.approval import Situation
+from corral_daemon.policy.grants import Grant
 
 
 @dataclass

@@ -2,8 +2,8 @@
 
 import time
 
-from corral_daemon.orchestrator.audit import Audit
-from corral_daemon.process.meter import UNUSED
+from corral_daemon.audit.log import Audit
+from corral_daemon.local.process.meter import UNUSED
 from corral_daemon.tools.invocation import Invocation
 from corral_daemon.tools.spec import Outcome
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from corral_daemon.base.config import Config
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.settings import Settings
-from corral_daemon.orchestrator.terms import Terms
-from corral_daemon.process.environment import Environment
+from corral_daemon.local.process.environment import Environment
+from corral_daemon.policy.terms import Terms
 from corral_daemon.tools.hooks.config import HookTable
 from corral_daemon.tools.spec import Json
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
-from corral_daemon.orchestrator.terms import HookDecision, Terms
-from corral_daemon.process.process import Process
+from corral_daemon.local.process.process import Process
+from corral_daemon.policy.terms import HookDecision, Terms
 from corral_daemon.tools.gate import Gate
 from corral_daemon.tools.plan import Step
 from corral_daemon.tools.spec import Call, Outcome, Source, Tool

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 
 import trio
 
-from corral_daemon.sandbox.channel import Channel, SetupError
-from corral_daemon.sandbox.files import Files
-from corral_daemon.sandbox.reports import Reports
+from corral_daemon.local.sandbox.channel import Channel, SetupError
+from corral_daemon.local.sandbox.files import Files
+from corral_daemon.local.sandbox.reports import Reports
 from corral_native.cell import Denied, Type
 
 _HEADER = struct.Struct("=HH5i")

@@ -3,8 +3,8 @@
 import hashlib
 import struct
 
-from corral_daemon.sandbox.git import index
-from corral_daemon.sandbox.git.tree import Unfit
+from corral_daemon.local.workspace.git import index
+from corral_daemon.local.workspace.git.tree import Unfit
 
 
 def check(data):

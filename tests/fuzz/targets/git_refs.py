@@ -2,8 +2,8 @@
 
 import os
 
-from corral_daemon.sandbox.git import refs
-from corral_daemon.sandbox.git.tree import Unfit
+from corral_daemon.local.workspace.git import refs
+from corral_daemon.local.workspace.git.tree import Unfit
 
 
 def _git_accepts(name):

@@ -4,9 +4,9 @@ import re
 
 import h11
 
-from corral_daemon.sandbox.hosts import normal_host
-from corral_daemon.sandbox.network import messages
-from corral_daemon.sandbox.network.errors import Rejection
+from corral_daemon.local.proxy import messages
+from corral_daemon.local.proxy.errors import Rejection
+from corral_daemon.policy.hosts import normal_host
 
 
 def _read(data):

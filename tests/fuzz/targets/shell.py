@@ -3,10 +3,10 @@
 import re
 import shlex
 
-from corral_daemon.orchestrator.rules import PrefixRule, RuleSet
-from corral_daemon.orchestrator.rules.model import Declarations
-from corral_daemon.orchestrator.rules.reading import Reading
-from corral_daemon.orchestrator.rules.wrappers import UNWRAP
+from corral_daemon.policy.rules import PrefixRule, RuleSet
+from corral_daemon.policy.rules.model import Declarations
+from corral_daemon.policy.rules.reading import Reading
+from corral_daemon.policy.rules.wrappers import UNWRAP
 
 _ALLOWED = [PrefixRule((name,)) for name in ("ok", "echo", "cat", *UNWRAP)]
 _RULES = RuleSet([Declarations([*_ALLOWED, PrefixRule(("bad", "x"), "forbidden")])])

@@ -3,9 +3,9 @@
 import ipaddress
 import re
 
-from corral_daemon.sandbox.hosts import is_literal, normal_host
-from corral_daemon.sandbox.network import socks
-from corral_daemon.sandbox.network.errors import Rejection
+from corral_daemon.local.proxy import socks
+from corral_daemon.local.proxy.errors import Rejection
+from corral_daemon.policy.hosts import is_literal, normal_host
 
 
 def _run(parser, data):

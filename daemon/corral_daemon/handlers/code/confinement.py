@@ -11,11 +11,11 @@ import psutil
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
-from corral_daemon.process.command import Command
-from corral_daemon.process.environment import pack_variables
-from corral_daemon.sandbox.built_in import built_in
-from corral_daemon.sandbox.place import Place
-from corral_daemon.sandbox.profile import Rule
+from corral_daemon.local.process.command import Command
+from corral_daemon.local.process.environment import pack_variables
+from corral_daemon.policy.built_in import built_in
+from corral_daemon.policy.place import Place
+from corral_daemon.policy.profile import Rule
 
 _FOLDER = os.path.realpath(os.path.join(os.path.dirname(__file__), "host"))
 _C_LIBRARY = ("ld-", "libc.", "libc-")

@@ -14,9 +14,9 @@ from corral_daemon.handlers.code import protocol
 from corral_daemon.handlers.code.catalog import Catalog
 from corral_daemon.handlers.code.confinement import host_command
 from corral_daemon.handlers.code.protocol import HostError, Message
-from corral_daemon.process.launch import launch
-from corral_daemon.process.process import Process, Surroundings
-from corral_daemon.sandbox.sandbox import Sandbox
+from corral_daemon.local.process.launch import launch
+from corral_daemon.local.process.process import Process, Surroundings
+from corral_daemon.local.sandbox.sandbox import Sandbox
 
 _STDERR_LENGTH = 500
 

@@ -17,7 +17,7 @@ from corral_daemon.handlers.code.nested import NestedCalls
 from corral_daemon.handlers.code.specs import EXEC, WAIT
 from corral_daemon.handlers.code.store import Store
 from corral_daemon.handlers.code.transcript import Transcript, text_item
-from corral_daemon.process.process import Surroundings
+from corral_daemon.local.process.process import Surroundings
 from corral_daemon.tools.arguments import parser
 from corral_daemon.tools.context import Context
 from corral_daemon.tools.dispatch import Dispatcher

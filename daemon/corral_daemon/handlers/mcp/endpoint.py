@@ -12,7 +12,7 @@ from typing import Any
 
 from corral_daemon.base.ostext import within
 from corral_daemon.handlers.mcp.config import ServerTable, mistake
-from corral_daemon.sandbox.place import Place
+from corral_daemon.policy.place import Place
 from corral_daemon.tools.context import Context
 
 _INHERITED = ("HOME", "LANG", "LC_ALL", "LOGNAME", "SHELL", "TERM", "TMPDIR", "TZ", "USER")

@@ -10,12 +10,12 @@ import trio
 
 from corral_daemon.base import limits
 from corral_daemon.handlers.mcp.endpoint import Program
-from corral_daemon.orchestrator.requirements import Requirements
-from corral_daemon.process.command import Command
-from corral_daemon.process.environment import Environment, open_environment, pack_variables
-from corral_daemon.process.launch import launch
-from corral_daemon.process.process import Process, Surroundings
-from corral_daemon.sandbox.sandbox import Sandbox
+from corral_daemon.local.process.command import Command
+from corral_daemon.local.process.environment import Environment, open_environment, pack_variables
+from corral_daemon.local.process.launch import launch
+from corral_daemon.local.process.process import Process, Surroundings
+from corral_daemon.local.sandbox.sandbox import Sandbox
+from corral_daemon.policy.requirements import Requirements
 
 _STDERR_LENGTH = 2000
 

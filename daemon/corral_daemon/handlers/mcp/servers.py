@@ -12,8 +12,8 @@ from corral_daemon.handlers.mcp.config import ServerTable, read_table, says
 from corral_daemon.handlers.mcp.endpoint import Program, endpoint_of
 from corral_daemon.handlers.mcp.program import Launcher
 from corral_daemon.handlers.mcp.server import Request, Server
-from corral_daemon.process.process import Surroundings
-from corral_daemon.sandbox.sandbox import Sandbox
+from corral_daemon.local.process.process import Surroundings
+from corral_daemon.local.sandbox.sandbox import Sandbox
 from corral_daemon.tools.context import Context
 from corral_daemon.tools.spec import Json
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import trio
 
-from corral_daemon.sandbox.files import Files
+from corral_daemon.local.sandbox.files import Files
 
 _MAX_LINKS = 40
 

@@ -14,8 +14,8 @@ from corral_daemon.handlers.patch.edit import edit, encoded
 from corral_daemon.handlers.patch.language import Operation, PatchError
 from corral_daemon.handlers.patch.pacing import paced
 from corral_daemon.handlers.patch.paths import Entry, Paths
+from corral_daemon.local.sandbox.files import Files
 from corral_daemon.orchestrator.file_changes import Write
-from corral_daemon.sandbox.files import Files
 
 
 @dataclass(slots=True)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from corral_daemon.base.visible import visible
 from corral_daemon.handlers.patch.language import Operation
 from corral_daemon.handlers.patch.rewrite import WriteError
-from corral_daemon.orchestrator.denials import MAX_DENIALS
-from corral_daemon.process.meter import UNUSED
-from corral_daemon.sandbox.verdict import Denial
+from corral_daemon.local.denials.denials import MAX_DENIALS
+from corral_daemon.local.process.meter import UNUSED
+from corral_daemon.policy.denial import Denial
 from corral_daemon.tools.spec import Json, Outcome, Status
 
 _LETTERS = {"add": "A", "update": "M", "delete": "D"}

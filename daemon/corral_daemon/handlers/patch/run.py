@@ -17,9 +17,9 @@ from corral_daemon.handlers.patch.rewrite import CHANGED, WriteError
 from corral_daemon.handlers.patch.specs import Arguments
 from corral_daemon.handlers.patch.tracker import Tracker
 from corral_daemon.handlers.patch.transaction import Transaction
+from corral_daemon.local.process.environment import Environment
 from corral_daemon.orchestrator.file_changes import FileChanges
 from corral_daemon.orchestrator.orchestrator import Orchestrator
-from corral_daemon.process.environment import Environment
 from corral_daemon.tools.invocation import Invocation
 from corral_daemon.tools.spec import Outcome, Status
 

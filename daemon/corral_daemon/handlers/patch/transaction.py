@@ -28,7 +28,7 @@ from corral_daemon.handlers.patch.rewrite import (
     stamp,
     write_all,
 )
-from corral_daemon.sandbox.files import Files
+from corral_daemon.local.sandbox.files import Files
 
 T = TypeVar("T")
 

@@ -4,8 +4,8 @@ import json
 import random
 
 from corral_daemon.base.visible import visible
-from corral_daemon.process.process import Process
-from corral_daemon.sandbox.verdict import Denial
+from corral_daemon.local.process.process import Process
+from corral_daemon.policy.denial import Denial
 from corral_daemon.tools.spec import Json, Outcome, Status
 from corral_native.output import Excerpt
 
@@ -43,7 +43,7 @@ def report(
 def report_aborted(process: Process, seconds: float, max_tokens: int) -> Outcome:
     excerpt = process.outputs[0].take(max_tokens)
     details = _details(process, excerpt, seconds)
-    lost = (_denial_note(d, False) for d in details["denials"] if d["operation"] == "carry")
+    lost = (_denial_note(d, False) for d in details["denials"] if d["operation"] == "git")
     text = "\n".join((aborted_text(seconds), *lost))
     text += f"\nOutput:\n{excerpt.text}" if excerpt.text else ""
     return Outcome(text, Status.ABORTED, {"exec": details})
@@ -54,13 +54,11 @@ def aborted_text(seconds: float) -> str:
 
 
 def _denial_note(denial: Json, may_ask: bool) -> str:
-    if denial["operation"] == "carry":
-        return (
-            f"Not carried to the host: {visible(denial['target'])}: {visible(denial['evidence'])}."
-        )
-    what = f"Sandbox denied: {denial['operation']} {visible(denial['target'])}."
+    is_git = denial["operation"] == "git"  # Its evidence is Corral's reason, not the output.
+    why = f": {visible(denial['evidence'])}" if is_git else ""
+    what = f"Sandbox denied: {denial['operation']} {visible(denial['target'])}{why}."
     if denial["grant"] is None:
-        return f"{what} No grant can allow it."
+        return what if is_git else f"{what} No grant can allow it."
     grant = json.dumps(denial["grant"])
     if not may_ask:
         return f"{what} You cannot ask for it; the user could grant {grant}."

@@ -3,10 +3,10 @@
 import os
 
 from corral_daemon.base.errors import Refusal
-from corral_daemon.process import variables
-from corral_daemon.process.command import Command
-from corral_daemon.process.environment import Environment
-from corral_daemon.process.table import ProcessTable
+from corral_daemon.local.process import variables
+from corral_daemon.local.process.command import Command
+from corral_daemon.local.process.environment import Environment
+from corral_daemon.local.process.table import ProcessTable
 
 _LOGIN_SECONDS = 10
 _MARK = "corral-login-snapshot"

@@ -17,12 +17,12 @@ from corral_daemon.handlers.shell import shells, specs
 from corral_daemon.handlers.shell.report import aborted_text, report, report_aborted
 from corral_daemon.handlers.shell.specs import MAX_OUTPUT_TOKENS, ExecArguments, WriteArguments
 from corral_daemon.handlers.shell.watching import Watching
+from corral_daemon.local.process.command import Command
+from corral_daemon.local.process.environment import Environment
+from corral_daemon.local.process.process import Process
+from corral_daemon.local.process.table import ProcessTable
 from corral_daemon.orchestrator.orchestrator import Orchestrator, Request
-from corral_daemon.orchestrator.policy import Action, Situation
-from corral_daemon.process.command import Command
-from corral_daemon.process.environment import Environment
-from corral_daemon.process.process import Process
-from corral_daemon.process.table import ProcessTable
+from corral_daemon.policy.approval import Action, Situation
 from corral_daemon.tools.arguments import parser
 from corral_daemon.tools.context import Context
 from corral_daemon.tools.invocation import Invocation
@@ -280,7 +280,7 @@ async def _wait(
     elif not process.gone.is_set():
         await _wait_for_exit(process, seconds, for_tree)
     if not process.gone.is_set():
-        await process.carry_commits()
+        process.collect_git_denials()
     if watching and watching.screen:
         await process.require_terminal().settle()
 

@@ -4,8 +4,8 @@ import trio
 
 from corral_daemon.base.errors import Refusal
 from corral_daemon.handlers.shell.specs import WatchArguments
-from corral_daemon.process.process import Process
-from corral_daemon.process.terminal.waiting import Condition, cleaned
+from corral_daemon.local.process.process import Process
+from corral_daemon.local.terminal.waiting import Condition, cleaned
 from corral_daemon.tools.spec import Json
 from corral_native.output import Excerpt
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from corral_daemon.base.settings import Table
-from corral_daemon.process.errands import Finished
+from corral_daemon.local.process.errands import Finished
 
 _MAX_REASON = 10_000
 # Plain chatter means nothing, but chatter around an answer must not hide the answer.

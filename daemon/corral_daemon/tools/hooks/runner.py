@@ -10,8 +10,8 @@ import trio
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.portable import portable
-from corral_daemon.orchestrator.terms import HookDecision
-from corral_daemon.process.errands import Errands
+from corral_daemon.local.process.errands import Errands
+from corral_daemon.policy.terms import HookDecision
 from corral_daemon.tools.hooks import answers
 from corral_daemon.tools.hooks.answers import Answer
 from corral_daemon.tools.hooks.config import PERMISSION, POST, PRE, Hook

@@ -14,7 +14,7 @@ from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.handlers.mcp.program import Launcher, Running
 from corral_daemon.handlers.mcp.sdk.errors import MESSAGE_BYTES, too_large
-from corral_daemon.process.process import Process
+from corral_daemon.local.process.process import Process
 
 Streams = tuple[
     MemoryObjectReceiveStream[SessionMessage | Exception], MemoryObjectSendStream[SessionMessage]

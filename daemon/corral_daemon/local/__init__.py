@@ -1,0 +1,1 @@
+"""The executor for this host: processes, terminals, the sandbox, the proxy and the workspace."""

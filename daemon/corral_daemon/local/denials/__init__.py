@@ -1,0 +1,1 @@
+"""Works out what the sandbox denied to a command."""

@@ -1,0 +1,85 @@
+"""Turns what a broker reported into denials, whose evidence is exact."""
+
+import errno
+import os
+from collections.abc import Iterator
+
+from corral_daemon.base import limits
+from corral_daemon.local.denials.denials import MAX_DENIALS, user_could
+from corral_daemon.local.sandbox import filter
+from corral_daemon.local.sandbox.conditions import Equals
+from corral_daemon.local.sandbox.refusals import refusal_of
+from corral_daemon.local.sandbox.reports import Report
+from corral_daemon.local.sandbox.survey import Survey
+from corral_daemon.local.sandbox.verdict import Operation, smallest_grant
+from corral_daemon.local.workspace.git.symptoms import meaning_of
+from corral_daemon.policy import defaults
+from corral_daemon.policy.denial import Denial
+from corral_native.cell import Denied
+
+_ON_PATHS: dict[Denied, Operation] = {
+    Denied.READ: "read",
+    Denied.WRITE: "write",
+    Denied.REPLACE: "write",
+    Denied.CONNECT: "connect",
+}
+
+
+def all_denials(reports: list[Report], found: Survey) -> Iterator[Denial]:
+    if len(reports) >= limits.TRACED_DENIALS:
+        most = f"{limits.TRACED_DENIALS:,}"
+        why = f"the trace is not whole: it holds at most {most} denials"
+        yield Denial("more", f"than {most} operations", why, None)
+    # Both are a `write`, and the grant for replacing a file also allows changing it.
+    replaced = {report.target for report in reports if report.operation is Denied.REPLACE}
+    for report in reports:
+        call, target = filter.name_of(report.call), report.target
+        if report.operation is Denied.WRITE and target in replaced:
+            continue
+        evidence = f"the sandbox refused {call}()"
+        if report.operation is Denied.SYSCALL:
+            if name := _refused_call(call, target):
+                yield Denial("syscall", name, evidence, None)
+        elif report.operation not in _ON_PATHS:
+            yield Denial(report.operation.name.lower(), target, evidence, None)
+        elif not target.startswith("/"):
+            yield Denial("connect", target, evidence, _grant_for_address(target))
+        else:
+            operation, replacing = _ON_PATHS[report.operation], report.operation is Denied.REPLACE
+            grant = None
+            if user_could(operation, target, replacing):
+                grant = smallest_grant(found, operation, target, replacing=replacing)
+            yield Denial(operation, target, evidence + meaning_of(target, found), grant)
+
+
+def _refused_call(call: str, in_hex: str) -> str | None:
+    """None for what programs try first, before they fall back on a call that works."""
+    arguments = [int(word, 16) for word in in_hex.split()]
+    refused = refusal_of(call, arguments) if arguments else None
+    if not refused:
+        return None if call == "clone3" else call
+    if call in ("openat2", "ioctl") and refused.error == errno.ENOSYS:
+        return None
+    shown = (
+        f"arg{test.argument}={test.value if type(test) is Equals else arguments[test.argument]:#x}"
+        for test in refused.when
+    )
+    return f"{call}({', '.join(shown)}): {refused.why}"
+
+
+def likely_causes(reports: list[Report], found: Survey, output: bytes) -> list[Denial]:
+    """Of a failure. Programs try much that they can do without, and say nothing of it."""
+    named = [r for r in reports if os.fsencode(os.path.basename(r.target)) in output]
+    causes = named or [report for report in reports if not _is_routine(report)]
+    return list(all_denials(causes[-MAX_DENIALS:], found))
+
+
+def _is_routine(report: Report) -> bool:
+    if report.operation in (Denied.READ, Denied.CONNECT) and report.target.startswith("/"):
+        return True  # Optional settings, and caches such as nscd.
+    return "/__pycache__" in report.target or defaults.is_replaced(report.target)
+
+
+def _grant_for_address(target: str) -> dict[str, object] | None:
+    """Only the host's loopback can be opened to a program that does not use the proxy."""
+    return {"network": {"allow": [target]}} if target.startswith(("127.0.0.1:", "[::1]:")) else None

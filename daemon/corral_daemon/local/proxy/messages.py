@@ -1,0 +1,125 @@
+"""What the proxy makes of HTTP messages that h11 has parsed, with no I/O."""
+
+import base64
+import re
+from http import HTTPStatus
+from typing import NamedTuple
+
+import h11
+
+from corral_daemon.local.proxy.errors import Rejection, malformed
+from corral_daemon.policy.hosts import address_text, normal_host
+
+Headers = list[tuple[bytes, bytes]]
+
+_AUTHORITY = re.compile(r"(?:\[([^\]]*:[^\]]*)\]|([^:\[\]]+))(?::([0-9]{0,5}))?")
+_URL = re.compile(r"(?i)http://(?:[^/?#\\@]*@)?([^/?#]*)([^#]*)(?:#.*)?")
+_HOP_BY_HOP = {
+    *(b"connection", b"keep-alive", b"te", b"upgrade"),
+    *(b"proxy-connection", b"proxy-authorization", b"proxy-authenticate"),
+}
+_FRAMING = {b"content-length", b"transfer-encoding"}
+
+
+class Target(NamedTuple):
+    host: str
+    port: int
+    path: str | None  # None for a tunnel. Empty for OPTIONS about the server as a whole.
+
+
+def _authority(text: str, default_port: int) -> tuple[str, int]:
+    if not (match := _AUTHORITY.fullmatch(text)):
+        raise malformed(f"{text!r:.300} is not a host and a port")
+    if not 0 < (port := int(match[3] or default_port)) < 65_536:
+        raise malformed(f"{text!r:.300} needs a port from 1 to 65535")
+    try:
+        return normal_host(match[1] or match[2]), port
+    except ValueError:
+        raise malformed(f"{text!r:.300} is not a host name or an address") from None
+
+
+def target_of(request: h11.Request) -> Target:
+    headers, text = dict(request.headers), request.target.decode("latin-1")
+    # Servers disagree on where such a body ends, so it could hide a second request.
+    if headers.keys() >= _FRAMING:
+        raise malformed("a request cannot have both Content-Length and Transfer-Encoding")
+    if b"transfer-encoding" in headers and request.http_version < b"1.1":
+        raise malformed("HTTP/1.0 has no Transfer-Encoding")
+    if request.method == b"CONNECT":
+        if b"transfer-encoding" in headers or int(headers.get(b"content-length", 0)):
+            raise malformed("CONNECT cannot have a body")
+        return Target(*_authority(text, 0), None)
+    if not (url := _URL.fullmatch(text)):
+        raise malformed("the proxy takes a whole http:// URL, and CONNECT for anything else")
+    host, port = _authority(url[1], 80)
+    # One address may serve many sites, and it is this header that picks among them.
+    if b"host" in headers and _authority(headers[b"host"].decode("latin-1"), port) != (host, port):
+        raise malformed(f"the Host header does not name {address_text(host, port)}")
+    as_it_is = url[2].startswith("/") or (request.method == b"OPTIONS" and not url[2])
+    return Target(host, port, url[2] if as_it_is else f"/{url[2]}")
+
+
+def token_of(request: h11.Request) -> bytes:
+    scheme, _, value = dict(request.headers).get(b"proxy-authorization", b"").partition(b" ")
+    try:
+        return base64.b64decode(value).partition(b":")[2] if scheme.lower() == b"basic" else b""
+    except ValueError:
+        return b""
+
+
+def _end_to_end(message: h11.Request | h11.Response | h11.InformationalResponse) -> Headers:
+    named = {
+        word.strip().lower()
+        for name, value in message.headers
+        if name == b"connection"
+        for word in value.split(b",")
+    }
+    dropped = _HOP_BY_HOP | (named - _FRAMING) | {b"host"}
+    return [(n, value) for n, value in message.headers.raw_items() if n.lower() not in dropped]
+
+
+def _one_hop_less(headers: Headers) -> Headers:
+    def lowered(name: bytes, value: bytes) -> bytes:
+        if name.lower() != b"max-forwards" or not re.fullmatch(rb"[0-9]{1,9}", value):
+            return value
+        if not int(value):
+            raise Rejection(HTTPStatus.NOT_IMPLEMENTED, "Max-Forwards ends it at the proxy")
+        return b"%d" % (int(value) - 1)
+
+    return [(name, lowered(name, value)) for name, value in headers]
+
+
+def onward_request(request: h11.Request, target: Target, upstream: Headers | None) -> h11.Request:
+    """`upstream` has the headers for the next proxy, if it goes to one."""
+    if upstream and request.method.upper() == b"TRACE":
+        raise Rejection(HTTPStatus.NOT_IMPLEMENTED, "TRACE is not sent to the upstream proxy")
+    authority = address_text(target.host, None if target.port == 80 else target.port)
+    headers = [(b"Host", authority.encode()), *_end_to_end(request), (b"Connection", b"close")]
+    if request.method in (b"OPTIONS", b"TRACE"):
+        headers = _one_hop_less(headers)
+    url = f"{'' if upstream is None else f'http://{authority}'}{target.path}" or "*"
+    return h11.Request(
+        method=request.method, target=url.encode("latin-1"), headers=headers + (upstream or [])
+    )
+
+
+def onward_response(
+    response: h11.Response | h11.InformationalResponse,
+) -> h11.Response | h11.InformationalResponse:
+    return type(response)(
+        status_code=response.status_code, reason=response.reason, headers=_end_to_end(response)
+    )
+
+
+def refusal(rejection: Rejection, *, body: bool = True) -> bytes:
+    """The cause is in the status line too, as clients show no more of a refused CONNECT."""
+    text = f"Corral: {rejection.message}".encode("unicode_escape")
+    lines = [
+        b"HTTP/1.1 %d %b" % (rejection.status, text),
+        b"Content-Type: text/plain",
+        b"Content-Length: %d" % (len(text) + 1),
+        b"Connection: close",
+    ]
+    if rejection.status == HTTPStatus.PROXY_AUTHENTICATION_REQUIRED:
+        lines.append(b'Proxy-Authenticate: Basic realm="Corral"')
+    return b"\r\n".join([*lines, b"", text + b"\n" if body else b""])

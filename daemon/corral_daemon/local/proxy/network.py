@@ -1,0 +1,272 @@
+"""A session's listeners, and the tickets of its commands."""
+
+import contextlib
+import errno
+import logging
+import socket
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+import trio
+
+from corral_daemon.base.errors import Refusal
+from corral_daemon.base.limits import VIEWS
+from corral_daemon.base.poller import Poller
+from corral_daemon.local.proxy import limits
+from corral_daemon.local.proxy.addresses import LOCALHOST
+from corral_daemon.local.proxy.connections import Connections
+from corral_daemon.local.proxy.dial import dial, family_of, host_socket
+from corral_daemon.local.proxy.listener import Listener
+from corral_daemon.local.proxy.plan import PLACEHOLDER, Plan, Port, make_plan
+from corral_daemon.local.proxy.relay import abort, relay
+from corral_daemon.local.proxy.resolver import Resolver, load_pins
+from corral_daemon.local.proxy.ticket import Approve, Ticket
+from corral_daemon.local.sandbox.sandbox import Sandbox
+from corral_daemon.policy.denial import Denial
+from corral_daemon.policy.profile import Profile
+
+log = logging.getLogger(__name__)
+
+_PROXY_ADDRESS = "127.0.0.1"
+_BUSY = (
+    b"HTTP/1.1 503 Corral: this session has %d connections open\r\n"
+    b"Content-Length: 0\r\nConnection: close\r\n\r\n" % limits.CONNECTIONS
+)
+
+Serve = Callable[[trio.SocketStream], Awaitable[None]]
+
+
+def _closed() -> Refusal:
+    return Refusal("unknown_session", "the session has closed")
+
+
+class Network:
+    def __init__(self, sandbox: Sandbox, poller: Poller, nursery: trio.Nursery) -> None:
+        self._sandbox = sandbox
+        self._poller = poller
+        self._nursery = nursery
+        self._resolver = Resolver()
+        self._plans: dict[Profile, Plan] = {}
+        self._tickets: dict[bytes, Ticket] = {}
+        self._proxy: Listener | None = None
+        self._proxy_port = 0
+        self._standing: set[Port] = set()  # Those of the session's settings, not of one command.
+        self._listeners: dict[Port, Listener | None] = {}  # None: this host cannot have it.
+        self._opening = trio.Lock()
+        self._connections = 0
+        self._closed = False
+
+    async def prepare(self, *profiles: Profile) -> None:
+        """Listen as a session with these profiles needs to, and on nothing that it has dropped.
+
+        If this raises a Refusal, the ports stay as they were.
+        """
+        if confined := [profile for profile in profiles if profile.confined]:
+            self._resolver.pins = load_pins()
+        before = self._standing
+        wanted = {port for profile in confined for port in self._plan(profile).ports}
+        self._standing = before | wanted
+        try:
+            if confined:
+                await self._listen(wanted)
+        except BaseException:
+            self._standing = before
+            self._close_unwanted()
+            raise
+        self._standing = wanted
+        if dropped := {port for port in before - wanted if port.published}:
+            for ticket in self._tickets.values():
+                ticket.ports = {p: to for p, to in ticket.ports.items() if p not in dropped}
+        self._close_unwanted()
+
+    async def admit(
+        self, profile: Profile, approve: Approve, denied: Callable[[Denial], None]
+    ) -> Ticket:
+        """`approve` is asked about an unlisted host while the connection waits."""
+        ports, variables = self._plan(profile)
+        ticket = Ticket(profile, ports, approve, denied, self._release)
+        self._tickets[ticket.token] = ticket
+        if not (self._proxy and ports.keys() <= self._listeners.keys()):
+            try:
+                await self._listen(set(ports))
+            except BaseException:
+                ticket.close()
+                raise
+        proxy = b"%b@%b:%d" % (ticket.token, _PROXY_ADDRESS.encode(), self._proxy_port)
+        ticket.variables = variables.replace(PLACEHOLDER, proxy)
+        return ticket
+
+    async def aclose(self) -> None:
+        self._closed = True
+        for ticket in list(self._tickets.values()):
+            ticket.close()
+        self._standing = set()
+        self._close_unwanted()
+        self._cell_ended()
+
+    def _plan(self, profile: Profile) -> Plan:
+        if (plan := self._plans.get(profile)) is None:
+            if len(self._plans) >= VIEWS:
+                self._plans.clear()
+            plan = make_plan(profile)
+            # On the host's loopback there is no edge to cross, and the broker admits listed ports.
+            if not self._sandbox.has_own_loopback:
+                plan.ports.clear()
+            self._plans[profile] = plan
+        return plan
+
+    def _release(self, ticket: Ticket) -> None:
+        for port in ticket.ports:  # It may have connected, sent and exited, all unseen.
+            if not port.published and (listener := self._listeners.get(port)):
+                listener.accept()
+        del self._tickets[ticket.token]
+        if not ticket.ports.keys() <= self._standing:
+            self._close_unwanted()
+
+    def _wanted(self) -> set[Port]:
+        return self._standing.union(*(ticket.ports for ticket in self._tickets.values()))
+
+    def _close_unwanted(self) -> None:
+        for port in self._listeners.keys() - self._wanted():
+            self._close(port)
+
+    def _close(self, port: Port) -> None:
+        if listener := self._listeners.pop(port):
+            listener.close()
+
+    async def _borrow(self, family: int) -> socket.socket:
+        sock = await self._sandbox.borrow_socket(family, self._cell_ended)
+        if self._closed:
+            sock.close()
+            raise _closed()
+        return sock
+
+    def _cell_ended(self) -> None:
+        if self._proxy:
+            self._proxy.close()
+            self._proxy = None
+        for port in [port for port in self._listeners if not port.published]:
+            self._close(port)
+        if self._tickets:
+            self._nursery.start_soon(self._restore)
+
+    async def _restore(self) -> None:
+        """A command that was admitted just before the cell died will start in the next one."""
+        with contextlib.suppress(Refusal):
+            if self._tickets:
+                await self._listen({port for port in self._wanted() if not port.published})
+
+    async def _listen(self, ports: set[Port]) -> None:
+        async with self._opening:
+            if self._closed:
+                raise _closed()
+            try:
+                for port in sorted(ports - self._listeners.keys()):
+                    if port.published:
+                        self._publish(port)
+                    else:
+                        await self._forward(port)
+                if not self._proxy:
+                    await self._open_proxy()
+            except OSError as error:
+                message = f"the network proxy cannot listen: {error.strerror}"
+                raise Refusal("launch_failed", message) from None
+            finally:
+                if ports:  # Whoever wanted one may have gone meanwhile.
+                    self._close_unwanted()
+
+    def _listener(
+        self,
+        sock: socket.socket,
+        address: tuple[str, int],
+        accepted: Callable[[socket.socket, Connections], None],
+    ) -> Listener:
+        return Listener(sock, address, self._poller, self._nursery, accepted)
+
+    async def _open_proxy(self) -> None:
+        # In a rebuilt cell, the port that tickets already name.
+        for port in (self._proxy_port, 0):
+            try:
+                sock = await self._borrow(socket.AF_INET)
+                self._proxy = self._listener(sock, (_PROXY_ADDRESS, port), self._accept_client)
+            except OSError:
+                if not port:
+                    raise
+            else:
+                self._proxy_port = self._proxy.port
+                return
+
+    def _publish(self, port: Port) -> None:
+        try:
+            accepted = partial(self._accept_crossing, port)
+            self._listeners[port] = self._listener(socket.socket(), port[:2], accepted)
+        except OSError as error:
+            where = f"port {port.number} on the host's {port.address}"
+            message = f"network.publish: cannot listen on {where}: {error.strerror}"
+            raise Refusal("port_unavailable", message) from None
+        # The same port in both directions would be a loop.
+        for other in [p for p in self._listeners if p.number == port.number and p != port]:
+            self._close(other)
+
+    async def _forward(self, port: Port) -> None:
+        if any(other.published and other.number == port.number for other in self._wanted()):
+            return
+        try:
+            sock = await self._borrow(family_of(port.address))
+            accepted = partial(self._accept_crossing, port)
+            self._listeners[port] = self._listener(sock, port[:2], accepted)
+        except (OSError, Refusal) as error:
+            number = getattr(error, "errno", None)
+            if number in (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL):  # There is no IPv6.
+                self._listeners[port] = None
+            elif number != errno.EADDRINUSE:  # A server of the session's own keeps its port.
+                raise
+
+    def _accept_client(self, sock: socket.socket, _: Connections) -> None:
+        if self._connections >= limits.CONNECTIONS:
+            with sock, contextlib.suppress(OSError):
+                sock.send(_BUSY, socket.MSG_DONTWAIT)
+                sock.recv(limits.HEAD_BYTES, socket.MSG_DONTWAIT)  # Or closing would reset it.
+            return
+        # Most sessions never connect, and do not pay for loading h11.
+        from corral_daemon.local.proxy.proxy import serve
+        from corral_daemon.local.proxy.route import Router
+
+        borrow = self._borrow if self._sandbox.has_own_loopback else None
+        router = Router(self._resolver, borrow, self._nursery)
+        self._start(sock, partial(serve, tickets=self._tickets, router=router))
+
+    def _accept_crossing(self, port: Port, sock: socket.socket, connections: Connections) -> None:
+        # A port has no token to ask for. It answers while a command that may use it is running.
+        targets = next((t.ports[port] for t in self._tickets.values() if port in t.ports), ())
+        if port.published:
+            targets = LOCALHOST
+        if not targets or self._connections >= limits.CONNECTIONS:
+            abort(sock)
+            return
+
+        async def cross(near: trio.SocketStream) -> None:
+            with connections.serving():
+                try:
+                    with trio.fail_after(limits.DIAL_SECONDS):
+                        make = self._borrow if port.published else host_socket
+                        far = await dial(targets, port.number, make)
+                except (OSError, Refusal, trio.TooSlowError):
+                    abort(near.socket)
+                    return
+                await relay(near, far)
+
+        self._start(sock, cross)
+
+    def _start(self, sock: socket.socket, serve: Serve) -> None:
+        self._connections += 1
+        self._nursery.start_soon(self._serve, sock, serve)
+
+    async def _serve(self, sock: socket.socket, serve: Serve) -> None:
+        try:
+            with trio.socket.from_stdlib_socket(sock) as wrapped:
+                await serve(trio.SocketStream(wrapped))
+        except Exception:
+            log.exception("a connection of the proxy failed")
+        finally:
+            self._connections -= 1

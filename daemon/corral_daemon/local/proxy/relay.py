@@ -1,0 +1,145 @@
+"""Copies bytes both ways between two connections.
+
+A quiet connection costs only a waiting task. While one carries a flood, a thread splices it in
+the kernel, so that the daemon's loop never sees those bytes. The pipe for that lasts no longer:
+a user who has many gets only tiny ones from then on, for commands' output too.
+"""
+
+import contextlib
+import fcntl
+import os
+import select
+import socket
+import struct
+import sys
+
+import trio
+
+from corral_daemon.local.proxy import limits
+
+BROKEN = (OSError, trio.BrokenResourceError, trio.ClosedResourceError)
+CHUNK_BYTES = 64 << 10
+_PIPE_BYTES = 1 << 20
+_QUIET_MILLISECONDS = 20
+
+_threads = trio.CapacityLimiter(limits.SPLICE_THREADS)
+
+
+def abort(sock: socket.socket | trio.socket.SocketType) -> None:
+    """Close with a reset, so that the peer does not take what it has for the whole."""
+    with sock, contextlib.suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
+async def relay(near: trio.SocketStream, far: trio.abc.Stream, early: bytes = b"") -> None:
+    """Closes both. `early` has been read from `near` already."""
+    ended: list[trio.abc.Stream] = []
+
+    async def one_way(source: trio.abc.Stream, sink: trio.abc.Stream, first: bytes) -> None:
+        try:
+            await _copy(source, sink, first)
+            ended.append(sink)
+        except _SinkClosed:
+            pass  # What it sent before it closed is still to be delivered.
+        except BROKEN:
+            nursery.cancel_scope.cancel()
+
+    try:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(one_way, near, far, early)
+            nursery.start_soon(one_way, far, near, b"")
+    finally:
+        for stream in (near, far):
+            if stream not in ended and isinstance(stream, trio.SocketStream):
+                abort(stream.socket)
+        with trio.CancelScope(shield=True):
+            await trio.aclose_forcefully(near)
+            await trio.aclose_forcefully(far)
+
+
+class _SinkClosed(Exception):
+    pass
+
+
+async def _send(sink: trio.abc.Stream, data: bytes) -> None:
+    try:
+        if data:
+            await sink.send_all(data)
+    except BROKEN:
+        raise _SinkClosed from None
+
+
+async def _copy(source: trio.abc.Stream, sink: trio.abc.Stream, first: bytes) -> None:
+    await _send(sink, first)
+    await _move(source, sink, sys.maxsize)
+    if isinstance(sink, trio.SocketStream):
+        with contextlib.suppress(*BROKEN):
+            await sink.send_eof()
+
+
+async def copy_exactly(source: trio.abc.Stream, sink: trio.abc.Stream, count: int) -> None:
+    with contextlib.suppress(_SinkClosed):
+        if not await _move(source, sink, count):
+            return
+    raise trio.BrokenResourceError
+
+
+async def _move(source: trio.abc.Stream, sink: trio.abc.Stream, left: int) -> int:
+    """Returns how many bytes were still to come when the source ended."""
+    while left and (data := bytes(await source.receive_some(min(left, CHUNK_BYTES)))):
+        await _send(sink, data)
+        left -= len(data)
+        if (
+            len(data) == CHUNK_BYTES
+            and _threads.available_tokens
+            and isinstance(source, trio.SocketStream)
+            and isinstance(sink, trio.SocketStream)
+        ):
+            fds = source.socket.fileno(), sink.socket.fileno()
+            left, unsent = await _splice_in_thread(*fds, left)
+            await _send(sink, unsent)
+    return left
+
+
+async def _splice_in_thread(source: int, sink: int, left: int) -> tuple[int, bytes]:
+    # Taken with no wait: a connection that finds no thread free goes on without one.
+    _threads.acquire_nowait()
+    try:
+        own = trio.CapacityLimiter(1)
+        return await trio.to_thread.run_sync(_splice, source, sink, left, limiter=own)
+    finally:
+        _threads.release()
+
+
+def _splice(source: int, sink: int, left: int) -> tuple[int, bytes]:
+    """Until `left` bytes are read, the source ends or either side goes quiet.
+
+    Returns what is then left, and what it read but did not send.
+    """
+    readable, writable = select.poll(), select.poll()
+    readable.register(source, select.POLLIN)
+    writable.register(sink, select.POLLOUT)
+    out, into = os.pipe()
+    try:
+        with contextlib.suppress(OSError):  # A small pipe is only slower.
+            fcntl.fcntl(into, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        while left and readable.poll(_QUIET_MILLISECONDS):
+            trio.from_thread.check_cancelled()
+            try:
+                if not (held := os.splice(source, into, min(left, _PIPE_BYTES))):
+                    break
+            except BlockingIOError:
+                break
+            left -= held
+            while held:
+                try:
+                    held -= os.splice(out, sink, held)
+                except BlockingIOError:
+                    if not writable.poll(_QUIET_MILLISECONDS):
+                        return left, os.read(out, held)
+                except OSError:
+                    raise _SinkClosed from None
+        return left, b""
+    finally:
+        os.close(out)
+        os.close(into)

@@ -1,0 +1,114 @@
+"""From a host's name to a connection: the list, the question, the lookup and the dial."""
+
+import contextlib
+import os
+from http import HTTPStatus
+from typing import NamedTuple
+
+import trio
+
+from corral_daemon.local.proxy import limits, policy, upstream
+from corral_daemon.local.proxy.addresses import is_loopback
+from corral_daemon.local.proxy.dial import MakeSocket, dial
+from corral_daemon.local.proxy.errors import Rejection, unreachable
+from corral_daemon.local.proxy.messages import Headers
+from corral_daemon.local.proxy.relay import BROKEN
+from corral_daemon.local.proxy.resolver import Resolver
+from corral_daemon.local.proxy.ticket import Ticket
+from corral_daemon.policy.denial import Denial
+from corral_daemon.policy.hosts import address_text
+
+
+class Route(NamedTuple):
+    stream: trio.abc.Stream
+    upstream: Headers | None = None  # Set if the stream ends at a proxy, which needs these.
+
+
+def _refuse(ticket: Ticket, denial: Denial) -> Rejection:
+    ticket.report(denial)
+    return Rejection(HTTPStatus.FORBIDDEN, denial.evidence)
+
+
+def _cause(error: BaseException) -> str:
+    error = error.__cause__ or error
+    if isinstance(error, ConnectionError) and error.errno:
+        return os.strerror(error.errno)
+    return getattr(error, "strerror", None) or str(error)
+
+
+class Router:
+    def __init__(
+        self, resolver: Resolver, borrow: MakeSocket | None, nursery: trio.Nursery
+    ) -> None:
+        """`borrow` makes sockets of the session's loopback, if it has its own."""
+        self._resolver = resolver
+        self._borrow = borrow
+        self._nursery = nursery
+
+    async def open(self, ticket: Ticket, host: str, port: int, *, tunnel: bool) -> Route:
+        """Raises a Rejection."""
+        target = address_text(host, port)
+        try:
+            own = await self._authorize(ticket, host, port)
+            with trio.move_on_after(limits.DIAL_SECONDS):
+                return await self._connect(ticket, host, port, own, tunnel)
+        except BROKEN as error:
+            number = getattr(error, "errno", None)
+            raise unreachable(f"cannot reach {target}: {_cause(error)}", number) from None
+        message = f"{target} did not answer in {limits.DIAL_SECONDS:g} s"
+        raise Rejection(HTTPStatus.GATEWAY_TIMEOUT, message)
+
+    async def _authorize(self, ticket: Ticket, host: str, port: int) -> frozenset[str]:
+        """No lookup comes before this: a name alone can carry data out. Returns own addresses."""
+        if denial := policy.forbidden(ticket.profile, host, port):
+            raise _refuse(ticket, denial)
+        own = await self._resolver.own_addresses()
+        if policy.allowing_rule(ticket.profile, host, port, own):
+            return own
+        if await ticket.ask(host, port, self._nursery):
+            return await self._resolver.own_addresses()
+        raise _refuse(ticket, policy.unlisted(host, port))
+
+    async def _connect(
+        self, ticket: Ticket, host: str, port: int, own: frozenset[str], tunnel: bool
+    ) -> Route:
+        literal = policy.literal_addresses(host)
+        local = bool(literal) and is_loopback(literal[0])
+        via = None if local else upstream.choose(os.environ, host, port, tunnel=tunnel)
+        addresses: list[str] = []
+        if via:
+            with contextlib.suppress(OSError), trio.move_on_after(limits.UPSTREAM_LOOKUP_SECONDS):
+                addresses = await self._resolver.resolve(host)
+            if not addresses:
+                return await self._through(via, host, port, tunnel)
+        else:
+            addresses = await self._resolver.resolve(host)
+        usable = policy.usable_addresses(ticket.profile, host, port, addresses, own)
+        if isinstance(usable, Denial):
+            raise _refuse(ticket, usable)
+
+        if via and not all(map(is_loopback, usable)):
+            # Proxies filter by name. But given the name, it could pick an address that failed.
+            if usable != addresses:
+                return await self._through(via, usable[0], port, True)
+            return await self._through(via, host, port, tunnel)
+        forwarded = any(p.number == port and not p.published for p in ticket.ports)
+        if local and self._borrow and not forwarded:
+            with contextlib.suppress(OSError):  # The session's own server comes first.
+                return Route(await dial(usable, port, self._borrow))
+        return Route(await dial(usable, port))
+
+    async def _through(self, via: upstream.Upstream, host: str, port: int, tunnel: bool) -> Route:
+        try:
+            raw = await dial(await self._resolver.resolve(via.host), via.port)
+            try:
+                stream = await upstream.secure(via, raw)
+                if via.speaks_http and not tunnel:
+                    return Route(stream, via.headers)
+                await upstream.open_tunnel(via, stream, host, port)
+                return Route(stream)
+            except BaseException:
+                raw.socket.close()
+                raise
+        except BROKEN as error:
+            raise unreachable(f"cannot use the host's upstream proxy: {_cause(error)}") from None

@@ -1,0 +1,117 @@
+"""The steps that build a view on a `namespaces` host: mounts, with Landlock behind them."""
+
+import os
+from collections.abc import Iterator
+
+from corral_daemon.base.ostext import within_any
+from corral_daemon.local.sandbox import filter, rights, zones
+from corral_daemon.local.sandbox.survey import Survey
+from corral_daemon.local.workspace.git.mounts import copy_pointers, mount_copies
+from corral_daemon.policy import defaults
+from corral_native import landlock
+from corral_native.cell import STAGE, Broker, Do, Mount, Step, Zone
+
+# Devices still work on a read-only mount, and root cannot chmod the host's.
+_DEVICE = Mount.READ_ONLY | Mount.DEVICES | Mount.CREATE
+_PRIVATE_MOUNTS = (
+    Step(Do.BIND, 0, "/proc", f"{STAGE}/proc"),
+    Step(Do.BIND, 0, "/tmp", f"{STAGE}/scratch/tmp"),
+    Step(Do.TMPFS, 0, "/dev", "mode=755"),
+    Step(Do.BIND, Mount.CREATE, "/dev/shm", f"{STAGE}/scratch/shm"),
+    Step(Do.BIND, Mount.CREATE | Mount.DEVICES, "/dev/pts", f"{STAGE}/pts"),
+    *(Step(Do.BIND, _DEVICE, device, device) for device in defaults.DEVICES),
+    *(Step(Do.SYMLINK, 0, path, target) for path, target in defaults.DEV_LINKS.items()),
+)
+_PRIVATE_RIGHTS = {
+    "/proc": landlock.READ | landlock.WRITE_FILE,
+    "/dev": landlock.READ | landlock.USE_DEVICE,
+    **dict.fromkeys(defaults.PRIVATE_FOLDERS, landlock.READ | landlock.WRITE),
+}
+_PRIVATE_ZONES = {
+    **dict.fromkeys(("/proc", "/dev"), Zone.DEVICE),
+    **dict.fromkeys(defaults.PRIVATE_FOLDERS, Zone.WRITABLE),
+}
+
+
+def view_steps(found: Survey, abi: int, broker: Broker) -> list[Step]:
+    whole = Mount.RECURSIVE if "/" in found.write else Mount.RECURSIVE | Mount.READ_ONLY
+    return [
+        Step(Do.UNSHARE),
+        Step(Do.RESTRICT_MOUNT, whole, "/"),
+        *([Step(Do.BIND, Mount.READ_ONLY, "/sys", "/sys")] if "/" in found.write else []),
+        *_PRIVATE_MOUNTS,
+        *(Step(Do.BIND, _DEVICE, d, d) for d in found.devices if d not in defaults.DEV_ENTRIES),
+        Step(Do.RESTRICT_MOUNT, Mount.READ_ONLY, "/dev"),
+        *_binds(found),
+        *mount_copies(found.git_copies, found.write),
+        *copy_pointers(found.git_copies, found.submodules, found.write),
+        *_masks(found),
+        *_confinement(found, abi, broker),
+        *(Step(Do.FILTER, program) for program in filter.loaded_by_view(broker)),
+    ]
+
+
+def _confinement(found: Survey, abi: int, broker: Broker) -> list[Step]:
+    rules = rights.landlock_rules(found, _PRIVATE_RIGHTS)
+    leave = [Step(Do.ENTER), Step(Do.DROP)]
+    if not broker:
+        return [*leave, *rights.ruleset(rules, abi), Step(Do.ENFORCE)]
+    # The broker shares the domain, or Landlock would keep it from reading a command's memory.
+    # It works through the host's /proc, which no path in the view leads to.
+    rules.append(Step(Do.ALLOW_PROC, _PRIVATE_RIGHTS["/proc"]))
+    return [
+        *rights.ruleset(rules, abi),
+        Step(Do.ENFORCE),
+        *zones.zone_steps(found, _PRIVATE_ZONES, ["/"]),
+        Step(Do.BROKER, broker),
+        *leave,
+    ]
+
+
+def _binds(found: Survey) -> Iterator[Step]:
+    """Parents first, and a mount only where it changes something."""
+    shown = found.read.keys() | found.unix_sockets.keys()
+    wanted: dict[str, bool | None] = dict.fromkeys(shown)  # None: to be seen, as it is.
+    wanted |= dict.fromkeys(found.write, True) | dict.fromkeys(found.read_only, False)
+    # A mount point cannot be renamed, nor replaced.
+    pinned = zones.with_parents([*found.read_only, *found.masks, *found.links]) - found.masks.keys()
+
+    # Whether each mount is writable. None stands for a private folder, which hides the host's.
+    mounts: dict[str, bool | None] = {"/": "/" in found.write, "/proc": False, "/dev": False}
+    mounts |= dict.fromkeys(defaults.PRIVATE_FOLDERS)
+    binds: list[Step] = []
+    pins: dict[str, list[Step]] = {}  # By the mount that they lie in.
+    for path in sorted((wanted.keys() | pinned) - {"/"}):
+        holder = path
+        while holder not in mounts:
+            holder = os.path.dirname(holder)
+        above, writable = mounts[holder], wanted.get(path)
+        if above is None:
+            if path not in found.write and path not in shown:
+                continue
+            writable = bool(writable)
+        elif writable in (None, above):
+            if above and path in pinned:
+                pins.setdefault(holder, []).append(Step(Do.BIND, 0, path, path))
+            continue
+        mounts[path] = writable
+        flags = (0 if writable else Mount.READ_ONLY) | (Mount.CREATE if above is None else 0)
+        binds.append(Step(Do.BIND, flags, path, path))
+
+    # A rename from one mount to another fails. But a mount point holds even when it is covered, so
+    # the pins go under a second mount of their folder. The root cannot be covered.
+    yield from pins.get("/", ())
+    for bind in binds:
+        yield bind
+        if bind.path in pins:
+            yield from (*pins[bind.path], bind)
+
+
+def _masks(found: Survey) -> Iterator[Step]:
+    """Mode 000 on a read-only mount: "permission denied", even to root."""
+    covered: list[str] = []
+    for path, is_folder in sorted(found.masks.items()):
+        if not defaults.is_replaced(path) and not within_any(path, covered):
+            covered.append(path)
+            source = f"{STAGE}/closed-folder" if is_folder else f"{STAGE}/closed-file"
+            yield Step(Do.BIND, Mount.READ_ONLY, path, source)

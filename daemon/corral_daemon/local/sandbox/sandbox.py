@@ -1,0 +1,179 @@
+"""A session's sandbox: its cells, and a warm view for each profile in use."""
+
+import errno
+import socket
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
+
+import trio
+
+from corral_daemon.base import limits
+from corral_daemon.base.errors import Refusal
+from corral_daemon.base.ostext import within
+from corral_daemon.base.poller import Poller
+from corral_daemon.local.sandbox import brokered, filter, layout
+from corral_daemon.local.sandbox.cell import Cell
+from corral_daemon.local.sandbox.channel import SetupError
+from corral_daemon.local.sandbox.host import Host
+from corral_daemon.local.sandbox.reports import Reports
+from corral_daemon.local.sandbox.survey import Survey, survey
+from corral_daemon.local.sandbox.view import Keeper, View
+from corral_daemon.local.workspace.git.copies import Copies, Mounted
+from corral_daemon.local.workspace.git.guard import Guard
+from corral_daemon.policy.profile import Profile
+from corral_native.watch import Watch
+
+# What building a view meets when the host changes a path under it.
+_RACES = (0, errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EINVAL)
+_ATTEMPTS = 3
+
+
+class Sandbox:
+    def __init__(self, host: Host, poller: Poller, output_folder: str | None) -> None:
+        self._host = host
+        self.poller = poller
+        self._output_folder = output_folder
+        self._cells: dict[bool, Cell] = {}  # By whether it confines.
+        self._views: dict[Profile, View] = {}
+        self._git = Copies(output_folder)
+        self._guard = Guard()
+        self._building = trio.Lock()
+        self._closed = False
+        self._tmp_bytes = 0  # The first profile's, until `resize_tmp`.
+
+    async def keeper(self, profile: Profile) -> Keeper:
+        """A keeper confined by `profile` as its paths stand on the host now."""
+        view = self._views.get(profile)
+        if view and view.git:
+            await view.git.sync()
+        if view and view.is_current() and (keeper := view.idle_keeper()):
+            return keeper
+        attempts = 0
+        while True:
+            try:
+                async with self._building:
+                    view = await self._current_view(profile)
+                return view.idle_keeper() or await view.new_keeper()
+            except SetupError as error:
+                self._retire(profile)
+                attempts += 1
+                if attempts == _ATTEMPTS or error.errno not in _RACES:
+                    raise
+            except OSError as error:
+                raise SetupError(str(error), error.errno or 0) from None
+
+    @property
+    def has_own_loopback(self) -> bool:
+        return self._host.tier == "namespaces"
+
+    async def borrow_socket(self, family: int, on_end: Callable[[], None]) -> socket.socket:
+        """A TCP socket of the commands' network. `on_end` is called when that network has gone."""
+        async with self._building:
+            cell = await self._cell(confined=True)
+            cell.on_end = on_end
+            return await cell.borrow_socket(family)
+
+    async def resize_tmp(self, profiles: Iterable[Profile]) -> None:
+        """These share one /tmp, so the smallest of their limits holds."""
+        if sizes := [self._host.limits(profile).tmp for profile in profiles if profile.confined]:
+            async with self._building:
+                await (await self._cell(confined=True)).resize_tmp(min(sizes))
+                self._tmp_bytes = min(sizes)
+
+    async def _current_view(self, profile: Profile) -> View:
+        view = self._views.get(profile)
+        if view and view.is_current():
+            return view
+        self._retire(profile)
+        if len(self._views) >= limits.VIEWS:
+            self._retire(next(iter(self._views)))
+        watch = Watch()
+        try:
+            self._views[profile] = view = await self._build(profile, watch)
+        except BaseException:
+            watch.close()
+            raise
+        return view
+
+    async def _build(self, profile: Profile, watch: Watch) -> View:
+        host = self._host
+        if not profile.confined:
+            cell = await self._cell(confined=False)
+            return View(host, profile, cell, await cell.build_view([], []), watch, Survey())
+        host.require(profile)
+        self._tmp_bytes = self._tmp_bytes or host.limits(profile).tmp
+        async with self._opening_cell(confined=True) as cell:
+            found = survey(profile, self._output_folder, watch)
+        broker = host.broker_for(profile)
+        _check(profile, found)
+        git: Guard | Mounted | None = None
+        if cell.private:
+            for folder in brokered.folders_to_watch(found):
+                watch.add(folder, entries=True)
+            guarded = self._guard.cover(found.committable, watch)
+            git = self._guard if guarded else None
+            private = cell.private.path
+            steps = brokered.view_steps(profile, found, host.abi, broker, private, guarded)
+        else:
+            if git := await self._git.mount(found.committable):
+                found.git_copies = git.paths
+            steps = layout.view_steps(found, host.abi, broker)
+
+        fds, reports = filter.programs(host.abi, broker), None
+        if not broker:
+            channel = await cell.build_view(steps, fds)
+        else:
+            reports = Reports(self.poller, self._guard, tracing=profile.trace)
+            try:
+                with reports.channel.far as far:
+                    channel = await cell.build_view(steps, [*fds, far.fileno()])
+            except BaseException:
+                reports.close()
+                raise
+        return View(host, profile, cell, channel, watch, found, reports, git)
+
+    async def _cell(self, *, confined: bool) -> Cell:
+        async with self._opening_cell(confined=confined) as cell:
+            return cell
+
+    @asynccontextmanager
+    async def _opening_cell(self, *, confined: bool) -> AsyncIterator[Cell]:
+        """The cell is ready once the block has ended, so the block's work overlaps its start."""
+        if self._closed:
+            raise Refusal("unknown_session", "the session has closed")
+        if cell := self._cells.get(confined):
+            if cell.is_whole():
+                yield cell
+                return
+            await cell.aclose()
+        self._cells[confined] = cell = Cell(self.poller, self._tmp_bytes)
+        try:
+            async with cell.opening(self._host if confined else None):
+                yield cell
+        except BaseException:
+            await cell.aclose()
+            raise
+
+    def _retire(self, profile: Profile) -> None:
+        if view := self._views.pop(profile, None):
+            view.retire()
+
+    async def aclose(self) -> None:
+        self._closed = True
+        with trio.CancelScope(shield=True):
+            async with self._building:
+                for profile in list(self._views):
+                    self._retire(profile)
+                for cell in self._cells.values():
+                    await cell.aclose()
+                await self._git.aclose()
+
+
+def _check(profile: Profile, found: Survey) -> None:
+    if profile.workspace not in found.read:
+        raise Refusal("launch_failed", f"the workspace {profile.workspace} no longer exists")
+    for root in (profile.workspace, *found.write):
+        for path in found.masks:
+            if within(root, path):
+                why = found.deny.get(path, "a denied folder")
+                raise Refusal("invalid_profile", f"{root} lies in {path}, which is denied: {why}")

@@ -1,0 +1,182 @@
+"""A view of a cell, and its keepers."""
+
+import contextlib
+import os
+import signal
+
+import trio
+
+from corral_daemon.base import limits
+from corral_daemon.local.resources import machine, tree
+from corral_daemon.local.resources.cgroups import Cgroup
+from corral_daemon.local.sandbox.cell import Cell
+from corral_daemon.local.sandbox.channel import Channel, SetupError, setup_deadline
+from corral_daemon.local.sandbox.host import Host
+from corral_daemon.local.sandbox.reports import Report, Reports
+from corral_daemon.local.sandbox.survey import Survey
+from corral_daemon.local.workspace.git.copies import Mounted
+from corral_daemon.local.workspace.git.guard import Guard
+from corral_daemon.policy.denial import Denial
+from corral_daemon.policy.profile import Profile
+from corral_native import descriptors
+from corral_native.cell import Type, pack_strings
+from corral_native.watch import Watch
+
+
+class Keeper:
+    """Lent to one command at a time. It comes back through `release` or `destroy`."""
+
+    def __init__(self, view: "View", channel: Channel, pid: int, pidfd: int) -> None:
+        self.view = view
+        self.channel = channel
+        self.pid = pid  # As the cell numbers it.
+        self.pidfd = pidfd
+        self.cgroup: Cgroup | None = None
+
+    def own_cgroup(self) -> Cgroup | None:
+        if not self.cgroup and (cgroups := self.view.cgroups):
+            self.cgroup = cgroups.new(self.view.limits, may_swap=not self.view.strict)
+        return self.cgroup
+
+    def terminate_tree(self, number: int = signal.SIGTERM) -> None:
+        self.view.cell.terminate(self.pid, self.pidfd, number)
+
+    def release(self, *, reusable: bool = True) -> None:
+        """Its tree is empty."""
+        self.view.take_back(self, reusable=reusable)
+
+    def reports(self) -> list[Report]:
+        """What its command has been denied, where there is a broker to say."""
+        return self.view.reports.of(self.pid) if self.view.reports else []
+
+    def take_git_denials(self) -> list[Denial]:
+        """What the git guard has refused to its command since this was last asked."""
+        return list(self.view.git.take_notices()) if self.view.git else []
+
+    def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            descriptors.pidfd_send_signal(self.pidfd, signal.SIGKILL)
+
+    async def destroy(self) -> None:
+        """Kill it and its whole tree, whatever a command has done to it."""
+        with trio.CancelScope(shield=True):
+            self.kill()
+            # Its socket closes before its children are handed to the reaper. This is after.
+            with trio.move_on_after(limits.SWEEP_SECONDS):
+                await trio.lowlevel.wait_readable(self.pidfd)
+            await self.view.cell.sweep()
+        self.release(reusable=False)
+
+    def close(self) -> None:
+        self.channel.close()
+        if self.cgroup:
+            self.cgroup.close(self.pidfd)
+        else:
+            os.close(self.pidfd)
+
+
+class View:
+    def __init__(
+        self,
+        host: Host,
+        profile: Profile,
+        cell: Cell,
+        channel: Channel,
+        watch: Watch,
+        found: Survey,
+        reports: Reports | None = None,
+        git: Mounted | Guard | None = None,
+    ) -> None:
+        self.cell = cell
+        self.found = found
+        self.enforced = host.describe(profile)
+        self.limits = host.limits(profile)
+        self.cgroups = host.cgroups
+        # Whether even a brief command could reach the limits. If not, a keeper is spared the slow
+        # move to a cgroup until the watchdog first looks at it.
+        self.strict = any(limit.name in ("memory", "processes") for limit in profile.limits)
+        self.git = git
+        self._channel = channel
+        self._watch = watch
+        self._idle: list[Keeper] = []
+        self._lent: set[Keeper] = set()
+        self._forking = 0
+        self._backstop = 0
+        self.reports = reports
+        if reports:
+            reports.on_broker_lost = self._kill_keepers
+        # The session's own temporary folder. A view with no sandbox leaves the client's.
+        tmp = cell.private.tmp if cell.private else "/tmp"
+        names = ["TMPDIR", "TMUX_TMPDIR"] if cell.private else ["TMPDIR"]  # tmux ignores the first.
+        self.tmp_variable = pack_strings([f"{n}={tmp}" for n in names]) if found.read else b""
+        self._retired = False
+
+    def is_current(self) -> bool:
+        return self.cell.alive and not (
+            self._watch.changed() or (self.reports and self.reports.stale)
+        )
+
+    def idle_keeper(self) -> Keeper | None:
+        if not self._idle:
+            return None
+        return self._lend(self._idle.pop())
+
+    async def new_keeper(self) -> Keeper:
+        self._backstop = machine.task_backstop(self.limits.processes, self._backstop)
+        channel = Channel()
+        self._forking += 1
+        try:
+            with setup_deadline():
+                self._channel.introduce(Type.KEEPER, channel, (self._backstop,))
+                hello = await channel.expect_done()
+            if hello.fd is None:
+                raise SetupError("the daemon has no descriptors left")
+        except BaseException:
+            channel.close()
+            self._forking -= 1
+            self._close_if_unused()
+            raise
+        self._forking -= 1
+        keeper = self._lend(Keeper(self, channel, hello.values[0], hello.fd))
+        try:
+            if self.strict and (cgroup := keeper.own_cgroup()) and (pid := tree.pid_of(hello.fd)):
+                await trio.to_thread.run_sync(cgroup.take_in, pid)
+        except BaseException:
+            keeper.release(reusable=False)
+            raise
+        return keeper
+
+    def _lend(self, keeper: Keeper) -> Keeper:
+        self._lent.add(keeper)
+        if self.reports:
+            self.reports.begin(keeper.pid)
+        return keeper
+
+    def _kill_keepers(self) -> None:
+        """Without their broker, commands could only fail in strange ways."""
+        for keeper in self._lent:
+            keeper.kill()
+
+    def take_back(self, keeper: Keeper, *, reusable: bool) -> None:
+        self._lent.discard(keeper)
+        if self.reports:
+            self.reports.end(keeper.pid)
+        if reusable and not self._retired and len(self._idle) < limits.IDLE_KEEPERS:
+            self._idle.append(keeper)
+        else:
+            keeper.close()
+            self._close_if_unused()
+
+    def retire(self) -> None:
+        """Start nothing more here. The commands that are running keep the view alive."""
+        self._retired = True
+        self._watch.close()
+        while self._idle:
+            self._idle.pop().close()
+        self._close_if_unused()
+
+    def _close_if_unused(self) -> None:
+        if self._retired and not self._lent and not self._forking:
+            self._channel.close()
+            if self.reports:
+                self.reports.close()

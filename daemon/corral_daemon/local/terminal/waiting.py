@@ -1,0 +1,103 @@
+"""Waits until a process writes a pattern, or goes quiet. It needs no terminal."""
+
+import math
+import time
+from contextlib import nullcontext
+from typing import Literal
+
+import trio
+
+from corral_daemon.local.process.process import Process
+from corral_daemon.local.terminal.pacing import give_way, is_dear
+from corral_native.output import PEEK_BYTES, Excerpt, Output
+
+Reason = Literal["match", "quiet", "exit", "timeout"]
+
+# Half of what is searched at once, so that a match of this length is never split.
+_STEP_BYTES = PEEK_BYTES // 2
+# What has come already is searched even if there is no time to wait for more.
+_LEAST_SECONDS = 0.1
+
+
+class Condition:
+    """Made before any input is sent or command started, as a bad pattern is refused here."""
+
+    def __init__(self, pattern: str | None, quiet: float | None) -> None:
+        self._quiet = math.inf if quiet is None else quiet
+        self._pattern = None
+        if pattern:
+            from corral_daemon.local.terminal.pattern import Pattern
+
+            self._pattern = Pattern(pattern)
+
+    async def wait(
+        self, process: Process, output: Output, start: int, deadline: float, *, on_screen: bool
+    ) -> Reason:
+        """Searches what `output` has from `start` on or, once it has any of that, the screen."""
+        terminal = process.require_terminal() if on_screen else None
+        window = _Window()
+        now = trio.current_time()
+        size, quiet_at = output.size, now + self._quiet
+        with trio.move_on_at(max(deadline, now + _LEAST_SECONDS)) as scope:
+            while True:
+                if self._pattern and start < output.size:
+                    if terminal:
+                        start = output.size
+                        await terminal.settle()
+                    began = time.thread_time()
+                    if terminal:
+                        text, skip = terminal.screen.plain().text, 0
+                    else:
+                        start = window.advance(output, start)
+                        text, skip = window.text()
+                    spent = time.thread_time() - began
+                    if await self._pattern.is_in(text, skip):
+                        return "match"
+                    if start < output.size or is_dear(spent):
+                        await give_way(spent)
+                    continue
+                now = trio.current_time()
+                # A command that its screen holds up has not gone quiet.
+                if size < output.size or (process.terminal and process.terminal.is_behind):
+                    size, quiet_at = output.size, now + self._quiet
+                if process.gone.is_set():
+                    return "exit"
+                if now >= quiet_at:
+                    return "quiet"
+                if now >= deadline:
+                    break
+                wake_at = min(quiet_at, deadline)
+                with trio.move_on_at(wake_at) if wake_at < scope.deadline else nullcontext():
+                    await process.activity.park()
+        return "timeout"
+
+
+class _Window:
+    """The end of the cleaned text. All output passes through it, however fast that comes."""
+
+    def __init__(self) -> None:
+        self._cleaned = _cleaner(keep_bytes=PEEK_BYTES)
+
+    def advance(self, output: Output, start: int) -> int:
+        start, data = output.read(start, _STEP_BYTES)
+        if start + len(data) < output.size:  # `$` must not match where a line was only cut.
+            data = data[: data.rfind(b"\n") + 1] or data
+        self._cleaned.feed(data)
+        return start + len(data)
+
+    def text(self) -> tuple[str, int]:
+        """With how many bytes to skip: `^` must not match where the window only starts."""
+        text = self._cleaned.peek()
+        full = len(text.encode()) > PEEK_BYTES - 4
+        return text.replace("\r\n", "\n"), int(full)
+
+
+def cleaned(data: bytes, max_tokens: int | None = None) -> Excerpt:
+    """As a model would read it."""
+    output = _cleaner()
+    output.feed(data)
+    return output.take(max_tokens)
+
+
+def _cleaner(**sizes: int) -> Output:
+    return Output(clean=True, open_spill=lambda: None, ring_bytes=PEEK_BYTES, **sizes)

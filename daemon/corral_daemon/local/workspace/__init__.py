@@ -1,0 +1,1 @@
+"""What Corral keeps or guards for a workspace."""

@@ -1,0 +1,115 @@
+"""Finds the git folders that a `.git` entry points to, and those that are really a workspace's."""
+
+import errno
+import os
+import re
+import stat
+from collections.abc import Iterable, Iterator
+
+from corral_daemon.base.ostext import within
+from corral_daemon.policy.profile import Repository
+
+_MAX_BYTES = 1 << 20
+POINTER_BYTES = 4096
+_SUBMODULE = re.compile(r'(?mi)^[ \t]*\[submodule "((?:[^"\\\0\n]|\\[^\0\n])+)"\]')
+# Quoted text, an escape or plain text. A comment ends a value.
+_PIECE = re.compile(r'"((?:[^"\\\0\n]|\\[^\0\n])*)"|(\\[^\0\n]|[^"\\\0\r\n#;]+)')
+_ESCAPES = {"n": "\n", "t": "\t", "b": "\b"}
+
+
+def read_text(path: str, most: int = _MAX_BYTES) -> str:
+    """A command may have put anything there."""
+    try:
+        fd = os.open(path, os.O_PATH)  # Merely opening a device or a FIFO acts on it.
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+            raise
+        return ""
+    try:
+        if not stat.S_ISREG(os.fstat(fd).st_mode):
+            return ""
+        with open(f"/proc/self/fd/{fd}", "rb") as file:
+            return os.fsdecode(file.read(most))
+    except PermissionError:
+        return ""
+    finally:
+        os.close(fd)
+
+
+def read_pointer(path: str, prefix: str = "") -> str | None:
+    """The path in one of git's one-line files."""
+    text = read_text(path, POINTER_BYTES).rstrip("\r\n")
+    if not text.startswith(prefix) or text == prefix or "\0" in text:
+        return None
+    return os.path.join(os.path.dirname(path), text.removeprefix(prefix))
+
+
+def values(config: str, key: str) -> Iterator[str]:
+    """Those of `key` in the text of a git config file, in whichever section."""
+    for line in re.findall(rf"(?mi)^[ \t]*{key}[ \t]*=(.*)", config):
+        line, value, at = line.strip(), "", 0
+        while piece := _PIECE.match(line, at):
+            at = piece.end()
+            commented = piece[2] and line[at : at + 1] in ("#", ";")
+            value += piece[2].rstrip() if commented else piece[1] or piece[2] or ""
+        yield re.sub(r"\\(.)", lambda escape: _ESCAPES.get(escape[1], escape[1]), value)
+
+
+def submodule_names(config: str) -> list[str]:
+    return [re.sub(r"\\(.)", r"\1", name) for name in _SUBMODULE.findall(config)]
+
+
+def pointed_to(dot_git: str) -> list[str]:
+    """The folder that a `.git` file names, and the common folder of a linked worktree."""
+    own = read_pointer(dot_git, "gitdir: ")
+    common = read_pointer(os.path.join(own or dot_git, "commondir"))
+    return [folder for folder in (own, common) if folder]
+
+
+def find_repository(workspace: str, homes: Iterable[str]) -> Repository | None:
+    """The one that git would use, unless a command could have chosen it."""
+    top = workspace
+    while not os.path.lexists(os.path.join(top, ".git")):
+        if top == "/":
+            return None
+        top = os.path.dirname(top)
+    # A checkout there would write to the user's start-up files.
+    if top != workspace and any(within(os.path.realpath(home), top) for home in homes):
+        return None
+    folder = _folder_of(top)
+    return Repository(top, folder) if folder and is_git_folder(folder) else None
+
+
+def _folder_of(top: str) -> str | None:
+    """Anyone can point at a repository, so one that lies elsewhere must point back."""
+    dot_git = os.path.join(top, ".git")
+    own = os.path.realpath(read_pointer(dot_git, "gitdir: ") or dot_git)
+    if own == dot_git:
+        return own
+    if common := read_pointer(f"{own}/commondir"):
+        common, back = os.path.realpath(common), read_pointer(f"{own}/gitdir")
+        listed = os.path.dirname(own) == f"{common}/worktrees"
+        return common if listed and back and _is(os.path.dirname(back), top) else None
+    if within(own, top) and own != top and ".git" not in own[len(top) :].split("/"):
+        return own
+    # A submodule's link back is core.worktree.
+    named = next(values(read_text(f"{own}/config"), "worktree"), None)
+    return own if named and _is(os.path.join(own, named), top) else None
+
+
+def _is(path: str, folder: str) -> bool:
+    return os.path.realpath(path) == folder
+
+
+def is_git_folder(folder: str) -> bool:
+    """Whether it is the user's own, and holds its objects and refs itself."""
+    try:
+        found = [os.lstat(path) for path in (folder, f"{folder}/objects", f"{folder}/refs")]
+    except OSError:
+        return False
+    return (
+        all(stat.S_ISDIR(status.st_mode) for status in found)
+        and found[0].st_uid == os.geteuid()
+        and _is(folder, folder)
+        and not os.path.lexists(f"{folder}/commondir")
+    )

@@ -1,0 +1,1 @@
+"""Profiles, grants, rules and requirements: data, and decisions that need no I/O."""

@@ -1,0 +1,142 @@
+"""What a sandbox allows: a profile, as people write it and as it stands once resolved."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
+
+from corral_daemon.base.ostext import OsText
+from corral_daemon.base.settings import Table
+from corral_daemon.policy.hosts import HostRule
+from corral_daemon.policy.resource_limits import Limit, LimitsTable
+
+WORKSPACE = "the workspace"
+EVERYTHING = "everything is readable by default"
+
+Port = Annotated[int, msgspec.Meta(ge=1, le=65_535)]
+
+
+class FilesGrant(Table, frozen=True):
+    read: tuple[OsText, ...] = ()
+    write: tuple[OsText, ...] = ()
+    devices: tuple[OsText, ...] = ()
+
+
+class NetworkGrant(Table, frozen=True):
+    allow: tuple[str, ...] = ()
+    unix_sockets: tuple[OsText, ...] = ()
+    publish: tuple[Port, ...] = ()
+
+
+class EnvGrant(Table, frozen=True):
+    passed: tuple[OsText, ...] = msgspec.field(default=(), name="pass")
+
+
+class GrantTable(Table, frozen=True):
+    """The part of a profile that widens it."""
+
+    git: Literal["commit"] | None = None
+    files: FilesGrant = FilesGrant()
+    network: NetworkGrant = NetworkGrant()
+    env: EnvGrant = EnvGrant()
+
+
+class FilesTable(Table, frozen=True):
+    read: tuple[OsText, ...] | None = None
+    write: tuple[OsText, ...] = ()
+    devices: tuple[OsText, ...] = ()
+    read_only: tuple[OsText, ...] = ()
+    deny: tuple[OsText, ...] = ()
+
+
+class NetworkTable(NetworkGrant, frozen=True):
+    deny: tuple[str, ...] = ()
+
+
+class EnvTable(EnvGrant, frozen=True):
+    drop: tuple[OsText, ...] = ()
+    set: dict[OsText, OsText] = {}
+
+
+class ProfileTable(Table, frozen=True):
+    version: Literal[1] = 1
+    description: str = ""
+    extends: str = "workspace"
+    git: Literal["read", "commit"] | None = None
+    files: FilesTable = FilesTable()
+    network: NetworkTable = NetworkTable()
+    env: EnvTable = EnvTable()
+    limits: LimitsTable = LimitsTable()
+
+
+def merge_grants(grants: Iterable[dict[str, Any] | None]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for grant in grants:
+        for section, value in (grant or {}).items():
+            if not isinstance(value, dict):
+                merged[section] = value
+                continue
+            table = merged.setdefault(section, {})
+            for key, entries in value.items():
+                table[key] = list(dict.fromkeys([*table.get(key, ()), *entries]))
+    return merged
+
+
+class Repository(NamedTuple):
+    top: str  # Of the working tree: the workspace, or a folder above it.
+    folder: str  # For a linked worktree the common folder, which holds its own.
+
+
+class Rule(NamedTuple):
+    path: str
+    origin: str  # Who asked for it, for errors and explanations.
+
+
+@dataclass(frozen=True)
+class Profile:
+    """A profile for one workspace.
+
+    The paths that widen the sandbox had their links resolved once, before any command ran. Those
+    that narrow it are resolved again whenever the host changes them.
+    """
+
+    name: str
+    confined: bool
+    workspace: str
+    base: str = ""  # The built-in profile that it extends.
+
+    write: tuple[Rule, ...] = ()
+    read: tuple[Rule, ...] = ()
+    devices: tuple[Rule, ...] = ()
+    unix_sockets: tuple[Rule, ...] = ()
+    git_commit: bool = False
+    repository: Repository | None = None
+    cache: str | None = None
+    trace: bool = False  # Report every denied operation, as it happens.
+
+    read_only: tuple[Rule, ...] = ()
+    deny: tuple[Rule, ...] = ()
+    # Denied, unless a path above names one, or something in it.
+    credentials: tuple[Rule, ...] = ()
+    # Corral's own config, state and socket. Nothing lifts these.
+    own: tuple[Rule, ...] = ()
+
+    hosts: tuple[HostRule, ...] = ()
+    denied_hosts: tuple[HostRule, ...] = ()
+    publish: tuple[int, ...] = ()
+
+    passed_variables: tuple[str, ...] = ()
+    dropped_variables: tuple[str, ...] = ()
+    set_variables: tuple[tuple[str, str], ...] = ()
+
+    limits: tuple[Limit, ...] = ()  # Only those that someone has set.
+
+    _hash: int = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        # Each command looks its view up by profile.
+        object.__setattr__(self, "_hash", hash((self.name, self.workspace, self.write, self.read)))
+
+    def __hash__(self) -> int:
+        return self._hash

@@ -1,0 +1,159 @@
+"""The administrator's ceilings, which no client and no user's config can lift."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import msgspec
+
+from corral_daemon.base.errors import Refusal
+from corral_daemon.base.ostext import OsText, within
+from corral_daemon.base.settings import Settings, Table
+from corral_daemon.base.userfiles import Parsed, invalid, parse_toml
+from corral_daemon.policy import approval as policy
+from corral_daemon.policy import defaults
+from corral_daemon.policy.hosts import HostRule
+from corral_daemon.policy.place import Place, absolute, unexpanded
+from corral_daemon.policy.profile import WORKSPACE, GrantTable, Profile, Rule
+from corral_daemon.policy.resource_limits import LimitsTable, spelled
+from corral_daemon.policy.rules import PrefixRule
+
+PATH = "/etc/corral/requirements.toml"
+
+
+class _File(Table, frozen=True):
+    version: Literal[1] = 1
+    profiles: tuple[Literal["read-only", "workspace", "danger-full-access"], ...] | None = None
+    approvals: (
+        tuple[Literal["never", "on-request", "on-failure", "untrusted", "granular"], ...] | None
+    ) = None
+    one_shot: bool = False
+    deny: tuple[OsText, ...] = ()
+    # The most that a profile or a grant may add to a built-in profile.
+    ceiling: GrantTable | None = None
+    limits: LimitsTable = LimitsTable()
+    rules: tuple[PrefixRule, ...] = ()
+
+    @property
+    def caps_profiles(self) -> bool:
+        return self.profiles is not None or self.ceiling is not None
+
+
+def _parse(path: str, text: str) -> _File:
+    file = parse_toml(path, text, _File)
+    try:
+        for host in file.ceiling.network.allow if file.ceiling else ():
+            HostRule.parse(host, path)
+    except ValueError as error:
+        raise invalid(path, f"ceiling.network.allow: {error}") from None
+    for text in file.deny:
+        if not text or defaults.is_replaced(os.path.normpath(text)):
+            raise invalid(path, f"deny: {text!r} is empty, or is the sandbox's own")
+        if (problem := unexpanded(text)) and not os.path.lexists(os.path.join("/", text)):
+            raise invalid(path, f"deny: {problem}")
+    if any(rule.decision == "allow" for rule in file.rules):
+        raise invalid(path, "rules: a requirement's decision is `prompt` or `forbidden`")
+    rules = tuple(msgspec.structs.replace(rule, origin=path) for rule in file.rules)
+    return msgspec.structs.replace(file, rules=rules)
+
+
+_files = Parsed(_parse)
+
+
+def _forbidden(path: str, what: str) -> Refusal:
+    return Refusal("forbidden", f"the administrator does not allow {what} ({path})")
+
+
+@dataclass(frozen=True)
+class Requirements:
+    files: dict[str, _File]
+
+    @classmethod
+    def load(cls) -> "Requirements":
+        """$CORRAL_REQUIREMENTS names a further file. It adds to the first, and lifts nothing."""
+        further = os.environ.get("CORRAL_REQUIREMENTS")
+        if further and not os.path.exists(further):
+            raise invalid(further, "$CORRAL_REQUIREMENTS names it, and it does not exist")
+        return cls({path: _files.load(path) for path in (PATH, further) if path})
+
+    @property
+    def rules(self) -> list[PrefixRule]:
+        return [rule for file in self.files.values() for rule in file.rules]
+
+    def cap_settings(self, settings: Settings) -> Settings:
+        name = policy.name_of(settings.approval)
+        for path, file in self.files.items():
+            if file.approvals is not None and name not in file.approvals:
+                raise _forbidden(path, f"the policy {name}, only {', '.join(file.approvals)}")
+            if file.one_shot:
+                settings = msgspec.structs.replace(settings, one_shot=True)
+        return settings
+
+    def cap_profile(self, profile: Profile, place: Place) -> Profile:
+        """Refuses what goes too far, and adds the administrator's denied paths and limits."""
+        for path, file in self.files.items():
+            if excess := next(_excess(file, profile, place), None):
+                raise _forbidden(path, excess)
+            # The client chooses $HOME, so `~` stands for each home that the user has.
+            denied = {
+                Rule(absolute(text, place.workspace, home), f"{path}: deny"): None
+                for text in file.deny
+                for home in place.homes
+            }
+            if new := [rule for rule in denied if rule not in profile.deny]:
+                profile = replace(profile, deny=(*profile.deny, *new))
+            profile = _cap_limits(profile, file.limits, path)
+        return profile
+
+
+def _cap_limits(profile: Profile, caps: LimitsTable, path: str) -> Profile:
+    asked = {limit.name: limit.value for limit in profile.limits if not limit.is_cap}
+    for cap in caps.entries(path, caps=True):
+        if asked.get(cap.name, 0) > cap.value:
+            raise _forbidden(path, f"limits.{cap.name} above {spelled(cap.name, cap.value)}")
+        if cap not in profile.limits:
+            profile = replace(profile, limits=(*profile.limits, cap))
+    return profile
+
+
+def _settled(path: str, place: Place) -> str:
+    """A link in the workspace is not followed: a command could have made it."""
+    path = os.path.normpath(path)
+    return path if within(path, place.workspace) else os.path.realpath(path)
+
+
+def _excess(file: _File, profile: Profile, place: Place) -> Iterator[str]:
+    if not profile.confined:
+        listed = "danger-full-access" in (file.profiles or ())
+        if not listed and (file.caps_profiles or file.deny):
+            yield "running with no sandbox"
+        return
+    if not file.caps_profiles or "danger-full-access" in (file.profiles or ()):
+        return
+    # Each built-in profile stands for the narrower ones too.
+    if file.profiles is not None and {profile.base, "workspace"}.isdisjoint(file.profiles):
+        yield f"the profile {profile.base}, only {', '.join(file.profiles)}"
+    ceiling = file.ceiling or GrantTable()
+
+    def beyond(path: str, allowed: tuple[OsText, ...]) -> bool:
+        tops = (absolute(text, place.workspace, place.homes[-1]) for text in allowed)
+        return not any(within(path, _settled(top, place)) for top in tops)
+
+    for path, origin in profile.write:
+        if origin != WORKSPACE and beyond(path, ceiling.files.write):
+            yield f"writing {path}"
+    secrets = [os.path.realpath(rule.path) for rule in profile.credentials]
+    for path, _ in profile.read:
+        if any(within(path, secret) for secret in secrets) and beyond(path, ceiling.files.read):
+            yield f"reading {path}"
+    yield from (f"the device {p}" for p, _ in profile.devices if beyond(p, ceiling.files.devices))
+    for path, _ in profile.unix_sockets:
+        if beyond(path, ceiling.network.unix_sockets):
+            yield f"the socket {path}"
+    hosts = [HostRule.parse(host, "") for host in ceiling.network.allow]
+    yield from (f"the host {h}" for h in profile.hosts if not any(top.covers(h) for top in hosts))
+    yield from (f"publishing {p}" for p in profile.publish if p not in ceiling.network.publish)
+    yield from (f"passing {v}" for v in profile.passed_variables if v not in ceiling.env.passed)
+    if profile.git_commit and ceiling.git != "commit":
+        yield "committing with git"

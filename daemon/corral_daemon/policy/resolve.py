@@ -1,0 +1,245 @@
+"""Turns the profile that a client names into the one that is enforced, and adds grants to it."""
+
+import os
+import stat
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from corral_daemon.base import limits
+from corral_daemon.base.ostext import convert, within
+from corral_daemon.policy import defaults
+from corral_daemon.policy.built_in import built_in
+from corral_daemon.policy.hosts import HostRule
+from corral_daemon.policy.place import Place, absolute, unexpanded
+from corral_daemon.policy.profile import (
+    EVERYTHING,
+    WORKSPACE,
+    GrantTable,
+    Profile,
+    ProfileTable,
+    Rule,
+)
+from corral_daemon.policy.profile_files import INLINE, invalid, layers
+
+_GRANT = "grant"
+_MAX_LINKS = 40
+
+
+def resolve(wanted: str | Mapping[str, Any], place: Place) -> Profile:
+    base, tables = layers(wanted)
+    profile = built_in(base, place)
+    for origin, table in tables.items():
+        profile = _apply(profile, table, origin, place)
+    if profile.confined:
+        _check(profile, profile.write, place)
+    return profile
+
+
+def pin_grant(wanted: Any, place: Place) -> dict[str, Any]:
+    """The grant in its one spelling, with links resolved: what is approved is what is applied."""
+    table = _grant_table(wanted)
+
+    def real(paths: Iterable[str]) -> list[str]:
+        return [os.path.realpath(rule.path) for rule in _rules(paths, _GRANT, place)]
+
+    files, network = table.files, table.network
+    sections: dict[str, dict[str, list[Any]]] = {
+        "files": {key: real(getattr(files, key)) for key in files.__struct_fields__},
+        "network": {
+            "allow": [str(host) for host in _hosts(network.allow, _GRANT)],
+            "unix_sockets": real(network.unix_sockets),
+            "publish": list(network.publish),
+        },
+        "env": {"pass": list(map(str, table.env.passed))},
+    }
+    grant = {name: {k: v for k, v in keys.items() if v} for name, keys in sections.items()}
+    return {name: value for name, value in {"git": table.git, **grant}.items() if value}
+
+
+def with_grant(profile: Profile, grant: Mapping[str, Any], place: Place) -> Profile:
+    """`grant` is pinned. The profile comes back equal if it allowed all of that already."""
+    if not profile.confined:
+        return profile
+    table = _grant_table(grant)
+    files = table.files
+    for path in (*files.read, *files.write, *files.devices, *table.network.unix_sockets):
+        if os.path.realpath(path) != path:
+            raise invalid(f"{_GRANT}: {path} has become a link")
+        for rule in (*profile.deny, *profile.own):
+            if within(path, os.path.realpath(rule.path)):
+                raise invalid(f"{_GRANT}: no grant can open {path}, which is denied: {rule.origin}")
+    read = tuple(Rule(path, _GRANT) for path in files.read if not _plainly(profile, "read", path))
+    write = tuple(path for path in files.write if not _plainly(profile, "write", path))
+    table = msgspec.structs.replace(table, files=msgspec.structs.replace(files, write=write))
+    wider = replace(_widen(profile, table, _GRANT, place), read=_union(profile.read, read))
+    # A path that was granted earlier may have gone since, which is no fault of this grant.
+    _check(wider, _without(wider.write, profile.write), place)
+    return wider
+
+
+def _grant_table(wanted: Any) -> GrantTable:
+    try:
+        return convert(wanted, GrantTable)
+    except msgspec.ValidationError as error:
+        raise invalid(f"{_GRANT}: {error}") from None
+
+
+def _plainly(profile: Profile, operation: str, path: str) -> bool:
+    """Whether the profile allows this, with no exception that could apply."""
+    roots = profile.write if operation == "write" else profile.read + profile.write
+    if any(path == root for root, _ in roots) and all(path != p for p, _ in profile.read_only):
+        return True  # Naming it has lifted whatever a grant could.
+    closed = profile.credentials + (profile.read_only if operation == "write" else ())
+    hidden = [folder for folder in defaults.PRIVATE_FOLDERS if within(path, folder)]
+    return (
+        any(within(path, root) and all(within(root, f) for f in hidden) for root, _ in roots)
+        and not any(within(path, os.path.realpath(rule.path)) for rule in closed)
+        and (operation == "read" or set(path.split("/")).isdisjoint(defaults.PROTECTED_NAMES))
+    )
+
+
+def _rules(written: Iterable[str], origin: str, place: Place) -> tuple[Rule, ...]:
+    rules = []
+    for text in written:
+        if not text:
+            raise invalid(f"{origin}: a path is empty")
+        path = absolute(text, place.workspace, place.home)
+        if (problem := unexpanded(text)) and not os.path.lexists(path):
+            raise invalid(f"{origin}: {problem}")
+        rules.append(Rule(path if "/../" in f"{path}/" else os.path.normpath(path), origin))
+    return tuple(rules)
+
+
+def _opening(
+    written: Iterable[str], origin: str, writable: Iterable[Rule], place: Place
+) -> tuple[Rule, ...]:
+    """Paths that widen the sandbox. A link where commands write may be one that they left."""
+    rules = _rules(written, origin, place)
+    real = tuple(Rule(os.path.realpath(path), origin) for path, _ in rules)
+    roots = [place.workspace, *(rule.path for rule in writable)]
+    for (path, _), (target, _) in zip(rules, real, strict=True):
+        if any(within(folder, root) for folder in _link_folders(path) for root in roots):
+            raise invalid(
+                f"{origin}: {path} goes through a link that a command could have made. "
+                f"If {target} is what you mean, name that"
+            )
+    return real
+
+
+def _link_folders(path: str) -> Iterator[str]:
+    """The real folder of each link on the way to `path`."""
+    at, todo, links = "/", path.split("/")[::-1], 0
+    while todo and links < _MAX_LINKS:
+        folder, at = at, os.path.normpath(os.path.join(at, todo.pop()))
+        if os.path.islink(at):
+            yield folder
+            target, links = os.readlink(at), links + 1
+            todo += target.split("/")[::-1]
+            at = "/" if target.startswith("/") else folder
+
+
+def _hosts(written: Iterable[str], origin: str) -> tuple[HostRule, ...]:
+    try:
+        return tuple(HostRule.parse(text, origin) for text in written)
+    except ValueError as error:
+        raise invalid(f"{origin}: {error}") from None
+
+
+def _without(rules: tuple[Rule, ...], others: tuple[Rule, ...]) -> tuple[Rule, ...]:
+    named = {rule.path for rule in others}
+    return tuple(rule for rule in rules if rule.path not in named)
+
+
+def _union(rules: tuple[Rule, ...], more: tuple[Rule, ...]) -> tuple[Rule, ...]:
+    return rules + _without(more, rules)
+
+
+def _widen(base: Profile, table: GrantTable | ProfileTable, origin: str, place: Place) -> Profile:
+    named = (absolute(text, place.workspace, place.home) for text in table.files.write)
+    writable = [*base.write, *(Rule(os.path.realpath(path), origin) for path in named)]
+
+    def paths(key: str, written: Iterable[str]) -> tuple[Rule, ...]:
+        where = origin if origin == _GRANT else f"{origin}: {key}"
+        return _opening(written, where, writable, place)
+
+    write = paths("files.write", table.files.write)
+    devices = paths("files.devices", table.files.devices)
+    sockets = paths("network.unix_sockets", table.network.unix_sockets)
+    hosts = _hosts(table.network.allow, f"{origin}: network.allow")
+    return replace(
+        base,
+        write=_without(base.write, write) + write,
+        read_only=_without(base.read_only, write),
+        devices=_union(base.devices, devices),
+        unix_sockets=_union(base.unix_sockets, sockets),
+        git_commit=base.git_commit if table.git is None else table.git == "commit",
+        hosts=base.hosts + tuple(h for h in hosts if not any(b.covers(h) for b in base.hosts)),
+        publish=tuple(dict.fromkeys(base.publish + table.network.publish)),
+        passed_variables=tuple(dict.fromkeys(base.passed_variables + table.env.passed)),
+    )
+
+
+def _apply(base: Profile, table: ProfileTable, origin: str, place: Place) -> Profile:
+    files, env = table.files, table.env
+    if any(not name or "=" in name for name in env.set):
+        raise invalid(f"{origin}: env.set: a name is empty, or holds `=`")
+    base = replace(
+        base,
+        name=base.name if origin == INLINE else os.path.basename(origin).removesuffix(".toml"),
+        dropped_variables=base.dropped_variables + env.drop,
+        set_variables=base.set_variables + tuple(env.set.items()),
+        limits=(*base.limits, *table.limits.entries(origin)),
+    )
+    if not base.confined:
+        if files.read is not None or files.read_only or files.deny or table.network.deny:
+            raise invalid(f"{origin}: {base.base} has no sandbox, so it cannot restrict anything")
+        if table.limits.tmp is not None:
+            raise invalid(f"{origin}: limits.tmp: {base.base} has no /tmp of its own to limit")
+        return base
+
+    profile = _widen(base, table, origin, place)
+    read = profile.read
+    if files.read is not None:
+        named = _opening(files.read, f"{origin}: files.read", profile.write, place)
+        read = _union(tuple(rule for rule in read if rule.origin != EVERYTHING), named)
+    read_only = _rules(files.read_only, f"{origin}: files.read_only", place)
+    if origin != INLINE:  # Or a command could write itself a wider one for the next session.
+        read_only += (Rule(origin, "it is the profile's own file"),)
+    return replace(
+        profile,
+        read=read,
+        read_only=profile.read_only + read_only,
+        deny=base.deny + _rules(files.deny, f"{origin}: files.deny", place),
+        denied_hosts=base.denied_hosts + _hosts(table.network.deny, f"{origin}: network.deny"),
+    )
+
+
+def _check(profile: Profile, write: tuple[Rule, ...], place: Place) -> None:
+    named = (profile.write, profile.read, profile.read_only, profile.deny, profile.unix_sockets)
+    if sum(map(len, (*named, profile.devices))) > limits.PROFILE_PATHS:
+        raise invalid(f"a profile may name at most {limits.PROFILE_PATHS} paths")
+    for path, origin in (*profile.deny, *profile.read_only):
+        if defaults.is_replaced(path):
+            raise invalid(f"{origin}: {path} is the sandbox's own, and cannot be restricted")
+    for path, origin in profile.devices:
+        if not (within(path, "/dev") and defaults.is_replaced(path)) or path == "/dev":
+            raise invalid(f"{origin}: {path} is not a device under /dev")
+        if within(path, "/dev/pts") or (os.path.exists(path) and _is_disk(path)):
+            raise invalid(f"{origin}: {path} would give away the host's disks or terminals")
+    for path, origin in write:
+        if not os.path.exists(path):
+            raise invalid(f"{origin}: {path} does not exist; make it, or name the folder above it")
+        if defaults.is_replaced(path) or within(path, "/sys"):
+            raise invalid(f"{origin}: {path} belongs to the kernel, and cannot be made writable")
+        if origin == WORKSPACE and any(within(os.path.realpath(h), path) for h in place.homes):
+            raise invalid(
+                f"the workspace {path} holds the home folder, which commands could then change. "
+                "Work in a project's folder, or name this one with --write (files.write)"
+            )
+
+
+def _is_disk(path: str) -> bool:
+    return stat.S_ISBLK(os.stat(path).st_mode)

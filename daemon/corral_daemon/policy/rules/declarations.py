@@ -1,0 +1,150 @@
+"""The functions that a rules file may call, and the checks on their arguments."""
+
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from corral_daemon.base.ostext import convert
+from corral_daemon.base.settings import Table
+from corral_daemon.base.userfiles import invalid
+from corral_daemon.policy.hosts import HostRule
+from corral_daemon.policy.profile import GrantTable
+from corral_daemon.policy.rules.model import Decision, Declarations, GrantRule, Pattern, PrefixRule
+
+_Examples = list[str | list[str]] | None
+
+
+class Call(NamedTuple):
+    function: str
+    line: int
+    arguments: list[Any]
+    keywords: dict[str, Any]
+
+
+# In each of these, the order of the fields is that of the positional arguments.
+class _Prefix(Table, frozen=True):
+    pattern: Pattern
+    decision: Decision | None = None
+    match: _Examples = None
+    not_match: _Examples = None
+    justification: str | None = None
+
+
+class _Unsandboxed(Table, frozen=True):
+    pattern: Pattern
+    match: _Examples = None
+    not_match: _Examples = None
+    justification: str | None = None
+
+
+class _Executable(Table, frozen=True):
+    name: str
+    paths: tuple[str, ...]
+
+
+class _Network(Table, frozen=True):
+    host: str
+    protocol: Literal["http", "https", "https_connect", "http-connect", "socks5_tcp", "socks5_udp"]
+    decision: Literal["allow", "prompt", "forbidden", "deny"]
+    justification: str | None = None
+
+
+FUNCTIONS: dict[str, type[Table]] = {
+    "prefix_rule": _Prefix,
+    "unsandboxed_rule": _Unsandboxed,
+    "host_executable": _Executable,
+    "network_rule": _Network,
+    "grant_rule": GrantRule,
+}
+
+
+def declare(path: str, calls: Sequence[Call]) -> Declarations:
+    found = Declarations()
+    examples = []
+    for call in calls:
+        with _blaming(path, call):
+            given = _bind(call)
+            if isinstance(given, _Prefix | _Unsandboxed):
+                decision = given.decision if isinstance(given, _Prefix) else None
+                origin = f"{path}:{call.line}"
+                rule = PrefixRule(
+                    given.pattern, decision or "allow", given.justification or "", origin
+                )
+                (found.prefixes if isinstance(given, _Prefix) else found.unsandboxed).append(rule)
+                examples.append((call, rule, given))
+            elif isinstance(given, _Executable):
+                found.executables[given.name] = _paths(given)
+            elif isinstance(given, _Network):
+                found.hosts.append(_host(given, f"{path}:{call.line}"))
+            elif isinstance(given, GrantRule):
+                if not os.path.isabs(given.workspace):
+                    raise ValueError(f"`workspace` must be absolute, not {given.workspace!r}")
+                convert(given.grant, GrantTable)
+                workspace = os.path.normpath(given.workspace)
+                found.grants.append(GrantRule(workspace, given.profile, given.grant))
+    # Last, because a host_executable counts wherever it stands in the file.
+    for call, rule, given in examples:
+        with _blaming(path, call):
+            for example in given.match or ():
+                if not _fits(rule, example, found):
+                    raise ValueError(f"the `match` example {example!r} does not match")
+            for example in given.not_match or ():
+                if _fits(rule, example, found):
+                    raise ValueError(f"the `not_match` example {example!r} matches")
+    return found
+
+
+@contextmanager
+def _blaming(path: str, call: Call) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, msgspec.ValidationError) as error:
+        raise invalid(f"{path}:{call.line}", f"{call.function}: {error}") from None
+
+
+def _bind(call: Call) -> Table:
+    kind = FUNCTIONS[call.function]
+    positional = dict(zip(kind.__struct_fields__, call.arguments, strict=False))
+    if len(positional) < len(call.arguments):
+        raise ValueError("too many arguments")
+    if twice := positional.keys() & call.keywords:
+        raise ValueError(f"`{min(twice)}` is given twice")
+    return msgspec.convert(positional | call.keywords, kind)
+
+
+def _paths(given: _Executable) -> tuple[str, ...]:
+    if not given.name or "/" in given.name:
+        raise ValueError(f"`name` must be a program's bare name, not {given.name!r}")
+    for path in given.paths:
+        if not os.path.isabs(path) or os.path.basename(path) != given.name:
+            raise ValueError(f"{path!r} is not an absolute path that ends in {given.name!r}")
+    return given.paths
+
+
+def _host(given: _Network, origin: str) -> tuple[HostRule, Decision]:
+    try:
+        host = HostRule.parse(given.host.strip(), origin)
+    except ValueError as error:
+        raise ValueError(f"`host`: {error}") from None
+    if given.decision == "allow":
+        return host, "allow"
+    return host._replace(port=None), "prompt" if given.decision == "prompt" else "forbidden"
+
+
+def _fits(rule: PrefixRule, example: str | list[str], found: Declarations) -> bool:
+    """Examples are matched as Codex does it, so that a file that loads there loads here."""
+    words = shlex.split(example) if isinstance(example, str) else example
+    if not words:
+        raise ValueError("an example is empty")
+    programs, *rest = rule.choices()
+    program, name = words[0], os.path.basename(words[0])
+    stands_for_name = os.path.isabs(program) and program in found.executables.get(name, [program])
+    return (
+        (program in programs or (stands_for_name and name in programs))
+        and len(words) > len(rest)
+        and all(word in choices for word, choices in zip(words[1:], rest, strict=False))
+    )

@@ -1,0 +1,138 @@
+"""A session's tie to its client, which outlasts any one connection."""
+
+import reprlib
+from collections import deque
+from collections.abc import Callable, Iterator, Sized
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import trio
+
+from corral_daemon.base import limits
+from corral_daemon.base.errors import Refusal
+from corral_daemon.base.portable import portable
+from corral_daemon.rpc import wire
+from corral_daemon.rpc.connection import Connection
+from corral_daemon.tools.router import size_of
+
+_BEGINNINGS = ("call.start", "exec.begin")
+
+
+class Link:
+    def __init__(self, session_id: str, connection: Connection) -> None:
+        self._session_id = session_id
+        self.connection: Connection | None = connection
+        self.missed: deque[dict[str, Any]] = deque(maxlen=limits.MISSED_RESULTS)
+        # For each dispatch in flight: the results that wait for the rest.
+        self._held: dict[object, list[dict[str, Any]]] = {}
+        self.quiet = False
+        self.calls: Sized = ()  # Those that are running.
+        self._changed = trio.lowlevel.ParkingLot()
+
+    def attach(self, connection: Connection) -> None:
+        for results in self._held.values():
+            while results:
+                self._miss(results.pop(0))
+        self.connection = connection
+        self._changed.unpark_all()
+
+    async def request(self, call_id: str, method: str, params: dict[str, Any]) -> Any:
+        try:
+            params = {"session": self._session_id, "call_id": call_id, **params}
+            params = portable(params, binary=True)
+        except ValueError as problem:
+            raise Refusal("invalid_params", f"cannot send {method}: {problem}") from None
+        answers: list[tuple[Any, Any]] = []
+        asked: tuple[Connection, int] | None = None
+
+        def on_answer(error: Any, result: Any) -> None:
+            answers.append((error, result))
+            self._changed.unpark_all()
+
+        try:
+            while not answers:
+                if self.connection and not (asked and asked[0] is self.connection):
+                    asked = self.connection, self.connection.ask(method, params, on_answer)
+                await self._changed.park()
+        finally:
+            # An id means something only on the connection that it was sent on.
+            if asked and not answers and asked[0] is self.connection:
+                asked[0].withdraw(asked[1])
+                self.emit(call_id, "request.cancel", {"request": asked[1]})
+        error, result = answers[0]
+        if error is not None:
+            reason = error.get("message") if isinstance(error, dict) else error
+            reason = reason if isinstance(reason, str) else reprlib.repr(error)
+            raise Refusal("client_error", f"the client answered {method} with an error: {reason}")
+        return result
+
+    def emit(self, call_id: str, type: str, fields: dict[str, Any]) -> None:
+        if self.connection:
+            event = {"session": self._session_id, "call_id": call_id, "type": type, **fields}
+            self.connection.outbox.put(wire.event(event), urgent=type not in _BEGINNINGS)
+
+    def hold_beginnings(self) -> bool:
+        if (connection := self.connection) is None:
+            return False
+        return connection.outbox.hold() and connection.in_flight == len(self.calls) == 1
+
+    async def caught_up(self) -> None:
+        if self.connection and self.connection.outbox.backlog > limits.REPLY_BACKLOG:
+            await self.connection.outbox.wait_for_room(limits.REPLY_BACKLOG)
+
+    def output_prefix(self, call_id: str, process_id: int, stream: str) -> bytes:
+        return wire.output_prefix(
+            {
+                "session": self._session_id,
+                "call_id": call_id,
+                "type": "exec.output",
+                "process_id": process_id,
+                "stream": stream,
+            }
+        )
+
+    def stream(self, frame: bytes | memoryview, resume: Callable[[], None]) -> bool:
+        if self.connection is None:
+            return True
+        self.connection.outbox.put(frame)
+        return self.connection.outbox.has_room(limits.STREAM_BACKLOG, resume)
+
+    @contextmanager
+    def gathering(self, connection: Connection) -> Iterator[Callable[[dict[str, Any]], None]]:
+        """Takes a dispatch's results one by one, so that none is lost if `connection` closes."""
+        results: list[dict[str, Any]] = []
+
+        def take(result: dict[str, Any]) -> None:
+            results.append(result)
+            while results and not connection.open:
+                self.redirect(results.pop(0))
+
+        self._held[take] = results
+        try:
+            yield take
+        finally:
+            del self._held[take]
+            for result in results:
+                self.ensure(connection, result)
+
+    def ensure(self, connection: Connection, result: dict[str, Any]) -> None:
+        """The next frame to `connection` has `result`. If that is never sent, it is not lost."""
+        if connection.open:
+            connection.outbox.unless_sent(partial(self.redirect, result))
+        else:
+            self.redirect(result)
+
+    def redirect(self, result: dict[str, Any]) -> None:
+        """For a result whose own connection has closed."""
+        if self.connection and self.connection.open:
+            self.ensure(self.connection, result)
+            self.emit(result["call_id"], "call.result", {"result": result})
+        else:
+            self._miss(result)
+
+    def _miss(self, result: dict[str, Any]) -> None:
+        self.missed.append(result)
+        size = sum(size_of(each["output"]) for each in self.missed)
+        while size > limits.HELD_OUTPUT_BYTES:
+            size -= size_of(self.missed.popleft()["output"])

@@ -1,0 +1,285 @@
+"""The process.* methods: commands for programs, with exact arguments and raw bytes."""
+
+import math
+import os
+import secrets
+from signal import NSIG
+from typing import Annotated, Any, Literal
+
+import trio
+from msgspec import Meta
+
+from corral_daemon.base import limits
+from corral_daemon.base.errors import Refusal
+from corral_daemon.base.ostext import OsText
+from corral_daemon.local.process.command import Command
+from corral_daemon.local.process.environment import check_names, pack_variables
+from corral_daemon.local.process.process import STREAMS, Process
+from corral_daemon.local.process.streams import Writer
+from corral_daemon.local.terminal.waiting import Condition, cleaned
+from corral_daemon.orchestrator.orchestrator import Request
+from corral_daemon.policy.profile import Profile
+from corral_daemon.rpc.connection import Connection, Method
+from corral_daemon.rpc.params import Cols, InSession, Params, Rows, Seconds
+from corral_daemon.session.session import Session
+from corral_daemon.session.sessions import Sessions
+from corral_daemon.tools.router import check_call_id
+from corral_daemon.tools.spec import Json
+
+
+class Start(InSession):
+    argv: Annotated[list[OsText], Meta(min_length=1)]
+    cwd: OsText = OsText()
+    env: dict[OsText, OsText] | None = None
+    stdin: bool = False
+    tty: bool = False
+    rows: Rows = 24
+    cols: Cols = 80
+    relayed: bool = False
+    timeout: Seconds | None = None
+    stream: bool = False
+    call_id: str | None = None
+    environment_id: str | None = None
+
+
+class InProcess(InSession):
+    process_id: int
+
+
+class WithInput(InProcess):
+    data: Any = b""  # Declared as bytes, a string would be read as base64.
+    timeout: Seconds | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.data, str):
+            self.data = self.data.encode()
+        elif not isinstance(self.data, bytes):
+            raise TypeError("`data` must be bytes or a string")
+
+
+class Write(WithInput):
+    close_stdin: bool = False
+
+
+class Expect(WithInput):
+    pattern: str | None = None
+    quiet: Seconds | None = None
+    screen: bool = False
+    stream: Literal["stdout", "stderr"] = "stdout"
+    offset: Annotated[int, Meta(ge=0)] = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.pattern and self.quiet is None:
+            raise ValueError("give `pattern`, `quiet` or both")
+
+
+class Read(InProcess):
+    stream: Literal["stdout", "stderr"] = "stdout"
+    offset: Annotated[int, Meta(ge=0)] = 0
+    max_bytes: Annotated[int, Meta(ge=1)] = limits.READ_BYTES
+    wait: Seconds = 0
+
+
+class Wait(InProcess):
+    timeout: Seconds | None = None
+
+
+class Resize(InProcess):
+    rows: Rows
+    cols: Cols
+
+
+class Signal(InProcess):
+    signal: Annotated[int, Meta(ge=1, lt=NSIG)]
+
+
+class Kill(Params):
+    process_id: int
+    session: str | None = None
+
+
+class List(Params):
+    session: str | None = None
+
+
+def listing(session: Session) -> list[Json]:
+    return [
+        {
+            "process_id": process.id,
+            "session": session.id,
+            "call_id": process.command.call_id,
+            "command": process.command.argv,
+            "cwd": process.command.cwd,
+            "tty": process.command.tty,
+            "state": process.state,
+            "exit_code": process.exit_code,
+            "wall_time": process.wall_time,
+        }
+        for process in session.processes
+    ]
+
+
+def _after(seconds: float | None) -> float:
+    return math.inf if seconds is None else trio.current_time() + seconds
+
+
+def _check_offset(offset: int, size: int) -> None:
+    if offset > size:
+        raise Refusal("invalid_params", f"offset {offset} is past the end, at {size}")
+
+
+def _stdin(process: Process) -> Writer:
+    if process.stdin is None:
+        raise Refusal("stdin_closed", f"process {process.id} was started without stdin or tty")
+    return process.stdin
+
+
+class ProcessMethods:
+    def __init__(self, sessions: Sessions) -> None:
+        self._sessions = sessions
+
+    def table(self) -> dict[str, Method]:
+        return {
+            "process.start": Method(Start, self._start),
+            "process.write": Method(Write, self._write),
+            "process.read": Method(Read, self._read),
+            "process.expect": Method(Expect, self._expect),
+            "process.screen": Method(InProcess, self._screen),
+            "process.wait": Method(Wait, self._wait),
+            "process.resize": Method(Resize, self._resize),
+            "process.signal": Method(Signal, self._signal),
+            "process.kill": Method(Kill, self._kill, outlives=True, urgent=True),
+            "process.list": Method(List, self._list),
+        }
+
+    def _process(self, connection: Connection, params: InProcess) -> Process:
+        return self._sessions.held_by(connection, params.session).processes.get(params.process_id)
+
+    async def _start(self, connection: Connection, params: Start) -> Json:
+        session = self._sessions.held_by(connection, params.session)
+        call_id = params.call_id or f"process-{secrets.token_hex(6)}"
+        check_call_id(call_id)
+        context = session.steps.context
+        environment = context.environment(params.environment_id)
+        check_names(params.env or {})
+
+        def variables(profile: Profile) -> bytes:
+            if not params.env:
+                return environment.packed(profile, plain=False)
+            return pack_variables(environment.variables(profile, plain=False) | params.env)
+
+        command = Command(
+            call_id,
+            list(params.argv),
+            os.path.join(environment.cwd, params.cwd) if params.cwd else environment.cwd,
+            environment.profile,
+            b"",
+            environment.umask,
+            stdin=params.stdin,
+            tty=params.tty,
+            rows=params.rows,
+            cols=params.cols,
+            relayed=params.relayed,
+            timeout=params.timeout,
+            stream=params.stream,
+        )
+        request = Request(command, environment, variables)
+        session.orchestrator.audit.add(
+            "call", call_id, {"tool": "process.start", "source": "program"}
+        )
+        with session.program_calls.track(call_id, context.terms) as caller:
+            process = await session.orchestrator.start(caller, request)
+        return {"process_id": process.id, "call_id": call_id, "sandbox": process.enforced}
+
+    async def _write(self, connection: Connection, params: Write) -> Json:
+        process = self._process(connection, params)
+        deadline = _after(params.timeout)
+        if process.terminal and not await process.terminal.wait_until_free(deadline):
+            return {"accepted_bytes": 0}
+        write = _stdin(process).write(params.data, close=params.close_stdin, deadline=deadline)
+        return {"accepted_bytes": await write}
+
+    async def _expect(self, connection: Connection, params: Expect) -> Json:
+        process = self._process(connection, params)
+        condition, deadline = Condition(params.pattern, params.quiet), _after(params.timeout)
+        terminal = process.require_terminal() if params.screen else None
+        if params.stream == "stderr" and len(process.outputs) == 1:
+            raise Refusal("invalid_params", f"the stderr of process {process.id} is in its stdout")
+        output = process.outputs[STREAMS.index(params.stream)]
+        _check_offset(params.offset, output.size)
+        start, accepted = 0 if terminal else params.offset, 0
+        if params.data:
+            free = not process.terminal or await process.terminal.wait_until_free(deadline)
+            start = output.size  # An earlier prompt is no answer to this input.
+            if free:
+                accepted = await _stdin(process).write(params.data, close=False, deadline=deadline)
+        reason = await condition.wait(process, output, start, deadline, on_screen=params.screen)
+        if terminal:
+            await terminal.settle()
+            offset, text = params.offset, terminal.screen.plain().text
+        else:
+            offset = max(params.offset, output.size - limits.READ_BYTES)
+            offset, data = output.read(offset, limits.READ_BYTES)
+            text = cleaned(data).text
+        return {
+            "waited_until": reason,
+            "output": text,
+            "offset": offset,
+            "next_offset": output.size,
+            "accepted_bytes": accepted,
+            "exit_code": process.exit_code,
+        }
+
+    async def _screen(self, connection: Connection, params: InProcess) -> Json:
+        terminal = self._process(connection, params).require_terminal()
+        await terminal.settle()
+        return terminal.screen.plain()._asdict()
+
+    async def _read(self, connection: Connection, params: Read) -> Json:
+        process = self._process(connection, params)
+        index = STREAMS.index(params.stream)
+        output = process.outputs[index] if index < len(process.outputs) else None
+        _check_offset(params.offset, output.size if output else 0)
+        state = process.state
+        with trio.move_on_after(params.wait):
+            while process.state == state != "exited" and not (
+                output and output.size > params.offset
+            ):
+                await process.activity.park()
+        offset, data = 0, b""
+        if output:
+            offset, data = output.read(params.offset, min(params.max_bytes, limits.READ_BYTES))
+        return {
+            "data": data,
+            "offset": offset,
+            "next_offset": offset + len(data),
+            "exit_code": process.exit_code,
+            "eof": process.gone.is_set() and not (output and output.size > offset + len(data)),
+        }
+
+    async def _wait(self, connection: Connection, params: Wait) -> Json:
+        process = self._process(connection, params)
+        with trio.move_on_at(_after(params.timeout)):
+            await process.exited.wait()
+        return process.ending()
+
+    async def _resize(self, connection: Connection, params: Resize) -> Json:
+        self._process(connection, params).require_terminal().resize(params.rows, params.cols)
+        return {}
+
+    async def _signal(self, connection: Connection, params: Signal) -> Json:
+        self._process(connection, params).signal(params.signal)
+        return {}
+
+    async def _kill(self, connection: Connection, params: Kill) -> Json:
+        sessions, id = self._sessions, params.process_id
+        owner = sessions.find(params.session) if params.session else sessions.owner_of(id)
+        process = owner.processes.get(id)
+        await process.kill()
+        return {"exit_code": process.exit_code}
+
+    async def _list(self, connection: Connection, params: List) -> Json:
+        named = params.session
+        sessions = self._sessions if named is None else [self._sessions.find(named)]
+        return {"processes": [entry for session in sessions for entry in listing(session)]}

@@ -1,0 +1,58 @@
+"""The session.* methods."""
+
+from typing import Any
+
+from corral_daemon.base.errors import Refusal
+from corral_daemon.rpc.connection import Connection, Method
+from corral_daemon.rpc.params import InSession
+from corral_daemon.rpc.process_methods import listing
+from corral_daemon.session.sessions import Sessions
+from corral_daemon.tools.spec import Json
+
+
+class SessionMethods:
+    def __init__(self, sessions: Sessions) -> None:
+        self._sessions = sessions
+
+    def table(self) -> dict[str, Method]:
+        return {
+            "session.open": Method(dict[str, Any], self._open),
+            "session.update": Method(dict[str, Any], self._update),
+            "session.resume": Method(InSession, self._resume),
+            "session.close": Method(InSession, self._close, outlives=True, urgent=True),
+        }
+
+    async def _open(self, connection: Connection, settings: Json) -> Json:
+        if not isinstance(quiet := settings.pop("quiet", False), bool):
+            raise Refusal("invalid_params", "session.open: `quiet` must be true or false")
+        session = await self._sessions.open(connection, settings)
+        session.link.quiet = quiet
+        return {"session": session.id}
+
+    async def _update(self, connection: Connection, params: Json) -> Json:
+        if not isinstance(id := params.pop("session", None), str):
+            raise Refusal("invalid_params", "session.update: `session` must be a string")
+        await self._sessions.children.update(self._sessions.held_by(connection, id), params)
+        return {}
+
+    async def _resume(self, connection: Connection, params: InSession) -> Json:
+        session = self._sessions.resume(connection, params.session)
+        session.link.quiet = False
+        results = list(session.link.missed)
+        session.link.missed.clear()
+        for result in results:
+            session.link.ensure(connection, result)
+        return {
+            "session": session.id,
+            "processes": listing(session),
+            "results": results,
+            "calls": list(session.dispatcher.running),
+            "approvals": [
+                {"session": session.id, **request}
+                for request in session.orchestrator.approvals.waiting()
+            ],
+        }
+
+    async def _close(self, connection: Connection, params: InSession) -> Json:
+        await self._sessions.close(self._sessions.held_by(connection, params.session))
+        return {}

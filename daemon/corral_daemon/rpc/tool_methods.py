@@ -1,0 +1,136 @@
+"""The step.* and tool.* methods."""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from corral_daemon.base.errors import Refusal
+from corral_daemon.rpc import wire
+from corral_daemon.rpc.connection import Connection, Method
+from corral_daemon.rpc.params import InSession
+from corral_daemon.session.sessions import Sessions
+from corral_daemon.tools import router, search
+from corral_daemon.tools.explain import explain
+from corral_daemon.tools.formats import responses
+from corral_daemon.tools.formats.menu import Menu, format_named
+from corral_daemon.tools.invocation import Invocation
+from corral_daemon.tools.plan import Step
+from corral_daemon.tools.spec import Call, Json, Kind, Source, key_of
+
+
+class OpenStep(InSession):
+    format: str = "responses"
+
+
+class InStep(InSession):
+    step: int
+
+
+class Dispatch(InStep):
+    items: list[dict[str, Any]]
+    stream: bool = False
+
+
+class InCall(InSession):
+    call_id: str
+
+
+class ToolCall(InCall):
+    name: str
+    namespace: str | None = None
+    arguments: str | dict[str, Any] | None = None
+    input: str | None = None
+    step: int | None = None
+    stream: bool = False
+    extra: dict[str, Any] | None = None
+
+
+class Explain(InSession):
+    name: str | None = None
+
+
+class ToolMethods:
+    def __init__(self, sessions: Sessions) -> None:
+        self._sessions = sessions
+        self._packed_menus: WeakKeyDictionary[Menu, bytes] = WeakKeyDictionary()
+
+    def table(self) -> dict[str, Method]:
+        return {
+            "step.open": Method(OpenStep, self._open_step),
+            "step.close": Method(InStep, self._close_step),
+            "step.dispatch": Method(Dispatch, self._dispatch, outlives=True),
+            "tool.call": Method(ToolCall, self._call, outlives=True),
+            "tool.cancel": Method(InCall, self._cancel, urgent=True),
+            "tool.explain": Method(Explain, self._explain),
+        }
+
+    async def _open_step(self, connection: Connection, params: OpenStep) -> wire.Packed:
+        format = format_named(params.format)
+        session = self._sessions.held_by(connection, params.session)
+        await session.prepare_step()
+        id, menu = session.steps.open(format)
+        if menu not in self._packed_menus:
+            self._packed_menus[menu] = wire.pack(menu.entries)
+        return wire.Packed(wire.pack({"step": id, "tools": None})[:-1] + self._packed_menus[menu])
+
+    async def _close_step(self, connection: Connection, params: InStep) -> Json:
+        self._sessions.held_by(connection, params.session).steps.close(params.step)
+        return {}
+
+    async def _dispatch(self, connection: Connection, params: Dispatch) -> Json:
+        session = self._sessions.held_by(connection, params.session)
+        menu = session.steps.get(params.step)
+        calls = menu.calls_in(params.items)
+        invocations = [
+            Invocation(call, menu.step, Source.MODEL, turn=params.step, stream=params.stream)
+            for call in map(menu.resolve, calls)
+        ]
+        session.dispatcher.admit(*invocations)
+        made = {call.call_id: call for call in calls}
+        with session.link.gathering(connection) as finished:
+            results = await session.dispatcher.run_all(
+                invocations, lambda result: finished(menu.finish(made[result["call_id"]], result))
+            )
+        return {"items": menu.format.history(results), "results": results}
+
+    async def _call(self, connection: Connection, params: ToolCall) -> Json:
+        session = self._sessions.held_by(connection, params.session)
+        menu = None if params.step is None else session.steps.get(params.step)
+        step = menu.step if menu else session.steps.current
+        made = _call_of(params, step)
+        call = menu.resolve(made) if menu else made
+        invocation = Invocation(
+            call, step, Source.MODEL, turn=params.step or 0, stream=params.stream
+        )
+        session.dispatcher.admit(invocation)
+        result = await session.dispatcher.run(invocation)
+        if menu:
+            menu.finish(made, result)
+        else:
+            result["item"] = responses.FORMAT.item(call, result)
+        session.link.ensure(connection, result)
+        if "error" in result:
+            raise Refusal(**result["error"])
+        return result
+
+    async def _explain(self, connection: Connection, params: Explain) -> Json:
+        session = self._sessions.find(params.session)
+        await session.prepare_step()
+        return {"tools": explain(session.steps.current, params.name)}
+
+    async def _cancel(self, connection: Connection, params: InCall) -> Json:
+        session = self._sessions.held_by(connection, params.session)
+        if not await session.program_calls.cancel(params.call_id):
+            await session.dispatcher.cancel(params.call_id)
+        return {}
+
+
+def _call_of(params: ToolCall, step: Step) -> Call:
+    router.check_call_id(params.call_id)
+    key = key_of(params.namespace, params.name)
+    if params.input is not None:
+        if params.arguments is not None:
+            raise Refusal("invalid_params", "tool.call takes `arguments` or `input`, not both")
+        return Call(params.call_id, key, Kind.FREEFORM, params.input, params.extra)
+    searches = key == search.KEY and (tool := step.registry.get(key)) and tool.kind is Kind.SEARCH
+    kind = Kind.SEARCH if searches else Kind.FUNCTION
+    return Call(params.call_id, key, kind, params.arguments or {}, params.extra)

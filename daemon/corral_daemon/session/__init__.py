@@ -1,0 +1,1 @@
+"""A session's assembly, its steps and its child agents."""

@@ -1,4 +1,4 @@
-"""Imports point down the layers of docs/architecture.md."""
+"""Imports point down the layers of docs/internals/architecture.md."""
 
 import ast
 import graphlib
@@ -11,7 +11,9 @@ import pytest
 CHECKOUT = Path(__file__).parents[1]
 # From the top, as the page's table has them.
 LAYERS = re.findall(
-    r"^\| `(?:…|daemon/corral_daemon)/(\w+)`", (CHECKOUT / "docs/architecture.md").read_text(), re.M
+    r"^\| `(?:…|daemon/corral_daemon)/(\w+)`",
+    (CHECKOUT / "docs/internals/architecture.md").read_text(),
+    re.M,
 )
 # What the two sides must agree on, and what extensions are written against.
 SHARED_WITH_THE_DAEMON = {"corral.paths", "corral.version", "corral.extension", "corral.functions"}

@@ -1,4 +1,4 @@
-"""What the daemon answers, as typed values. docs/protocol.md describes the fields."""
+"""What the daemon answers, as typed values. docs/reference/protocol.md describes the fields."""
 
 import os
 import threading

@@ -73,7 +73,7 @@ def test_the_table(kind, approval, action, open_session, workspace, outside):
 
 
 def test_the_documented_table_is_the_real_one():
-    text = (Path(__file__).parents[2] / "docs/approvals.md").read_text()
+    text = (Path(__file__).parents[2] / "docs/reference/approvals.md").read_text()
     rows = re.findall(r"^\| `(\w+)` \|[^|]+\|((?: [\w`]+ \|){5})$", text, re.M)
     assert [kind for kind, _ in rows] == list(policy.Situation)
     for kind, row in rows:

@@ -6,8 +6,8 @@ from docs.pages import CHECKOUT, PAGES
 
 
 def test_every_method_has_a_row():
-    server = CHECKOUT / "daemon/corral_daemon/server"
-    source = "".join(path.read_text() for path in server.glob("*.py"))
+    rpc = CHECKOUT / "daemon/corral_daemon/rpc"
+    source = "".join(path.read_text() for path in rpc.glob("*.py"))
     methods = set(re.findall(r'"([\w.]+)": Method\(', source))
     rows = re.findall(r"(?m)^\|.*`", "".join(page.read_text() for page in PAGES))
     assert "hello" in methods

@@ -8,7 +8,7 @@ import pytest
 
 from corral_daemon.base import limits
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[2] / "docs/reference"
 UNITS = {"": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 
 # By page, and by how a row begins. A bare name is in base/limits.py; others name their module.

@@ -31,7 +31,7 @@ def place(request, host, workspace, brokered):
     options = "--object-format=sha256" if request.param == "sha256" else ""
     start = f"git init -q {options}; echo one >file; git add file; git commit -qm start"
     split = "git config core.splitIndex true; touch file; git add ."
-    if brokered:  # What docs/git.md tells the user to do.
+    if brokered:  # What docs/guide/git.md tells the user to do.
         split += "; git config core.splitIndex false; git update-index --no-split-index"
     outside = f"mkdir ../main; cd ../main; {start}"
     host(

@@ -1,8 +1,8 @@
-"""The table of guarantee by host in docs/hosts.md, which is what the tests expect."""
+"""The table of guarantee by host in docs/reference/hosts.md, which is what the tests expect."""
 
 from pathlib import Path
 
-_TEXT = (Path(__file__).parents[2] / "docs/hosts.md").read_text()
+_TEXT = (Path(__file__).parents[2] / "docs/reference/hosts.md").read_text()
 _SECTION = _TEXT.partition("## Guarantees by host")[2].partition("\n## ")[0]
 _HEAD, _, *_ROWS = (
     [cell.strip(" *") for cell in line.strip("|").split("|")]

@@ -1,6 +1,6 @@
 """What the default profile lets through and what it stops, judged by effects alone.
 
-Each row of the table in docs/hosts.md is a test here, and its cells are what the test expects.
+Each row of the table in docs/reference/hosts.md is a test here, which expects what its cells say.
 """
 
 import os

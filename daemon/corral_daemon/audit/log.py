@@ -1,4 +1,4 @@
-"""The audit log: one JSON object a line, only ever appended to. docs/review.md has the format."""
+"""The audit log, which only grows by lines of JSON. docs/reference/audit-log.md has the format."""
 
 import contextlib
 import fcntl

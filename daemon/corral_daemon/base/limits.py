@@ -1,4 +1,4 @@
-"""The bounds that users can meet. docs/limits.md states them, and a test compares the two."""
+"""The bounds that users can meet. A test compares them with docs/reference/limits.md."""
 
 KIB = 1 << 10
 MIB = 1 << 20

@@ -1,4 +1,4 @@
-/* The cell program. docs/architecture.md draws its processes and says what each may do. */
+/* The cell program. docs/internals/architecture.md draws its processes and says what each may do. */
 #pragma once
 #include <errno.h>
 #include <stdbool.h>

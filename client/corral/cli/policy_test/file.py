@@ -1,4 +1,4 @@
-"""The file of tests. docs/review.md describes it."""
+"""The file of tests. docs/guide/review.md describes it."""
 
 import os
 import tomllib

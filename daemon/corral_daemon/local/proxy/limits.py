@@ -1,4 +1,4 @@
-"""The proxy's bounds. docs/network.md explains them to users."""
+"""The proxy's bounds. docs/reference/network.md explains them to users."""
 
 CONNECTIONS = 512  # Of one session.
 LOOKUPS = 16  # At once, in one session.

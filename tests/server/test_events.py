@@ -30,6 +30,7 @@ def test_the_events_of_a_command(session, client, workspace, stream):
         "background": False,
         "denials": [],
         "created": [],
+        "notices": [],
         "error": None,
         "limit": None,
     }

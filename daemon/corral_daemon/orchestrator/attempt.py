@@ -41,15 +41,21 @@ class Attempt:
         fields["sandboxed"] = profile.confined
         if not profile.confined:
             self._audit.commit("attempt", command.call_id, fields)
-            return await processes.start(command)
+            return await self._launch(processes)
         self._audit.add("attempt", command.call_id, fields)
         self._ticket = await network.admit(profile, approve_host, self.denied)
         command.variables += self._ticket.variables
         try:
-            return await processes.start(command)
+            return await self._launch(processes)
         except BaseException:
             self.gone()
             raise
+
+    async def _launch(self, processes: ProcessTable) -> Process:
+        process = await processes.start(self._command)
+        for notice in self._command.notices:
+            self._audit.add("notice", self._command.call_id, {"text": notice})
+        return process
 
     def denied(self, denial: Denial) -> None:
         key = (denial.operation, denial.target)

@@ -28,6 +28,8 @@ def report(
         notes += (_denial_note(denial, may_ask),)
     for path in details["created"]:
         notes += (f"Created {path}, which is protected from now on",)
+    for notice in details["notices"]:
+        notes += (visible(notice),)
     digits = str(int(seconds * 10_000 + 0.5)).zfill(5)  # Formatting a float costs far more.
     chunk = random.getrandbits(24).to_bytes(3).hex()
     text = "\n".join(
@@ -44,7 +46,7 @@ def report_aborted(process: Process, seconds: float, max_tokens: int) -> Outcome
     excerpt = process.outputs[0].take(max_tokens)
     details = _details(process, excerpt, seconds)
     lost = (_denial_note(d, False) for d in details["denials"] if d["operation"] == "git")
-    text = "\n".join((aborted_text(seconds), *lost))
+    text = "\n".join((aborted_text(seconds), *lost, *map(visible, details["notices"])))
     text += f"\nOutput:\n{excerpt.text}" if excerpt.text else ""
     return Outcome(text, Status.ABORTED, {"exec": details})
 
@@ -78,6 +80,7 @@ def _details(process: Process, excerpt: Excerpt, seconds: float) -> Json:
         "timed_out": process.timed_out,
         "denials": list(map(Denial._asdict, process.take_denials())),
         "created": process.take_created(),
+        "notices": process.take_notices(),
         "sandbox": process.enforced,
         **process.meter.fields(),
     }

@@ -2,6 +2,7 @@
 
 import errno
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
@@ -47,6 +48,7 @@ class Command:
     silent: bool = False  # Corral's own errand, which has no events.
     watcher: "Watcher | None" = None
     denials: list[Denial] = field(default_factory=list)
+    notices: Sequence[str] = ()
     # Set if it runs with no sandbox only because that was approved.
     escalated_from: Environment | None = None
 

@@ -4,7 +4,7 @@ import math
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,6 +63,7 @@ class Process:
         self.survey = launched.keeper.view.found
         self._absent = self.survey.absent
         self._denials_taken = 0
+        self._notices = command.notices
         self.reports: list[Report] = []  # A broker's, up to the exit. Only if they are of use.
         self._around = around
         self._keeper = launched.keeper
@@ -118,6 +119,7 @@ class Process:
             "timed_out": self.timed_out,
             "background": self.state == "background",
             "denials": [denial._asdict() for denial in self.command.denials],
+            "notices": self.command.notices,
             **self.meter.fields(),
         }
 
@@ -131,6 +133,10 @@ class Process:
         """Those that are new since this was last asked."""
         taken, self._denials_taken = self._denials_taken, len(self.command.denials)
         return self.command.denials[taken:]
+
+    def take_notices(self) -> Sequence[str]:
+        notices, self._notices = self._notices, ()
+        return notices
 
     def collect_git_denials(self) -> None:
         """Git often exits with 0 after a refusal, so these count whatever the exit code is."""

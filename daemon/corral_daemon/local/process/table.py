@@ -58,6 +58,7 @@ class ProcessTable:
                 "background": False,
                 "denials": [],
                 "created": [],
+                "notices": [],
                 **UNUSED,
                 "error": error.message if isinstance(error, Refusal) else "aborted",
             }
@@ -66,6 +67,8 @@ class ProcessTable:
             raise
         finally:
             self._starting -= 1
+        if self._sandbox.notices and not command.silent:
+            command.notices = self._sandbox.take_notices()
         self._processes[id] = process = Process(id, command, launched, began, self._around)
         if self._closed:  # During the launch, so `aclose` has missed it.
             await process.kill()

@@ -40,6 +40,11 @@ class Sandbox:
         self._building = trio.Lock()
         self._closed = False
         self._tmp_bytes = 0  # The first profile's, until `resize_tmp`.
+        self.notices: list[str] = []  # Sentences about the workspace, for the next result.
+
+    def take_notices(self) -> list[str]:
+        notices, self.notices = self.notices, []
+        return notices
 
     async def keeper(self, profile: Profile) -> Keeper:
         """A keeper confined by `profile` as its paths stand on the host now."""

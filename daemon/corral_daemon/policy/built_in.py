@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from corral import paths
 from corral_daemon.base.ostext import within
-from corral_daemon.local.workspace import caches
+from corral_daemon.local.workspace import caches, toolchains
 from corral_daemon.local.workspace.git.folders import find_repository
 from corral_daemon.policy import defaults
 from corral_daemon.policy.place import Place
@@ -30,7 +30,7 @@ def built_in(name: str, place: Place) -> Profile:
     if name == "danger-full-access":
         return unconfined(place.workspace)
     writable = name == "workspace"
-    return Profile(
+    profile = Profile(
         name,
         True,
         place.workspace,
@@ -42,6 +42,7 @@ def built_in(name: str, place: Place) -> Profile:
         repository=find_repository(place.workspace, place.homes),
         cache=caches.folder_for(place.workspace) if writable else None,
     )
+    return toolchains.with_toolchains(profile, place)
 
 
 @functools.lru_cache(maxsize=8)

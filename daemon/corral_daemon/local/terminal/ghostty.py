@@ -7,13 +7,16 @@ against pyghostty's own.
 
 import ctypes
 import enum
-import importlib.util
-import os
+import functools
+import sys
 import weakref
 from ctypes import POINTER, Structure, byref, c_bool, c_int, c_size_t, c_uint16, c_uint32, c_void_p
 from typing import Any
 
-_CELL_PIXELS = 8, 16
+from corral_daemon.base.errors import Refusal
+
+VERSION = "0.1.3"  # The library's ABI is not stable, so no other release will do.
+CELL_PIXELS = 8, 16
 _OUT_OF_SPACE = -3
 
 
@@ -74,11 +77,21 @@ class FormatterTerminalOptions(Structure):
     )
 
 
-def _load() -> ctypes.CDLL:
-    package = importlib.util.find_spec("pyghostty")
-    if not (package and package.origin):
-        raise ModuleNotFoundError("No module named 'pyghostty'")
-    library = ctypes.PyDLL(os.path.join(os.path.dirname(package.origin), "_lib/libghostty-vt.so"))
+@functools.cache
+def library() -> ctypes.CDLL:
+    """A failure is not cached, so an installation takes effect with no restart."""
+    import importlib.metadata  # Slow to import, and most daemons never open a terminal.
+
+    try:
+        package = importlib.metadata.distribution("pyghostty")
+    except ModuleNotFoundError:
+        raise _unavailable("is not installed") from None
+    if package.version != VERSION:
+        raise _unavailable(f"has the version {package.version}")
+    try:
+        lib = ctypes.PyDLL(str(package.locate_file("pyghostty/_lib/libghostty-vt.so")))
+    except OSError as error:
+        raise _unavailable(f"cannot be loaded ({error})") from None
     signatures: dict[str, tuple[Any, ...]] = {
         "terminal_new": (c_void_p, c_void_p, c_uint16, c_uint16),
         "terminal_free": (c_void_p,),
@@ -91,11 +104,19 @@ def _load() -> ctypes.CDLL:
         "formatter_free": (c_void_p,),
     }
     for name, arguments in signatures.items():
-        getattr(library, f"ghostty_{name}").argtypes = arguments
-    return library
+        getattr(lib, f"ghostty_{name}").argtypes = arguments
+    return lib
 
 
-_lib = _load()
+def _unavailable(problem: str) -> Refusal:
+    return Refusal(
+        "no_screen",
+        f"the screen view needs the package pyghostty, which {problem}. Read the plain output "
+        f"instead, or run `{sys.executable} -m pip install pyghostty=={VERSION}` outside the "
+        "sandbox (it needs glibc, on x86-64 or arm64) and start the command again",
+    )
+
+
 _replies: list[bytes] = []  # Of the one `feed` that is running.
 
 
@@ -106,7 +127,7 @@ def _check(result: int) -> None:
 
 def _get(terminal: c_void_p | int, data: Data) -> int:
     value = _TYPES.get(data, c_uint16)()
-    _check(_lib.ghostty_terminal_get(terminal, data, byref(value)))
+    _check(library().ghostty_terminal_get(terminal, data, byref(value)))
     return int(value.value)
 
 
@@ -115,7 +136,7 @@ def _on_reply(terminal: int, userdata: int, data: int, length: int) -> None:
 
 
 def _on_size_query(terminal: int, userdata: int, size: Any) -> bool:
-    size[0] = SizeReportSize(_get(terminal, Data.ROWS), _get(terminal, Data.COLS), *_CELL_PIXELS)
+    size[0] = SizeReportSize(_get(terminal, Data.ROWS), _get(terminal, Data.COLS), *CELL_PIXELS)
     return True
 
 
@@ -137,22 +158,23 @@ _SETTINGS = {
 
 class Emulator:
     def __init__(self, rows: int, cols: int) -> None:
+        """Raises a Refusal, with the remedy, if the library is missing."""
         self._terminal = c_void_p()
-        _check(_lib.ghostty_terminal_new(None, byref(self._terminal), cols, rows))
-        weakref.finalize(self, _lib.ghostty_terminal_free, self._terminal)
+        _check(library().ghostty_terminal_new(None, byref(self._terminal), cols, rows))
+        weakref.finalize(self, library().ghostty_terminal_free, self._terminal)
         for option, value in _SETTINGS.items():
-            _check(_lib.ghostty_terminal_set(self._terminal, option, value))
-        self._room = 8192
+            _check(library().ghostty_terminal_set(self._terminal, option, value))
+        self._dump_bytes = 8192  # Grows to what the fullest screen so far has needed.
 
     def feed(self, data: bytes) -> list[bytes]:
         """Returns what a terminal would send back."""
-        _lib.ghostty_terminal_vt_write(self._terminal, data, len(data))
+        library().ghostty_terminal_vt_write(self._terminal, data, len(data))
         replies = _replies.copy()
         _replies.clear()
         return replies
 
     def resize(self, rows: int, cols: int) -> None:
-        _check(_lib.ghostty_terminal_resize(self._terminal, cols, rows, *_CELL_PIXELS))
+        _check(library().ghostty_terminal_resize(self._terminal, cols, rows, *CELL_PIXELS))
 
     @property
     def size(self) -> tuple[int, int]:
@@ -170,7 +192,7 @@ class Emulator:
     def mode(self, number: int) -> bool:
         """Whether that DEC private mode is set."""
         config = TerminalModeConfig(number)
-        _check(_lib.ghostty_terminal_get(self._terminal, Data.MODE, byref(config)))
+        _check(library().ghostty_terminal_get(self._terminal, Data.MODE, byref(config)))
         return bool(config.value)
 
     def dump(self, *, styled: bool) -> list[str]:
@@ -180,18 +202,22 @@ class Emulator:
         size = ctypes.sizeof(FormatterTerminalOptions)
         options = FormatterTerminalOptions(size, emit=styled, extra=extra)
         formatter, length = c_void_p(), c_size_t()
-        _check(_lib.ghostty_formatter_terminal_new(None, byref(formatter), self._terminal, options))
+        _check(
+            library().ghostty_formatter_terminal_new(
+                None, byref(formatter), self._terminal, options
+            )
+        )
         try:
             while True:
-                into = (ctypes.c_char * self._room)()
-                result = _lib.ghostty_formatter_format_buf(
-                    formatter, into, self._room, byref(length)
+                into = (ctypes.c_char * self._dump_bytes)()
+                result = library().ghostty_formatter_format_buf(
+                    formatter, into, self._dump_bytes, byref(length)
                 )
                 if result != _OUT_OF_SPACE:
                     break
-                self._room = 1 << length.value.bit_length()
+                self._dump_bytes = 1 << length.value.bit_length()
         finally:
-            _lib.ghostty_formatter_free(formatter)
+            library().ghostty_formatter_free(formatter)
         _check(result)
         lines = ctypes.string_at(into, length.value).decode(errors="replace").split("\n")
         # Some ways to clear the screen make history, even where none is to be kept.

@@ -4,9 +4,11 @@ import re
 import time
 from typing import NamedTuple
 
-from corral_daemon.local.terminal.ghostty import Emulator
-from corral_daemon.local.terminal.pacing import SLICE_SECONDS
+from corral_daemon.base.errors import Refusal
+from corral_daemon.local.terminal import ghostty
+from corral_daemon.local.terminal.fallback import CursorTracker
 
+_SLICE_SECONDS = 0.0003
 # The emulator cannot be interrupted, and eight bytes can ask it to repeat a character 65,535
 # times. So it is fed in pieces, each with at most one sequence that is not known to be cheap.
 _PIECE = re.compile(rb"\x1b?(?:[^\x1b]+|\x1b\[[0-9;]*[mHKA-DG])*")
@@ -17,7 +19,7 @@ _STYLE_OR_CONTROL = re.compile(rf"(\x1b\[[0-9;:]*m)|{_CONTROL.pattern}")
 _SHARED_MODES = (1, 25, 1000, 1002, 1003, 1006, 2004)
 
 
-class View(NamedTuple):
+class Snapshot(NamedTuple):
     rows: int
     cols: int
     cursor: tuple[int, int]  # Its row and column, from 0.
@@ -28,14 +30,25 @@ class View(NamedTuple):
         return "\n".join(self.lines)
 
 
+def require_emulator() -> None:
+    """For whoever will want the screen, and must be refused before a command starts."""
+    ghostty.library()
+
+
 class Screen:
+    """With no emulator it still answers queries, but `plain` and `styled` raise a Refusal."""
+
     def __init__(self, rows: int, cols: int) -> None:
-        self._emulator = Emulator(rows, cols)
+        self._emulator: ghostty.Emulator | CursorTracker
+        try:
+            self._emulator = ghostty.Emulator(rows, cols)
+        except Refusal as no_screen:
+            self._emulator = CursorTracker(rows, cols, no_screen)
         self._size = rows, cols
 
     def feed(self, data: bytes) -> tuple[int, bytes]:
         """Works for one slice of time. Returns how much it used, and the answers to queries."""
-        until = time.perf_counter() + SLICE_SECONDS
+        until = time.perf_counter() + _SLICE_SECONDS
         used, answers = 0, []
         while piece := _PIECE.match(data, used, used + _PIECE_BYTES):
             answers += self._emulator.feed(piece[0])
@@ -58,20 +71,23 @@ class Screen:
     def modes(self) -> list[int]:
         return list(filter(self._emulator.mode, _SHARED_MODES))
 
-    def plain(self) -> View:
-        row, column = cursor = self._emulator.cursor
+    def plain(self) -> Snapshot:
+        row, column = self._emulator.cursor
         written = [_CONTROL.sub(" ", line) for line in self._emulator.dump(styled=False)]
         lines = [line.rstrip(" ") for line in written]
         if row < len(lines) and len(lines[row]) < column:
             lines[row] = written[row][:column]  # A prompt keeps the space that ends it.
         while lines and not lines[-1]:
             lines.pop()
-        return View(*self._emulator.size, cursor, lines)
+        return Snapshot(*self._emulator.size, (row, column), lines)
 
-    def styled(self) -> View:
+    def styled(self) -> Snapshot:
         """Lines that set colours and attributes, and can do nothing else to a terminal."""
         lines = [
             _STYLE_OR_CONTROL.sub(lambda found: found[1] or " ", line.removesuffix("\r"))
             for line in self._emulator.dump(styled=True)
         ]
-        return View(*self._emulator.size, self._emulator.cursor, lines)
+        return Snapshot(*self._emulator.size, self._emulator.cursor, lines)
+
+
+open_screen = Screen

@@ -1,43 +1,56 @@
-"""A process's terminal: keeps the screen up with the output, and knows who has the keyboard."""
+"""A process's terminal: keeps the screen up with the output, and knows who has the keyboard.
+
+A command decides what emulating its output costs, and the daemon has one thread. So the screen is
+fed in short slices, and while it is behind nothing more is read: a flood slows only itself.
+"""
 
 import termios
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import trio
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
-from corral_daemon.local.process.streams import TerminalReader, Writer
-from corral_daemon.local.terminal.pacing import give_way, is_dear
-
-if TYPE_CHECKING:
-    from corral_daemon.local.terminal.screen import Screen
+from corral_daemon.local.terminal.screen import Screen
+from corral_daemon.local.terminal.screen import open_screen as open_screen
+from corral_native.output import Output
 
 _READ_BYTES = 16 * limits.KIB
 _SETTLE_SECONDS = 1.0
 
 
-def open_screen(rows: int, cols: int) -> "Screen":
-    """Before the launch, so that a failure leaves no process."""
-    try:
-        from corral_daemon.local.terminal.screen import Screen
-    except (ImportError, OSError) as error:
-        raise Refusal("launch_failed", f"cannot load the terminal emulator: {error}") from None
-    return Screen(rows, cols)
+def is_expensive(cpu_seconds: float) -> bool:
+    return cpu_seconds > 0.002
+
+
+async def give_way(cpu_seconds: float) -> None:
+    """Call it after a slice of work. Expensive slices get a tenth of the daemon's time."""
+    await trio.sleep(cpu_seconds * 9 if is_expensive(cpu_seconds) else 0)
+
+
+class OutputReader(Protocol):
+    output: Output
+    on_data: Callable[[], object]
+
+    def hold(self) -> None: ...
+
+    def release(self) -> None: ...
+
+
+class InputWriter(Protocol):
+    def answer(self, data: bytes) -> None: ...
 
 
 class Terminal:
-    """While the screen is behind the output nothing more is read, so a flood slows only itself."""
-
     def __init__(
         self,
         fd: int,
-        screen: "Screen",
-        reader: TerminalReader,
-        answer_to: Writer | None,
+        screen: Screen,
+        reader: OutputReader,
+        answer_to: InputWriter | None,
         nursery: trio.Nursery,
     ) -> None:
         self.screen = screen
@@ -60,6 +73,7 @@ class Terminal:
         return self._following is not None
 
     def resize(self, rows: int, cols: int, by: object = None) -> None:
+        """During a takeover, anyone else's size takes effect only afterwards."""
         if by is not self.holder:
             self._own_size = rows, cols
         elif self._fd >= 0:
@@ -104,7 +118,7 @@ class Terminal:
             self._on_change()
             return
         spent = self._advance()
-        if self._shown < self._output.size or is_dear(spent):
+        if self._shown < self._output.size or is_expensive(spent):
             self._reader.hold()
             self._following = trio.CancelScope()
             self._nursery.start_soon(self._follow, self._following, spent)

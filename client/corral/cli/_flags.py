@@ -153,7 +153,7 @@ def hints(end: dict[str, Any]) -> Iterator[str]:
 
 
 def notices(end: dict[str, Any]) -> Iterator[str]:
-    """What nobody may miss: what git was refused, as it may exit with 0, and that a trace is not whole."""
+    """What git was refused, as it may exit with 0, and that a trace is not whole."""
     for denial in end["denials"]:
         if denial["operation"] == "git":
             what, why = printable(denial["target"]), printable(denial["evidence"])

@@ -5,6 +5,7 @@ from typing import Literal
 
 from corral_daemon.base.errors import Refusal
 from corral_daemon.local.resources.cgroups import Cgroups
+from corral_daemon.local.workspace.toolchains import shows_toolchains
 from corral_daemon.policy.profile import Profile
 from corral_daemon.policy.resource_limits import Limits, in_force
 from corral_native.cell import Broker
@@ -37,7 +38,10 @@ class Host:
         broker = Broker.TRACES if profile.trace else Broker.NONE
         if self.tier == "brokered":
             return broker | Broker.ENFORCES | Broker.CONNECTS
-        return broker | Broker.CONNECTS if self.abi < 9 and self.notifies else broker
+        # Landlock cannot tell the session's sockets in /tmp from one in a toolchain mounted there.
+        if self.notifies and (self.abi < 9 or shows_toolchains(profile)):
+            return broker | Broker.CONNECTS
+        return broker
 
     def limits(self, profile: Profile) -> Limits:
         return in_force(profile.limits, brokered=self.tier == "brokered")

@@ -52,7 +52,7 @@ def view_steps(found: Survey, abi: int, broker: Broker) -> list[Step]:
 
 
 def _confinement(found: Survey, abi: int, broker: Broker) -> list[Step]:
-    rules = rights.landlock_rules(found, _PRIVATE_RIGHTS)
+    rules = rights.landlock_rules(found, _PRIVATE_RIGHTS, broker)
     leave = [Step(Do.ENTER), Step(Do.DROP)]
     if not broker:
         return [*leave, *rights.ruleset(rules, abi), Step(Do.ENFORCE)]

@@ -6,15 +6,18 @@ from corral_daemon.base.ostext import within, within_any
 from corral_daemon.local.sandbox.survey import Survey
 from corral_daemon.policy import defaults
 from corral_native import landlock
-from corral_native.cell import Do, Step
+from corral_native.cell import Broker, Do, Step
 
 
-def landlock_rules(found: Survey, private: Mapping[str, int]) -> list[Step]:
+def landlock_rules(found: Survey, private: Mapping[str, int], broker: Broker) -> list[Step]:
     """For a view whose mounts protect what lies in its writable folders."""
     settled = (*found.write, *defaults.PRIVATE_FOLDERS)
     denied = [path for path in found.deny if not within_any(path, settled)]
     return [
-        *(Step(Do.ALLOW, _narrowed(p, allowed, found), p) for p, allowed in private.items()),
+        *(
+            Step(Do.ALLOW, _narrowed(p, allowed, found, broker), p)
+            for p, allowed in private.items()
+        ),
         *(Step(Do.ALLOW, landlock.READ | landlock.WRITE, root) for root in found.write),
         *(Step(Do.ALLOW, landlock.READ | landlock.WRITE, git) for git in found.git_copies),
         *(Step(Do.ALLOW, landlock.CONNECT, path) for path in found.unix_sockets),
@@ -35,7 +38,7 @@ def ruleset(rules: Iterable[Step], abi: int) -> list[Step]:
     ]
 
 
-def _narrowed(private: str, allowed: int, found: Survey) -> int:
+def _narrowed(private: str, allowed: int, found: Survey, broker: Broker) -> int:
     """The rights on a private folder also reach what is mounted there from the host.
 
     A read-only mount stops neither `connect` nor a write to a FIFO.
@@ -51,8 +54,9 @@ def _narrowed(private: str, allowed: int, found: Survey) -> int:
     ]
     if private in shown:
         return landlock.READ
-    # The view's own sockets need no right.
-    return allowed & ~landlock.CONNECT if shown else allowed
+    if shown and Broker.CONNECTS not in broker:
+        return allowed & ~landlock.CONNECT  # The view's own sockets need no right.
+    return allowed
 
 
 def reading(roots: Iterable[str], denied: list[str], exceptions: Container[str]) -> Iterator[Step]:

@@ -18,6 +18,7 @@ from corral_daemon.local.sandbox.host import Host
 from corral_daemon.local.sandbox.reports import Reports
 from corral_daemon.local.sandbox.survey import Survey, survey
 from corral_daemon.local.sandbox.view import Keeper, View
+from corral_daemon.local.workspace import toolchains
 from corral_daemon.local.workspace.git.copies import Copies, Mounted
 from corral_daemon.local.workspace.git.guard import Guard
 from corral_daemon.policy.profile import Profile
@@ -111,6 +112,7 @@ class Sandbox:
             found = survey(profile, self._output_folder, watch)
         broker = host.broker_for(profile)
         _check(profile, found)
+        toolchains.record_writable(rule.path for rule in profile.write if rule.path in found.write)
         git: Guard | Mounted | None = None
         if cell.private:
             for folder in brokered.folders_to_watch(found):

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from corral_daemon.base import limits
 from corral_daemon.base.errors import shortage
 from corral_daemon.base.ostext import within, within_any
+from corral_daemon.local.workspace import toolchains
 from corral_daemon.local.workspace.git import folders as gitdirs
 from corral_daemon.local.workspace.git import submodules
 from corral_daemon.local.workspace.git.scope import PROTECTED, add_git_folders
@@ -83,7 +84,10 @@ class _Surveyor:
         found.devices, found.unix_sockets = dict(profile.devices), dict(profile.unix_sockets)
         for roots in (found.write, found.read, found.devices, found.unix_sockets):
             for root in list(roots):
-                if root != "/" and not self._watch_root(root):
+                if root == "/" or self._watch_root(root):
+                    continue
+                # A link on the way to a toolchain is shown as the link that it is.
+                if not (self._modes[root] and roots[root] == toolchains.ORIGIN):
                     del roots[root]
 
         for root, _ in profile.write:

@@ -116,6 +116,7 @@ def _output_of(command: str, ran: ExecResult) -> ShellCommandOutput:
         + (f" It needs the grant {json.dumps(denial.grant)}." if denial.grant else "")
         for denial in ran.denials
     ]
+    notes += ran.notices
     outcome = (
         ShellCallOutcome("timeout") if ran.timed_out else ShellCallOutcome("exit", ran.exit_code)
     )

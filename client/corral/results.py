@@ -105,6 +105,7 @@ class ExecResult(_Record):
     cpu_time: float
     peak_memory: int
     limit: Limit | None
+    notices: list[str]  # Sentences from Corral, which the user should see.
 
     _converters: ClassVar = {
         "denials": _each(Denial.from_wire),
@@ -296,6 +297,7 @@ class Exit(_Record):
     cpu_time: float
     peak_memory: int
     limit: Limit | None
+    notices: list[str]
 
     _converters: ClassVar = {"denials": _each(Denial.from_wire), "limit": Limit.from_wire}
 
@@ -371,6 +373,7 @@ class Event(_Record):
     path: str | None
     state: str | None
     task: str | None
+    notices: list[str] | None
 
     _converters: ClassVar = {
         "plan": _each(PlanStep.from_wire),

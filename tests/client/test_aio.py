@@ -83,8 +83,8 @@ def test_calls_run_side_by_side(user, loop):
             client.session(on_event=events.append) as session,
         ):
             results = await loop.gather(
-                session.exec("until [ -e go ]; do sleep 0.02; done; echo waited"),
-                session.exec("sleep 0.3; touch go"),
+                session.exec("touch a; until [ -e b ]; do sleep 0.02; done; echo waited"),
+                session.exec("until [ -e a ]; do sleep 0.02; done; touch b"),
             )
             assert [result.output for result in results] == ["waited\n", ""]
             assert [event.type for event in events].count("exec.end") == 2
@@ -100,9 +100,13 @@ def test_calls_run_side_by_side(user, loop):
 
 @pytest.mark.parametrize("way", ["exec", "slow exec", "call", "dispatch", "with"])
 def test_a_cancelled_task_ends_after_its_command(user, loop, way):
+    def on_yield(event):
+        if event.type == "call.finish":
+            (user.workspace / "yielded").touch()
+
     async def main():
         client = await corral.aio.connect()
-        session = await client.session()
+        session = await client.session(on_event=on_yield)
 
         async def work():
             if way == "call":
@@ -114,8 +118,10 @@ def test_a_cancelled_task_ends_after_its_command(user, loop, way):
             elif way == "with":
                 async with client.session() as other:
                     await (await other.start(["bash", "-c", STUBBORN])).wait()
+            elif way == "slow exec":
+                await session.exec(f"until [ -e yielded ]; do sleep 0.02; done; {STUBBORN}")
             else:
-                await session.exec(f"sleep 0.5; {STUBBORN}" if way == "slow exec" else STUBBORN)
+                await session.exec(STUBBORN)
 
         await loop.cancel_when((user.workspace / "begun").exists, work)
         assert not user.processes("sleep")

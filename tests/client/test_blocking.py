@@ -8,6 +8,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 from queue import Queue
 
 import pytest
@@ -17,6 +18,13 @@ from corral._core.command import ARGUMENTS
 from corral_daemon.handlers.shell.specs import ExecArguments
 
 STUBBORN = "echo begun; setsid sleep 600 & touch begun; wait"
+# With `on_yield` as the listener, a command gets past this once `exec` has had to wait for it.
+OUTLAST_YIELD = "until [ -e yielded ]; do sleep 0.02; done"
+
+
+def on_yield(event):
+    if event.type == "call.finish":
+        Path("yielded").touch()
 
 
 @contextmanager
@@ -44,17 +52,18 @@ def test_exec(session):
 
 @pytest.mark.parametrize("one_shot", [False, True])
 def test_exec_waits_for_the_exit_or_the_timeout(user, client, one_shot):
-    with client.session(one_shot=one_shot) as session:
-        result = session.exec("echo a; sleep 0.6; echo b; exit 5")
+    with client.session(one_shot=one_shot, on_event=on_yield) as session:
+        result = session.exec(f"echo a; {':' if one_shot else OUTLAST_YIELD}; echo b; exit 5")
         assert (result.output, result.exit_code) == ("a\nb\n", 5)
-        assert result.wall_time >= 0.5
         result = session.exec(STUBBORN, timeout=1.5)
         assert (result.output, result.exit_code) == ("begun\n", 124)
+        assert result.wall_time >= 1.4
         assert not user.processes("sleep")
 
 
-def test_exec_leaves_background_children(session):
-    result = session.exec("sleep 0.4; sleep 600 & echo up")
+def test_exec_leaves_background_children(client):
+    session = client.session(on_event=on_yield)
+    result = session.exec(f"{OUTLAST_YIELD}; sleep 600 & echo up")
     assert (result.output, result.exit_code) == ("up\n", 0)
     assert [each.state for each in session.processes()] == ["background"]
     session.process(result.process_id).kill()
@@ -193,25 +202,28 @@ def test_another_thread_cancels_a_call(user, session, until):
         assert call.result().status == "aborted"
 
 
-@pytest.mark.parametrize("delay", [0, 0.5])
-def test_another_thread_cancels_exec(user, session, until, delay):
+@pytest.mark.parametrize("first", [":", OUTLAST_YIELD], ids=["at once", "after yielding"])
+def test_another_thread_cancels_exec(user, client, until, first):
+    session = client.session(on_event=None if first == ":" else on_yield)
     with ThreadPoolExecutor() as pool:
-        call = pool.submit(session.exec, f"sleep {delay}; {STUBBORN}", call_id="slow")
+        call = pool.submit(session.exec, f"{first}; {STUBBORN}", call_id="slow")
         until((user.workspace / "begun").exists)
         session.cancel("slow")
         assert not user.processes("sleep")
         assert (call.exception().code, "begun" in call.exception().message) == ("aborted", True)
 
 
-@pytest.mark.parametrize("delay", [0, 0.5])
-def test_ctrl_c_cancels_the_command(user, session, until, delay):
+@pytest.mark.parametrize("first", [":", OUTLAST_YIELD], ids=["at once", "after yielding"])
+def test_ctrl_c_cancels_the_command(user, client, until, first):
+    session = client.session(on_event=None if first == ":" else on_yield)
+
     def interrupt():
         until((user.workspace / "begun").exists)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     with ThreadPoolExecutor() as pool, pytest.raises(KeyboardInterrupt):
         pool.submit(interrupt)
-        session.exec(f"sleep {delay}; {STUBBORN}")
+        session.exec(f"{first}; {STUBBORN}")
     assert not user.processes("sleep")
     assert session.exec("echo fine").output == "fine\n"
 
@@ -282,9 +294,9 @@ def test_resume(user, client, until):
         first = crashed.session(linger=60)
         cat = first.start(["cat"])
     until(lambda: not any(each.connected for each in client.status().sessions))
-    with client.resume(first.id) as session:
+    with client.resume(first.id, on_event=on_yield) as session:
         assert [each.command for each in session.resumed.processes] == [["cat"]]
         session.process(cat.id).write("still here")
         assert session.process(cat.id).read().data == b"still here"
-        assert session.exec("sleep 0.4; echo done").output == "done\n"
+        assert session.exec(f"{OUTLAST_YIELD}; echo done").output == "done\n"
     assert not user.processes("cat")

@@ -78,7 +78,7 @@ def test_tty_needs_no_terminal_here(user):
 
 @pytest.mark.parametrize("flags", [(), ("--tty",)])
 def test_a_background_job_runs_on_and_gets_its_input_in_front(user, screen, flags):
-    inner = "sleep 0.3; echo running; touch ran; read line; echo got $line"
+    inner = "echo running; touch ran; read line; echo got $line"
     job = shlex.join([*user.command, "run", *flags, "--", "bash", "-c", inner])
     script = f"{job} & until [ -e ran ]; do sleep 0.02; done; read; jobs; fg >/dev/null"
     with on(screen, user, "bash", "-mc", script) as shell:

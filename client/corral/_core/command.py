@@ -76,6 +76,7 @@ class Command:
             wall_time=first.wall_time + time.monotonic() - yielded,
             omitted_bytes=first.omitted_bytes + rest.omitted_bytes,
             denials=first.denials + rest.denials,
+            notices=first.notices + rest.notices,
             accepted_bytes=None,
         )
 

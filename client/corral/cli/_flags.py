@@ -153,7 +153,8 @@ def hints(end: dict[str, Any]) -> Iterator[str]:
 
 
 def notices(end: dict[str, Any]) -> Iterator[str]:
-    """What git was refused, as it may exit with 0, and that a trace is not whole."""
+    """What nobody may miss. Git, for one, may exit with 0 although it was refused something."""
+    yield from map(printable, end["notices"])
     for denial in end["denials"]:
         if denial["operation"] == "git":
             what, why = printable(denial["target"]), printable(denial["evidence"])

@@ -76,7 +76,9 @@ def run(
         complain(f"the command was ended at its timeout of {timeout:g} s")
     if relay.end and (limit := relay.end.get("limit")):
         complain(limit["message"])
-    if relay.end and (trace or relay.end["denials"] or relay.end["created"]):
+    if relay.end and (
+        trace or relay.end["denials"] or relay.end["created"] or relay.end["notices"]
+    ):
         _report(relay.end, trace)
     # The relay's threads are blocked in system calls, and nothing is buffered.
     os._exit(status)

@@ -10,7 +10,7 @@ import tomllib
 import pytest
 
 from corral.cli._parser import parse
-from docs.pages import CHECKOUT, examples
+from docs.pages import CHECKOUT, examples, exchanges
 from harness import UNPRIVILEGED
 from sandbox.tools import put
 from ways.model import ScriptedModel, Use
@@ -42,7 +42,7 @@ COMMAND = [Use("exec_command", {"cmd": "echo $((6 * 7))"})]
 # For each: the model's turns, code that goes on from the example, and what all that prints.
 PYTHON = {
     "README python 1": ([], "", "operation='write'"),
-    "agents python 1": (
+    "guide/sdk python 5": (
         ["Done."],
         """
 with corral.connect() as client, client.session(on_agent=run) as session:
@@ -50,28 +50,28 @@ with corral.connect() as client, client.session(on_agent=run) as session:
     print(session.call("wait_agent", namespace="collaboration").text, session.receive())""",
         "Done.",
     ),
-    "code-mode python 1": ([], "", "[0,0]"),
-    "extensions python 1": ([], "print(setup({'url': 'u'}).tools[0](7))", "u/7"),
-    "patches python 1": ([], "print(open('src/app.py').read())", '"Hello"'),
-    "providers python 1": ([COMMAND, "Done.", "Done."], "print(history)", "42"),
-    "providers python 2": (["Done."], "", "Done."),
-    "sdk python 1": ([COMMAND], "print(history[-1])", "42"),
-    "sdk python 2": ([], "print(session.exec('touch /data/out/f; echo $?').output)", "0\n"),
-    "sdk python 3": ([], "print(session.call('forecast', {'city': 'Oslo'}).text)", "[21.5]"),
-    "sdk python 4": ([], "", "0 b'apple\\npear\\n'"),
-    "sdk python 5": ([], "", "1 passed"),
-    "terminals python 1": ([], "", "42"),
+    "guide/sdk python 1": ([COMMAND], "print(history[-1])", "42"),
+    "guide/sdk python 2": ([COMMAND, "Done."], "print(history)", "42"),
+    "guide/sdk python 3": ([], "print(session.exec('touch /data/out/f; echo $?').output)", "0\n"),
+    "guide/sdk python 4": ([], "", "1 passed"),
+    "guide/sdk python 6": (["Done."], "", "Done."),
+    "guide/terminals python 1": ([], "", "42"),
+    "guide/tools python 1": ([], "print(session.call('forecast', {'city': 'O'}).text)", "[21.5]"),
+    "guide/tools python 2": ([], "print(setup({'url': 'u'}).tools[0](7))", "u/7"),
+    "reference/code-mode python 1": ([], "", "[0,0]"),
+    "reference/patches python 1": ([], "print(open('src/app.py').read())", '"Hello"'),
+    "reference/sdk python 1": ([], "", "0 b'apple\\npear\\n'"),
 }
 # Where each file goes, if it is not a profile. None: it is another program's.
 FILES = {
-    "extensions toml 1": None,
-    "hooks json 1": "hooks.json",
-    "mcp toml 1": None,
-    "mcp-servers toml 1": "config.toml",
-    "network toml 2": "config.toml",
-    "profiles toml 3": "requirements.toml",
-    "review toml 1": "python.test.toml",
-    "rules python 1": "rules/example.rules",
+    "guide/mcp toml 1": None,
+    "guide/review toml 1": "python.test.toml",
+    "guide/tools toml 1": "config.toml",
+    "guide/tools toml 2": None,
+    "reference/hooks json 1": "hooks.json",
+    "reference/network toml 2": "config.toml",
+    "reference/profiles toml 3": "requirements.toml",
+    "reference/rules python 1": "rules/example.rules",
 }
 # These wait for a person, or need the daemon to be on the host's network.
 ONLY_PARSED = {"attach", "--follow", "--tty", "doctor"}
@@ -101,6 +101,7 @@ def local(daemon, root):
     for folder in (root / "srv/site", root / "data/out", daemon.home / "datasets/out"):
         folder.mkdir(parents=True)
     put(daemon.home / ".netrc", "secret")
+    put(daemon.home / ".ssh/id_ed25519", "secret")
     for path, text in PROJECT.items():
         put(daemon.workspace / path, replace(text))
     return replace
@@ -163,8 +164,7 @@ def test_command_lines(name, text, daemon, local):
 
 @each(examples("console"))
 def test_transcripts(name, text, daemon, local):
-    for exchange in f"\n{local(text)}".split("\n$ ")[1:]:
-        line, _, shown = exchange.partition("\n")
+    for line, shown in exchanges(local(text)):
         # On a terminal, where `corral run` names what was denied.
         ran = run(daemon, "script", "-qec", line, os.devnull)
         if not line.split()[-1].startswith(">"):  # The page leaves out that command's stderr.

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from docs.pages import CHECKOUT, FENCED, PAGES
+from docs.pages import CHECKOUT, FENCED, PAGES, name_of
 
 
 def prose(page):
@@ -21,12 +21,12 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links(page):
     for path, anchor in links(page):
         target = page.parent / path if path else page
-        assert target.exists()
-        assert not anchor or anchor in anchors(target)
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
 def test_the_readme_lists_every_page():

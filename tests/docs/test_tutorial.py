@@ -20,6 +20,11 @@ TURNS = [
 ]
 PROMPT = "Allow? [y/N] "
 END = "<end of output>"
+# pip really builds and installs Corral. It finds the dependencies here, and so needs no network.
+LEND_DEPENDENCIES = (
+    f"printf '%s\\n' {shlex.join(site.getsitepackages())} > "
+    '"$(echo "$VIRTUAL_ENV"/lib/python*/site-packages)/dependencies.pth"'
+)
 
 
 def steps():
@@ -28,6 +33,8 @@ def steps():
         if language == "sh":
             for command in text.splitlines():
                 yield f"{command} || exit", None
+                if command.endswith("/activate"):
+                    yield LEND_DEPENDENCIES, ""
         elif language == "console":
             for command, shown in exchanges(text):
                 if PROMPT in shown:  # An answer from a pipe is not echoed.
@@ -53,16 +60,16 @@ def clone(root):
 
 @pytest.fixture
 def variables(root):
-    """pip builds and installs Corral itself, but borrows the dependencies, to need no network."""
     home = root / "home"
-    python = f"python{sys.version_info.major}.{sys.version_info.minor}"
-    packages = home / "corral-env/lib" / python / "site-packages"
-    packages.mkdir(parents=True)
-    (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
+    home.mkdir()
+    # The tests' own environment stays off PATH, so that nothing can be installed into it.
+    programs = root / "bin"
+    programs.mkdir()
+    (programs / "python3").symlink_to(os.path.realpath(sys.executable))
     variables = {
         "HOME": str(home),
         "XDG_RUNTIME_DIR": str(root),
-        "PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}",
+        "PATH": f"{programs}:{os.defpath}",
         "SHELL": "/bin/bash",
         "LANG": "C.UTF-8",
         "PIP_NO_INDEX": "1",

@@ -27,9 +27,8 @@ from corral_daemon.local.process.watchdog import Watchdog
 from corral_daemon.local.resources.cgroups import take_delegated
 from corral_daemon.local.sandbox.probe import probe
 from corral_daemon.rpc.daemon import Daemon
-from corral_daemon.rpc.listener import AlreadyRunning, Listener
+from corral_daemon.rpc.listener import AlreadyRunning, Listener, ServiceManager
 from corral_daemon.rpc.shared import Shared
-from corral_daemon.rpc.systemd import Manager
 
 log = logging.getLogger("corral_daemon")
 
@@ -66,7 +65,7 @@ def _seconds(variable: str, default: float) -> float:
 
 
 async def _serve(options: argparse.Namespace, on_ready: Callable[[], None]) -> None:
-    manager = Manager()
+    manager = ServiceManager()
     if given := manager.listening_socket():
         options.socket, options.on_demand = given.getsockname(), True
     idle_seconds = _seconds("CORRAL_IDLE_SECONDS", 900) if options.on_demand else math.inf

@@ -5,6 +5,7 @@ import fcntl
 import logging
 import os
 import stat
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
@@ -30,11 +31,14 @@ class AuditLog:
         self._path = path
         self._fd: int | None = None
         self._opened: os.stat_result | None = None
-        self.waiting: list[dict[str, Any]] = []
+        self.on_waiting: Callable[[], None] = lambda: None  # Asks for a flush.
+        self._waiting: list[dict[str, Any]] = []
         self._lost = 0
 
     def add(self, record: dict[str, Any]) -> None:
-        self.waiting.append({"v": VERSION, "time": datetime.now(UTC), **record})
+        if not self._waiting:
+            self.on_waiting()
+        self._waiting.append({"v": VERSION, "time": datetime.now(UTC), **record})
 
     def commit(self, record: dict[str, Any]) -> None:
         """For what must not happen unrecorded."""
@@ -45,11 +49,12 @@ class AuditLog:
 
     def flush(self) -> str | None:
         """The reason, if it fails."""
-        if not (count := len(self.waiting)):
+        count = len(self._waiting)
+        if not count:
             return None
         if self._lost:
             self.add({"type": "lost", "records": self._lost})
-        records, self.waiting = self.waiting, []
+        records, self._waiting = self._waiting, []
         try:
             self._append(_lines(records))
         except OSError as error:
@@ -122,8 +127,7 @@ class Audit:
         self._session_id = session_id
 
     def add(self, type: str, call_id: str | None, fields: dict[str, Any]) -> None:
-        head = {"v": VERSION, "time": datetime.now(UTC), "type": type, "session": self._session_id}
-        self._log.waiting.append({**head, "call_id": call_id, **fields})
+        self._log.add({"type": type, "session": self._session_id, "call_id": call_id, **fields})
 
     def commit(self, type: str, call_id: str | None, fields: dict[str, Any]) -> None:
         self._log.commit({"type": type, "session": self._session_id, "call_id": call_id, **fields})

@@ -1,4 +1,4 @@
-"""The client of a session, as the layers below the server see it."""
+"""The client of a session, as the layers below `session/` see it."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -11,10 +11,7 @@ class Peer(Protocol):
         """Send an event, if a client is there."""
 
     def hold_beginnings(self) -> bool:
-        """The daemon will wake again within milliseconds: events of a start can wait for that.
-
-        True if the caller is all that this client, or any other, is waiting for.
-        """
+        """Whether the caller is all that this client, or any other, is waiting for."""
 
     async def caught_up(self) -> None:
         """Wait while the client is far behind: for work that sends events and needs no request."""

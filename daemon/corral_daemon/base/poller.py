@@ -1,7 +1,8 @@
 """Calls back when a descriptor is ready.
 
-A trio task for each pipe and socket of a command would cost more than the whole sandbox does.
-One task serves them all instead, and a callback does a bounded amount of work and never blocks.
+Trio's way is a task for each descriptor, but a command has several and may last a millisecond.
+Starting, waking and cancelling their tasks would be much of its cost. So they go into one epoll
+set, and a single trio task waits for that. A callback does bounded work, and never blocks.
 """
 
 import logging
@@ -19,25 +20,26 @@ class Poller:
     def __init__(self) -> None:
         self._epoll = select.epoll()
         self._callbacks: dict[int, Callable[[], None]] = {}
-        self._bell = select.epoll()  # Ready whenever the daemon has something to do.
-        self.ring_for(self._epoll.fileno())
-        self.brief_waits = 0  # Tasks that wait in trio for something that rings no bell.
+        self._other_work = select.epoll()  # Ready whenever the daemon has something to do.
+        self.interrupt_waits_for(self._epoll.fileno())
+        # How many tasks wait in trio for a quick command. They cannot interrupt `wait_in_place`.
+        self.brief_waits = 0
 
-    def ring_for(self, fd: int) -> None:
-        """`fd` ends any `wait_in_place` while it is readable, until it is closed."""
-        self._bell.register(fd, select.EPOLLIN)
+    def interrupt_waits_for(self, fd: int) -> None:
+        """From now until it is closed, `fd` ends any `wait_in_place` by being readable."""
+        self._other_work.register(fd, select.EPOLLIN)
 
     def wait_in_place(self, fd: int) -> bool:
-        """Whether `fd` became readable within a few milliseconds, with nothing else to do.
+        """Blocks the whole daemon until `fd` is readable, and then returns True.
 
-        Going to sleep in trio and waking again costs a tenth of a command. An idle daemon can
-        skip that, at the price of its timers being that much late.
+        That spares a quick command a turn of trio's loop. It gives up as soon as a client or a
+        watched descriptor needs the daemon, and after 5 ms, which is how late a timer can be.
         """
         if self.brief_waits:
             return False
         both = select.poll()
         both.register(fd, select.POLLIN)
-        both.register(self._bell, select.POLLIN)
+        both.register(self._other_work, select.POLLIN)
         ready = both.poll(_IN_PLACE_MS)
         return bool(ready) and ready[0][0] == fd
 

@@ -1,4 +1,10 @@
-"""One client: reads its frames, and runs its requests side by side."""
+"""One client: reads its frames, and runs its requests side by side.
+
+The obvious way is one task that reads, and a new task for each request. But most clients send one
+call and wait for its answer, and starting a task for it delays every command. So the reader runs a
+tool call itself. If the client says more meanwhile, a cancel for example, the poller starts a new
+reader, and the old one ends with its call.
+"""
 
 import logging
 import select
@@ -14,12 +20,12 @@ from corral_daemon.base.errors import Refusal, shortage
 from corral_daemon.base.ostext import convert
 from corral_daemon.base.poller import Poller
 from corral_daemon.rpc import wire
-from corral_daemon.rpc.outbox import Outbox
+from corral_daemon.rpc.writer import Outbox, Writer
 
 log = logging.getLogger(__name__)
 
 _RECEIVE_BYTES = 64 * limits.KIB
-_NO_ANSWER = object()  # The id of a notification.
+_START_EVENTS = ("call.start", "exec.begin")
 
 
 class Method(NamedTuple):
@@ -31,72 +37,112 @@ class Method(NamedTuple):
     urgent: bool = False
 
 
-_Request = tuple[object, Method, Any, int]  # Its id, method, params and size.
+_Request = tuple[object, Method, Any, int]  # Its id, method, params and size in bytes.
 
 
 class Connection:
     def __init__(
         self,
         client: socket.socket,
-        outbox: Outbox,
         methods: dict[str, Method],
-        lasting: trio.Nursery,
+        nursery: trio.Nursery,
         poller: Poller,
+        writer: Writer,
     ) -> None:
-        self.outbox = outbox
+        """`nursery` is the daemon's, for the work that outlives the connection."""
         self.open = True
+        self._outbox = Outbox(client, poller, writer)
         self._socket = client
         self._methods = methods
-        self._lasting = lasting
+        self._daemon_nursery = nursery
         self._poller = poller
+        self._writer = writer
         self._decoder = wire.Decoder()
-        self._readers = 0  # How many there have been. Only the latest reads.
+        self._current_reader = 0  # Readers are numbered, and only the latest reads.
         self._serving = trio.CancelScope()
-        self.in_flight = self._bytes_in_flight = 0
+        self._in_flight = 0
+        self._bytes_in_flight = 0
         self._last_id = 0
         self._asked: dict[int, Callable[[object, object], None]] = {}
 
+    # What a session uses. `link.Client` describes these.
+
+    @property
+    def backlog(self) -> int:
+        return self._outbox.backlog
+
+    def notify(self, event: dict[str, Any]) -> None:
+        self._outbox.put(wire.event(event))
+        if event["type"] in _START_EVENTS:
+            self._writer.flush_later()
+        else:
+            self._writer.flush_soon()
+
+    @staticmethod
+    def output_prefix(event: dict[str, Any]) -> bytes:
+        return wire.output_prefix(event)
+
+    def stream(self, frame: bytes | memoryview, resume: Callable[[], None]) -> bool:
+        self._send(frame)
+        return self._outbox.has_room(limits.STREAM_BACKLOG, resume)
+
+    async def caught_up(self) -> None:
+        await self._outbox.wait_for_room(limits.REPLY_BACKLOG)
+
+    def unless_sent(self, callback: Callable[[], None]) -> None:
+        self._outbox.unless_sent(callback)
+
+    def awaits_one_answer(self) -> bool:
+        return self._in_flight == 1 and not self._writer.is_due
+
     def ask(self, method: str, params: object, on_answer: Callable[[Any, Any], None]) -> int:
-        """Send the client a request. `on_answer` gets its error and its result."""
         frame = wire.pack((wire.REQUEST, self._last_id + 1, method, (params,)))
         self._last_id += 1
         self._asked[self._last_id] = on_answer
-        self.outbox.put(frame)
+        self._send(frame)
         return self._last_id
 
     def withdraw(self, id: int) -> None:
         self._asked.pop(id, None)
 
-    async def serve(self) -> None:
-        """Returns when the client has gone, or has broken the framing."""
-        try:
-            with self._serving:
-                async with trio.open_nursery() as self._requests:
-                    self._poller.ring_for(self._socket.fileno())
-                    self._start_reader()
-                    await trio.sleep_forever()
-        finally:
-            self.open = False
-            self.outbox.close()
-
     def check_open(self) -> bool:
-        """Asks the kernel, as the client may have gone with frames still to be read."""
         if self.open:
             poll = select.poll()
             poll.register(self._socket, select.POLLRDHUP)
-            self.open = not poll.poll(0)
-        if not self.open:
-            self.outbox.close()  # So that its sessions learn now what it never sent.
+            if poll.poll(0):
+                self.close()  # So that its sessions learn now what it never sent.
         return self.open
+
+    # What the daemon uses.
+
+    async def serve(self) -> None:
+        """Returns when the client has gone, or has broken the framing."""
+        with self._serving:
+            async with trio.open_nursery() as self._requests:
+                self._poller.interrupt_waits_for(self._socket.fileno())
+                self._start_reader()
+                await trio.sleep_forever()
+
+    def close(self, reason: Refusal | None = None) -> None:
+        """From here on nothing is sent, and results are kept for a resume."""
+        if reason:
+            self._outbox.put(wire.error(None, reason))
+        self.open = False
+        self._outbox.close()
+
+    def _send(self, frame: bytes | memoryview) -> None:
+        self._outbox.put(frame)
+        self._writer.flush_soon()
 
     def _start_reader(self) -> None:
         self._poller.forget(self._socket.fileno())
-        self._readers += 1
-        self._lasting.start_soon(self._read, self._readers, name="reader")
+        self._current_reader += 1
+        self._daemon_nursery.start_soon(self._read, self._current_reader, name="reader")
 
-    async def _read(self, number: int) -> None:
+    async def _read(self, reader: int) -> None:
+        bad_frame = None
         try:
-            while self._readers == number:
+            while self._current_reader == reader:
                 await trio.lowlevel.wait_readable(self._socket)
                 try:
                     data = self._socket.recv(_RECEIVE_BYTES)
@@ -104,33 +150,29 @@ class Connection:
                     continue
                 if not data:
                     break
-                if request := await self._take_all(data):
-                    await self._run_in_place(request, number)
+                request = await self._take_all(data)
+                if request:
+                    await self._run_in_reader(request, reader)
         except Refusal as refusal:
-            self.outbox.put(wire.error(None, refusal))
+            bad_frame = refusal
         except OSError:
             pass  # The client has gone.
         except Exception:
             log.exception("a connection failed")
-        if self._readers == number:
-            self.open = False  # Cancelling takes time, and results must not go to nobody.
-            self.outbox.close()  # Nor may those that are kept for a resume also go here.
+        if self._current_reader == reader:
+            self.close(bad_frame)  # At once: cancelling takes time, and results may come meanwhile.
             self._serving.cancel()
 
-    async def _run_in_place(self, request: _Request, reader: int) -> None:
-        """Starting a task costs a tenth of a command. So the reader runs the request, and another
-        takes over the reading only if the client says more meanwhile."""
-        flusher = self.outbox.flusher
-        flusher.before_sleep.add(self._await_relief)
+    async def _run_in_reader(self, request: _Request, reader: int) -> None:
+        fd = self._socket.fileno()
+        self._poller.watch(fd, self._start_reader)
         await self._run(*request)
-        if not self._poller.brief_waits:  # A busy daemon does better to write all at once.
-            flusher.flush()
-        if self._readers == reader:
-            flusher.before_sleep.discard(self._await_relief)
-            self._poller.forget(self._socket.fileno())
+        if self._current_reader == reader:
+            self._poller.forget(fd)
 
-    def _await_relief(self) -> None:
-        self._poller.watch(self._socket.fileno(), self._start_reader)
+    def _run_in_task(self, request: _Request) -> None:
+        nursery = self._daemon_nursery if request[1].outlives else self._requests
+        nursery.start_soon(self._run, *request, name="request")
 
     async def _take_all(self, data: bytes) -> _Request | None:
         """Starts the requests in `data`. If the last outlives the connection, it is returned."""
@@ -138,39 +180,42 @@ class Connection:
         try:
             for index, message in enumerate(self._decoder.feed(data)):
                 if request:
-                    self._lasting.start_soon(self._run, *request, name="request")
+                    self._run_in_task(request)
                     request = None
                 if index:
                     # The request before this one gets to start first: a cancel finds its call.
                     await trio.lowlevel.checkpoint()
-                if self.outbox.backlog > limits.REPLY_BACKLOG:
-                    await self.outbox.wait_for_room(limits.REPLY_BACKLOG)
+                if self._outbox.backlog > limits.REPLY_BACKLOG:
+                    await self.caught_up()
                 request = self._take(message)
         except Refusal:
             if request:
-                self._lasting.start_soon(self._run, *request, name="request")
+                self._run_in_task(request)
             raise
+        if request and not request[1].outlives:
+            self._run_in_task(request)
+            return None
         if request and index:
             await trio.lowlevel.checkpoint()
         return request
 
     def _take(self, message: list[Any]) -> _Request | None:
+        """Returns the request to run, unless the message is an answer or is refused."""
         if message[0] == wire.RESPONSE:
-            if type(message[1]) is int and (on_answer := self._asked.pop(message[1], None)):
-                on_answer(*message[2:])
+            _, id, error, result = message
+            if type(id) is int and id in self._asked:
+                self._asked.pop(id)(error, result)
             return None
-        id = message[1] if message[0] == wire.REQUEST else _NO_ANSWER
+        id = message[1] if message[0] == wire.REQUEST else None  # A notification gets no answer.
         try:
             method, params = self._parse(message[-2], message[-1])
         except Refusal as refusal:
-            self._answer(id, refusal)
+            if id is not None:
+                self._send(wire.error(id, refusal))
             return None
-        self.in_flight += 1
-        self._bytes_in_flight += (size := self._decoder.size)
-        if method.outlives:
-            return id, method, params, size
-        self._requests.start_soon(self._run, id, method, params, size, name="request")
-        return None
+        self._in_flight += 1
+        self._bytes_in_flight += self._decoder.size
+        return id, method, params, self._decoder.size
 
     def _parse(self, name: object, params: object) -> tuple[Method, Any]:
         method = self._methods.get(name) if isinstance(name, str) else None
@@ -180,7 +225,7 @@ class Connection:
         if self._bytes_in_flight + self._decoder.size > limits.REQUEST_BYTES * allowance:
             most = f"{limits.REQUEST_BYTES >> 20} MiB"
             raise Refusal("limit", f"a connection may have {most} of requests in flight")
-        if self.in_flight >= limits.REQUESTS_IN_FLIGHT * allowance:
+        if self._in_flight >= limits.REQUESTS_IN_FLIGHT * allowance:
             message = f"a connection may have {limits.REQUESTS_IN_FLIGHT} requests in flight"
             raise Refusal("limit", message)
         if type(params) is not list or len(params) > 1:
@@ -192,20 +237,20 @@ class Connection:
 
     async def _run(self, id: object, method: Method, params: Any, size: int) -> None:
         try:
-            self._answer(id, await method.run(self, params))
+            answer = wire.response(id, await method.run(self, params))
         except Refusal as refusal:
-            self._answer(id, refusal)
+            answer = wire.error(id, refusal)
         except Exception as error:
-            self._answer(id, shortage(error) or _fault(error))
+            answer = wire.error(id, shortage(error) or _fault(error))
         finally:
-            self.in_flight -= 1
+            self._in_flight -= 1
             self._bytes_in_flight -= size
-
-    def _answer(self, id: object, result: object) -> None:
-        if id is not _NO_ANSWER:
-            self.outbox.put(
-                wire.error(id, result) if isinstance(result, Refusal) else wire.response(id, result)
-            )
+        if id is not None:
+            self._outbox.put(answer)
+        if not self._poller.brief_waits:
+            self._writer.flush()
+        else:  # More answers are about to come, and do better to go together.
+            self._writer.flush_soon()
 
 
 def _fault(error: Exception) -> Refusal:

@@ -1,5 +1,9 @@
-"""Accepts clients, and stops when told to or when long idle."""
+"""The daemon's life: it takes clients, and stops when told to or when long idle.
 
+A signal first begins a drain, in which work that has begun may finish and none may begin.
+"""
+
+import gc
 import logging
 import math
 import os
@@ -7,18 +11,16 @@ import signal
 import socket
 import time
 from collections.abc import AsyncIterator, Callable, Container
+from typing import Any
 
 import trio
 
 from corral.version import PROTOCOL, VERSION
 from corral_daemon.base import limits
-from corral_daemon.base.errors import Refusal, shortage
-from corral_daemon.rpc import drain, wire
+from corral_daemon.base.errors import Refusal
 from corral_daemon.rpc.agent_methods import AgentMethods
 from corral_daemon.rpc.connection import Connection, Method
-from corral_daemon.rpc.flusher import Flusher
 from corral_daemon.rpc.listener import Listener, is_own_user
-from corral_daemon.rpc.outbox import Outbox
 from corral_daemon.rpc.params import Params
 from corral_daemon.rpc.patch_methods import PatchMethods
 from corral_daemon.rpc.policy_methods import PolicyMethods
@@ -26,15 +28,18 @@ from corral_daemon.rpc.process_methods import ProcessMethods
 from corral_daemon.rpc.session_methods import SessionMethods
 from corral_daemon.rpc.shared import Shared
 from corral_daemon.rpc.terminal_methods import TerminalMethods
-from corral_daemon.rpc.tidying import Tidying
 from corral_daemon.rpc.tool_methods import ToolMethods
-from corral_daemon.session.sessions import Sessions
+from corral_daemon.rpc.writer import Writer
+from corral_daemon.session.session import Session
+from corral_daemon.session.sessions import STOPPING, Sessions
 from corral_daemon.tools.spec import Json
-from corral_native import cell
+from corral_native import cell, heap
 
 log = logging.getLogger(__name__)
 
-_LAST_WORDS_SECONDS = 1
+_LAST_ANSWERS_SECONDS = 1
+_TRIM_AFTER_SECONDS = 1
+_NEW_WORK = ("step.open", "step.dispatch", "tool.call", "process.start")
 
 
 class Stop(Params):
@@ -57,9 +62,9 @@ class Daemon:
         self._drain_seconds = drain_seconds
         self._draining = trio.Event()
         self._began = time.monotonic()
-        self._flusher = Flusher(shared.audit)
+        self._writer = Writer(shared.audit)
         self._connections: set[Connection] = set()
-        self._tidying = Tidying()
+        self._trim_timer = trio.CancelScope()
         self._sessions = Sessions(shared, self._note_closed_session)
         self._running = trio.CancelScope()
         self._methods = {
@@ -77,7 +82,7 @@ class Daemon:
 
     async def run(self, on_ready: Callable[[], None]) -> None:
         """Returns once every session is closed. The caller then cancels what is left."""
-        trio.lowlevel.add_instrument(self._flusher)
+        self._shared.nursery.start_soon(self._writer.run)
         self._note_activity()
         # As under nohup. They are still caught, as commands would inherit their being ignored.
         ignored = {
@@ -87,24 +92,25 @@ class Daemon:
             with self._running:
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(self._accept)
-                    nursery.start_soon(self._tidying.run, self._sessions)
-                    nursery.start_soon(self._heed, signals, ignored)
+                    nursery.start_soon(self._trim_memory_when_idle)
+                    nursery.start_soon(self._handle_signals, signals, ignored)
                     on_ready()
                     await self._draining.wait()
                     with trio.move_on_after(self._drain_seconds):
-                        await drain.wait_for_work(self._sessions)
+                        while any(map(_is_working, self._sessions)):
+                            await trio.sleep(0.02)
                     nursery.cancel_scope.cancel()
             if isinstance(self._source, Listener):
                 self._source.close()
             await self._sessions.aclose()
-            with trio.move_on_after(_LAST_WORDS_SECONDS):
+            with trio.move_on_after(_LAST_ANSWERS_SECONDS):
                 await trio.lowlevel.checkpoint()
                 while self._shared.extensions.busy or any(
-                    c.outbox.backlog for c in self._connections
+                    connection.backlog for connection in self._connections
                 ):
                     await trio.sleep(0.01)
 
-    async def _heed(self, signals: AsyncIterator[int], ignored: Container[int]) -> None:
+    async def _handle_signals(self, signals: AsyncIterator[int], ignored: Container[int]) -> None:
         async for number in signals:
             if number in ignored:
                 continue
@@ -115,7 +121,9 @@ class Daemon:
     def _begin_drain(self) -> None:
         if not self._draining.is_set():
             self._sessions.stopping = True
-            drain.refuse_new_work(self._methods)
+            # In the table itself, so that until now no call has paid for a check.
+            for name in _NEW_WORK:
+                self._methods[name] = _refusing_new_work(self._methods[name])
             self._draining.set()
             message = "stopping: what runs has %g s to finish. A further signal ends it at once"
             log.info(message, self._drain_seconds)
@@ -125,39 +133,38 @@ class Daemon:
         self._running.deadline = math.inf if busy else trio.current_time() + self._idle_seconds
 
     def _note_closed_session(self) -> None:
-        self._tidying.put_off()
+        self._trim_timer.deadline = trio.current_time() + _TRIM_AFTER_SECONDS
         self._note_activity()
 
+    async def _trim_memory_when_idle(self) -> None:
+        """A closed session is a cycle of objects, and an idle daemon allocates nothing that would
+        set off a collection. Nor does malloc return pages from the middle of its heap."""
+        while True:
+            with self._trim_timer:
+                await trio.sleep_forever()
+            self._trim_timer = trio.CancelScope()
+            if not len(self._sessions):
+                gc.collect()
+                gc.collect()  # What had a finalizer goes only in the second.
+                heap.trim()
+
     async def _accept(self) -> None:
-        if not isinstance(self._source, Listener):
+        if isinstance(self._source, Listener):
+            await self._source.accept_forever(self._take)
+        else:
             await self._take(self._source).wait()
             self._running.cancel()
-            return
-        while True:
-            await trio.lowlevel.wait_readable(self._source.socket)
-            self._source.renew_spare()
-            client = None
-            try:
-                self._take(client := self._source.socket.accept()[0])
-            except (BlockingIOError, ConnectionAbortedError):
-                continue
-            except OSError as error:  # Out of descriptors or memory, until a client leaves.
-                log.warning("cannot accept a client: %s", error)
-                refusal = shortage(error) or Refusal("internal", str(error))
-                self._source.turn_away(client, wire.error(None, refusal))
-                await trio.sleep(0.01)
 
     def _take(self, client: socket.socket) -> trio.Event:
+        """The event is set when the client has gone."""
         client.setblocking(False)
         client.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, limits.STREAM_BACKLOG)
-        outbox = Outbox(client, self._shared.poller, self._flusher)
-        connection = Connection(
-            client, outbox, self._methods, self._shared.nursery, self._shared.poller
-        )
+        nursery = self._shared.nursery
+        connection = Connection(client, self._methods, nursery, self._shared.poller, self._writer)
         self._connections.add(connection)
         self._note_activity()
         ended = trio.Event()
-        self._shared.nursery.start_soon(self._serve, client, connection, ended)
+        nursery.start_soon(self._serve, client, connection, ended)
         return ended
 
     async def _serve(
@@ -165,14 +172,14 @@ class Daemon:
     ) -> None:
         try:
             if len(self._connections) > limits.CONNECTIONS:
-                refusal = Refusal("limit", f"the daemon has {limits.CONNECTIONS} connections")
-                connection.outbox.put(wire.error(None, refusal))
+                message = f"the daemon has {limits.CONNECTIONS} connections"
+                connection.close(Refusal("limit", message))
             elif is_own_user(client):
                 await connection.serve()
         except Exception:
             log.exception("a connection failed")
         finally:
-            connection.outbox.close()
+            connection.close()
             client.close()
             self._connections.discard(connection)
             self._sessions.disconnect(connection)
@@ -222,3 +229,25 @@ class Daemon:
             self._sessions.stopping = True
             self._running.cancel()
         return {"stopping": True}
+
+
+def _refusing_new_work(method: Method) -> Method:
+    async def run(connection: Connection, params: Any) -> object:
+        # That call is how the result of a command that has yielded is fetched.
+        if getattr(params, "name", None) == "write_stdin" and not params.namespace:
+            return await method.run(connection, params)
+        raise Refusal("stopping", STOPPING)
+
+    return method._replace(run=run)
+
+
+def _is_working(session: Session) -> bool:
+    connection = session.link.connection
+    if connection is None:  # Its results would be lost with the daemon anyway.
+        return False
+    if session.dispatcher.running or session.program_calls or connection.backlog:
+        return True
+    return any(
+        not process.end_reported if process.command.for_model else process.exit_code is None
+        for process in session.processes
+    )

@@ -1,28 +1,66 @@
-"""A session's tie to its client, which outlasts any one connection."""
+"""A session's tie to its client, which outlasts any one connection.
+
+A connection can close at any moment, even with a result half written to its socket. The call has
+run by then and must not run again, so every result is either sent whole, or sent as an event on the
+session's next connection, or kept for `session.resume`. Open requests are asked again there.
+"""
 
 import reprlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import trio
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.portable import portable
-from corral_daemon.rpc import wire
-from corral_daemon.rpc.connection import Connection
 from corral_daemon.tools.router import size_of
 
-_BEGINNINGS = ("call.start", "exec.begin")
+
+class Client(Protocol):
+    """A connection, as a session sees it."""
+
+    open: bool
+
+    @property
+    def backlog(self) -> int:
+        """How many bytes it has yet to send."""
+
+    def check_open(self) -> bool:
+        """Asks the kernel, as the client may have gone with frames still to be read."""
+
+    def notify(self, event: dict[str, Any]) -> None: ...
+
+    def output_prefix(self, event: dict[str, Any]) -> bytes:
+        """The start of that event's frame, up to its offset and data."""
+
+    def stream(self, frame: bytes | memoryview, resume: Callable[[], None]) -> bool:
+        """Sends a finished frame. False asks for a pause, until `resume` is called."""
+
+    async def caught_up(self) -> None:
+        """Waits while the client is far behind."""
+
+    def unless_sent(self, callback: Callable[[], None]) -> None:
+        """`callback` is called if the connection closes before the next frame has gone whole."""
+
+    def awaits_one_answer(self) -> bool:
+        """Whether it has one request in flight, and no client has a frame coming."""
+
+    def ask(self, method: str, params: object, on_answer: Callable[[Any, Any], None]) -> int:
+        """Sends a request, and returns its id. `on_answer` gets its error and its result."""
+
+    def withdraw(self, id: int) -> None:
+        """Drops the answer to that request, should one come."""
 
 
 class Link:
-    def __init__(self, session_id: str, connection: Connection) -> None:
+    def __init__(self, session_id: str, connection: Client) -> None:
         self._session_id = session_id
-        self.connection: Connection | None = connection
+        self.connection: Client | None = connection
+        self._output_prefix = connection.output_prefix  # Needed with no connection too.
         self.missed: deque[dict[str, Any]] = deque(maxlen=limits.MISSED_RESULTS)
         # For each dispatch in flight: the results that wait for the rest.
         self._held: dict[object, list[dict[str, Any]]] = {}
@@ -30,7 +68,7 @@ class Link:
         self.calls: Sized = ()  # Those that are running.
         self._changed = trio.lowlevel.ParkingLot()
 
-    def attach(self, connection: Connection) -> None:
+    def attach(self, connection: Client) -> None:
         for results in self._held.values():
             while results:
                 self._miss(results.pop(0))
@@ -44,7 +82,7 @@ class Link:
         except ValueError as problem:
             raise Refusal("invalid_params", f"cannot send {method}: {problem}") from None
         answers: list[tuple[Any, Any]] = []
-        asked: tuple[Connection, int] | None = None
+        asked: tuple[Client, int] | None = None
 
         def on_answer(error: Any, result: Any) -> None:
             answers.append((error, result))
@@ -70,19 +108,19 @@ class Link:
     def emit(self, call_id: str, type: str, fields: dict[str, Any]) -> None:
         if self.connection:
             event = {"session": self._session_id, "call_id": call_id, "type": type, **fields}
-            self.connection.outbox.put(wire.event(event), urgent=type not in _BEGINNINGS)
+            self.connection.notify(event)
 
     def hold_beginnings(self) -> bool:
-        if (connection := self.connection) is None:
+        if self.connection is None or len(self.calls) != 1:
             return False
-        return connection.outbox.hold() and connection.in_flight == len(self.calls) == 1
+        return self.connection.awaits_one_answer()
 
     async def caught_up(self) -> None:
-        if self.connection and self.connection.outbox.backlog > limits.REPLY_BACKLOG:
-            await self.connection.outbox.wait_for_room(limits.REPLY_BACKLOG)
+        if self.connection:
+            await self.connection.caught_up()
 
     def output_prefix(self, call_id: str, process_id: int, stream: str) -> bytes:
-        return wire.output_prefix(
+        return self._output_prefix(
             {
                 "session": self._session_id,
                 "call_id": call_id,
@@ -93,13 +131,10 @@ class Link:
         )
 
     def stream(self, frame: bytes | memoryview, resume: Callable[[], None]) -> bool:
-        if self.connection is None:
-            return True
-        self.connection.outbox.put(frame)
-        return self.connection.outbox.has_room(limits.STREAM_BACKLOG, resume)
+        return self.connection is None or self.connection.stream(frame, resume)
 
     @contextmanager
-    def gathering(self, connection: Connection) -> Iterator[Callable[[dict[str, Any]], None]]:
+    def gathering(self, connection: Client) -> Iterator[Callable[[dict[str, Any]], None]]:
         """Takes a dispatch's results one by one, so that none is lost if `connection` closes."""
         results: list[dict[str, Any]] = []
 
@@ -116,10 +151,10 @@ class Link:
             for result in results:
                 self.ensure(connection, result)
 
-    def ensure(self, connection: Connection, result: dict[str, Any]) -> None:
+    def ensure(self, connection: Client, result: dict[str, Any]) -> None:
         """The next frame to `connection` has `result`. If that is never sent, it is not lost."""
         if connection.open:
-            connection.outbox.unless_sent(partial(self.redirect, result))
+            connection.unless_sent(partial(self.redirect, result))
         else:
             self.redirect(result)
 

@@ -2,17 +2,26 @@
 
 import contextlib
 import fcntl
+import logging
 import os
+import re
 import socket
 import stat
 import struct
 import time
+from collections.abc import Callable
+
+import trio
 
 from corral_daemon.base import limits
-from corral_daemon.base.errors import Refusal
+from corral_daemon.base.errors import Refusal, shortage
+from corral_daemon.rpc import wire
+
+log = logging.getLogger(__name__)
 
 _CREDENTIALS = struct.Struct("iII")
 _HANDOVER_SECONDS = 15
+_SD_LISTEN_FDS_START = 3
 
 
 class AlreadyRunning(Exception):
@@ -21,7 +30,8 @@ class AlreadyRunning(Exception):
 
 def is_own_user(client: socket.socket) -> bool:
     raw = client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return bool(_CREDENTIALS.unpack(raw)[1] == os.geteuid())
+    _pid, uid, _gid = _CREDENTIALS.unpack(raw)
+    return bool(uid == os.geteuid())
 
 
 class Listener:
@@ -32,6 +42,21 @@ class Listener:
         self.socket = given or self._bind()
         self.socket.setblocking(False)
         self._spare = socket.socket(socket.AF_UNIX)
+
+    async def accept_forever(self, take: Callable[[socket.socket], object]) -> None:
+        while True:
+            await trio.lowlevel.wait_readable(self.socket)
+            self._renew_spare()
+            client = None
+            try:
+                client, _ = self.socket.accept()
+                take(client)
+            except (BlockingIOError, ConnectionAbortedError):
+                continue
+            except OSError as error:  # Out of descriptors or memory, until a client leaves.
+                log.warning("cannot accept a client: %s", error)
+                self._turn_away(client, shortage(error) or Refusal("internal", str(error)))
+                await trio.sleep(0.01)
 
     def _bind(self) -> socket.socket:
         path = self.path
@@ -62,14 +87,14 @@ class Listener:
             time.sleep(0.01)
         raise Refusal("stopping", f"a daemon holds {self.path}.lock, and does not answer")
 
-    def turn_away(self, client: socket.socket | None, words: bytes) -> None:
+    def _turn_away(self, client: socket.socket | None, reason: Refusal) -> None:
         """With no `client`, the next that waits: the spare descriptor makes room to accept it."""
         self._spare.close()
         with contextlib.suppress(OSError), client or self.socket.accept()[0] as refused:
-            refused.send(words, socket.MSG_DONTWAIT)
-        self.renew_spare()
+            refused.send(wire.error(None, reason), socket.MSG_DONTWAIT)
+        self._renew_spare()
 
-    def renew_spare(self) -> None:
+    def _renew_spare(self) -> None:
         if self._spare.fileno() < 0:
             with contextlib.suppress(OSError):
                 self._spare = socket.socket(socket.AF_UNIX)
@@ -91,3 +116,39 @@ def _prepare_folder(folder: str) -> None:
     for status in (os.lstat(folder), os.stat(folder)):
         if status.st_uid not in (os.geteuid(), 0) and not status.st_mode & stat.S_ISVTX:
             raise Refusal("invalid_params", f"the socket's folder {folder} is another user's")
+
+
+class ServiceManager:
+    """Socket activation and readiness, as sd_listen_fds(3) and sd_notify(3) describe them.
+
+    It takes their variables out of the daemon's, which sessions would otherwise inherit.
+    """
+
+    def __init__(self) -> None:
+        self._address = os.environ.pop("NOTIFY_SOCKET", "")
+        os.environ.pop("LISTEN_FDNAMES", "")
+        pid, count = os.environ.pop("LISTEN_PID", ""), os.environ.pop("LISTEN_FDS", "")
+        self._count = count if pid == str(os.getpid()) else ""
+
+    def listening_socket(self) -> socket.socket | None:
+        if not self._count:
+            return None
+        given = socket.socket(fileno=_SD_LISTEN_FDS_START)
+        given.set_inheritable(False)
+        # Only a socket with a path can be hidden from commands.
+        if not (
+            self._count == "1"
+            and (given.family, given.type) == (socket.AF_UNIX, socket.SOCK_STREAM)
+            and given.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+            and isinstance(given.getsockname(), str)
+        ):
+            message = "the socket unit must have one ListenStream, a path, and Accept=no"
+            raise Refusal("invalid_params", message)
+        return given
+
+    def notify_ready(self) -> None:
+        if not self._address:
+            return
+        address = re.sub("^@", "\0", self._address)  # That is how an abstract one is written.
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notices:
+            notices.sendto(b"READY=1", address)

@@ -31,11 +31,10 @@ from corral_daemon.local.sandbox.sandbox import Sandbox
 from corral_daemon.orchestrator.approvals import Approvals
 from corral_daemon.orchestrator.orchestrator import Orchestrator
 from corral_daemon.policy.grants import Grants
-from corral_daemon.rpc.connection import Connection
-from corral_daemon.rpc.link import Link
 from corral_daemon.rpc.program_calls import ProgramCalls
 from corral_daemon.rpc.shared import Shared
 from corral_daemon.session.configure import make_context
+from corral_daemon.session.link import Client, Link
 from corral_daemon.tools import search
 from corral_daemon.tools.audit import AuditListener
 from corral_daemon.tools.context import Context
@@ -50,7 +49,7 @@ from corral_daemon.tools.steps import Steps
 
 
 class Session:
-    def __init__(self, shared: Shared, connection: Connection, spawn: Spawner) -> None:
+    def __init__(self, shared: Shared, connection: Client, spawn: Spawner) -> None:
         self.id = secrets.token_hex(8)
         self.link = Link(self.id, connection)
         self.closed = trio.Event()

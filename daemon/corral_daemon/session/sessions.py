@@ -9,9 +9,9 @@ import trio
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.handlers.collaboration.agent import State
-from corral_daemon.rpc.connection import Connection
 from corral_daemon.rpc.shared import Shared
 from corral_daemon.session.children import Children
+from corral_daemon.session.link import Client
 from corral_daemon.session.session import Session
 
 STOPPING = "the daemon is shutting down, and takes no new work"
@@ -44,7 +44,7 @@ class Sessions:
             raise Refusal("unknown_process", f"Unknown process id {process_id}")
         return self.find(id)
 
-    def held_by(self, connection: Connection, id: str) -> Session:
+    def held_by(self, connection: Client, id: str) -> Session:
         session = self.find(id)
         if session.link.connection is not connection:
             problem = (
@@ -59,7 +59,7 @@ class Sessions:
     def _family(self, session: Session) -> list[Session]:
         return [self._all[agent.id] for agent in session.agent.family()]
 
-    async def open(self, connection: Connection, settings: dict[str, Any]) -> Session:
+    async def open(self, connection: Client, settings: dict[str, Any]) -> Session:
         async with self.opening(connection) as session:
             await session.configure(settings)
             if not connection.open:
@@ -67,7 +67,7 @@ class Sessions:
         return session
 
     @asynccontextmanager
-    async def opening(self, connection: Connection) -> AsyncIterator[Session]:
+    async def opening(self, connection: Client) -> AsyncIterator[Session]:
         """A new session, for the block to configure. It is closed if the block fails."""
         if self.stopping:
             raise Refusal("stopping", STOPPING)
@@ -84,7 +84,7 @@ class Sessions:
             raise
         self._open[session.id] = session
 
-    def resume(self, connection: Connection, id: str) -> Session:
+    def resume(self, connection: Client, id: str) -> Session:
         session = self.find(id)
         if session.link.connection is connection:
             return session
@@ -105,7 +105,7 @@ class Sessions:
                 member.agent.finish()
         return session
 
-    def disconnect(self, connection: Connection) -> None:
+    def disconnect(self, connection: Client) -> None:
         for session in self:
             if session.link.connection is connection and not session.agent.parent:
                 for member in self._family(session):

@@ -21,7 +21,9 @@ TURNS = [
 PROMPT = "Allow? [y/N] "
 END = "<end of output>"
 # pip really builds and installs Corral. It finds the dependencies here, and so needs no network.
+# The setuptools that some Pythons put in a new environment is too old to build it.
 LEND_DEPENDENCIES = (
+    "pip uninstall --quiet --yes setuptools; "
     f"printf '%s\\n' {shlex.join(site.getsitepackages())} > "
     '"$(echo "$VIRTUAL_ENV"/lib/python*/site-packages)/dependencies.pth"'
 )
@@ -34,7 +36,7 @@ def steps():
             for command in text.splitlines():
                 yield f"{command} || exit", None
                 if command.endswith("/activate"):
-                    yield LEND_DEPENDENCIES, ""
+                    yield LEND_DEPENDENCIES, None
         elif language == "console":
             for command, shown in exchanges(text):
                 if PROMPT in shown:  # An answer from a pipe is not echoed.

@@ -82,13 +82,13 @@ ROWS = {
         "Different notes": "SCRIPT_NOTES",
     },
     "network.md": {
-        "A session's connections": ".local.proxy.limits:CONNECTIONS",
-        "A request's headers": ".local.proxy.limits:HEAD_BYTES",
-        "Time to send them": ".local.proxy.limits:HANDSHAKE_SECONDS",
-        "Lookup and connecting": ".local.proxy.limits:DIAL_SECONDS",
-        "An idle HTTP": ".local.proxy.limits:KEEP_ALIVE_SECONDS",
-        "Unlisted hosts": ".local.proxy.limits:QUESTIONS",
-        "A connection after": ".local.proxy.limits:LINGER_SECONDS",
+        "A session's connections": "PROXY_CONNECTIONS",
+        "A request's headers": "PROXY_HEADER_BYTES",
+        "Time to send them": "PROXY_HANDSHAKE_SECONDS",
+        "Lookup and connecting": "PROXY_DIAL_SECONDS",
+        "An idle HTTP": "PROXY_KEEP_ALIVE_SECONDS",
+        "Unlisted hosts": "PROXY_QUESTIONS",
+        "A connection after": "PROXY_LINGER_SECONDS",
     },
 }
 

@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corral_daemon.local.proxy import messages, policy, socks, upstream
-from corral_daemon.local.proxy.addresses import special_kind
+from corral_daemon.local.proxy import http1, socks, upstream
 from corral_daemon.local.proxy.errors import Rejection
+from corral_daemon.policy import network as policy
 from corral_daemon.policy.hosts import HostRule, normal_host
+from corral_daemon.policy.network import special_kind
 from corral_daemon.policy.profile import Profile
 
 SPECIAL = {
@@ -121,8 +122,8 @@ def test_the_onward_request_names_the_host_that_was_judged(pieces):
     url = "http://" + "".join(pieces)
     request = h11.Request(method="GET", target=url, headers=[], http_version="1.0")
     try:
-        target = messages.target_of(request)
+        target = http1.target_of(request)
     except Rejection as rejection:
-        assert messages.refusal(rejection).count(b"\r\n") == 5
+        assert http1.refusal(rejection).count(b"\r\n") == 5
     else:
-        assert messages.target_of(messages.onward_request(request, target, [])) == target
+        assert http1.target_of(http1.onward_request(request, target, [])) == target

@@ -8,8 +8,8 @@ import threading
 import pytest
 import trio
 
-from corral_daemon.local.proxy import limits
-from corral_daemon.local.proxy.proxy import serve as serve_client
+from corral_daemon.base import limits
+from corral_daemon.local.proxy.server import serve as serve_client
 from harness import until
 from network.clients import WAYS, raw, script
 from network.lab import Web, echo
@@ -86,7 +86,10 @@ def test_each_request_on_a_connection_is_judged(session, web):
         (b"CONNECT site.test HTTP/1.0\r\n", "400 Corral: 'site.test' needs a port"),
         (b"CONNECT 0x7f.1:80 HTTP/1.0\r\n", "400 Corral: '0x7f.1:80' is not a host"),
         (b"\x16\x03\x01\x1b[31m\r\n", "400 Corral: that is not HTTP"),
-        (b"GET URL HTTP/1.0\r\nX: " + b"x" * limits.HEAD_BYTES + b"\r\n", "431 Corral: the head"),
+        (
+            b"GET URL HTTP/1.0\r\nX: " + b"x" * limits.PROXY_HEADER_BYTES + b"\r\n",
+            "431 Corral: the head",
+        ),
     ],
     ids=["host", "framing", "old", "coding", "hops", "relative", "port", "number", "junk", "long"],
 )
@@ -197,10 +200,12 @@ def test_a_session_ends_cleanly_in_a_flood(own_daemon, serve):
 
 def test_connections_are_limited(session, web):
     source = f"""
-held = [proxy() for _ in range({limits.CONNECTIONS})]
+held = [proxy() for _ in range({limits.PROXY_CONNECTIONS})]
 print(proxy().recv(1000))
 """
-    assert f"503 Corral: this session has {limits.CONNECTIONS}" in session.output(script(source))
+    assert f"503 Corral: this session has {limits.PROXY_CONNECTIONS}" in session.output(
+        script(source)
+    )
     until(lambda: session.run(f"curl -s site.test:{web.port}")["output"] == "hello\n")
 
 
@@ -210,6 +215,10 @@ async def test_a_handshake_has_a_deadline(autojump_clock, sent, answer):
     async with near, far:
         await far.send_all(sent)
         await serve_client(near, {}, None)
-        assert limits.HANDSHAKE_SECONDS <= trio.current_time() < 2 * limits.HANDSHAKE_SECONDS
+        assert (
+            limits.PROXY_HANDSHAKE_SECONDS
+            <= trio.current_time()
+            < 2 * limits.PROXY_HANDSHAKE_SECONDS
+        )
         await near.aclose()
         assert (await far.receive_some())[:12] == answer

@@ -68,6 +68,14 @@ ANSWER_BYTES = 4 * KIB  # Answers to a terminal's queries that the command has n
 PATTERN_CHARACTERS = 256
 PATTERN_STEPS = 2000
 
+PROXY_CONNECTIONS = 512  # Of one session.
+PROXY_QUESTIONS = 1024  # About unlisted hosts, for one command.
+PROXY_HEADER_BYTES = 64 * KIB
+PROXY_HANDSHAKE_SECONDS = 10.0
+PROXY_KEEP_ALIVE_SECONDS = 60.0
+PROXY_DIAL_SECONDS = 30.0
+PROXY_LINGER_SECONDS = 10.0  # After a command ends, for what it sent last.
+
 REMEMBERED_APPROVALS = 4096
 GRANTS = 4096  # In all the places that a session has been.
 AUDIT_BYTES = 32 * MIB

@@ -4,7 +4,7 @@ import re
 
 import h11
 
-from corral_daemon.local.proxy import messages
+from corral_daemon.local.proxy import http1
 from corral_daemon.local.proxy.errors import Rejection
 from corral_daemon.policy.hosts import normal_host
 
@@ -17,7 +17,7 @@ def _read(data):
 
 def _check_onward(request, target):
     for upstream in (None, []):
-        onward = messages.onward_request(request, target, upstream)
+        onward = http1.onward_request(request, target, upstream)
         seen = _read(h11.Connection(h11.CLIENT).send(onward))
         theirs, ours = dict(seen.headers), dict(request.headers)
         assert seen.method == request.method and b"proxy-authorization" not in theirs
@@ -26,7 +26,7 @@ def _check_onward(request, target):
         if upstream is None:
             assert seen.target.startswith(b"/") or (seen.method, seen.target) == (b"OPTIONS", b"*")
         else:
-            assert messages.target_of(seen) == target
+            assert http1.target_of(seen) == target
 
 
 def check(data):
@@ -36,14 +36,14 @@ def check(data):
         return
     if not isinstance(request, h11.Request):
         return
-    assert isinstance(messages.token_of(request), bytes)
+    assert isinstance(http1.token_of(request), bytes)
     try:
-        target = messages.target_of(request)
+        target = http1.target_of(request)
         assert normal_host(target.host) == target.host and 0 < target.port < 65_536
         if target.path is not None:
             _check_onward(request, target)
     except Rejection as rejection:
-        assert re.fullmatch(rb"([ -~]+\r\n){4}\r\n[ -~]+\n", messages.refusal(rejection))
+        assert re.fullmatch(rb"([ -~]+\r\n){4}\r\n[ -~]+\n", http1.refusal(rejection))
 
 
 WORDS = [b"Transfer-Encoding: chunked\r\n", b"Content-Length: 1\r\n", b"OPTIONS", b"[::1]", b"@"]

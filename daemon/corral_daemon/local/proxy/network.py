@@ -1,4 +1,15 @@
-"""A session's listeners, and the tickets of its commands."""
+"""A session's listeners, and the tickets of its commands.
+
+A cell's network namespace has no way out. So the daemon asks the cell for a socket, which belongs
+to that namespace, and listens on it itself. That gives three kinds of listener:
+
+- the proxy, inside the session;
+- a forwarded port, inside the session, which leads to the same port of the host's loopback;
+- a published port, on the host, which leads into the session.
+
+Those inside die with the cell, and are opened again in the next. A session that shares the host's
+loopback needs only the proxy.
+"""
 
 import contextlib
 import errno
@@ -9,31 +20,90 @@ from functools import partial
 
 import trio
 
+from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
-from corral_daemon.base.limits import VIEWS
 from corral_daemon.base.poller import Poller
-from corral_daemon.local.proxy import limits
-from corral_daemon.local.proxy.addresses import LOCALHOST
-from corral_daemon.local.proxy.connections import Connections
-from corral_daemon.local.proxy.dial import dial, family_of, host_socket
-from corral_daemon.local.proxy.listener import Listener
-from corral_daemon.local.proxy.plan import PLACEHOLDER, Plan, Port, make_plan
+from corral_daemon.local.proxy.dial import Resolver, dial, family_of, host_socket, load_pins
 from corral_daemon.local.proxy.relay import abort, relay
-from corral_daemon.local.proxy.resolver import Resolver, load_pins
-from corral_daemon.local.proxy.ticket import Approve, Ticket
+from corral_daemon.local.proxy.ticket import (
+    PLACEHOLDER,
+    Approve,
+    Connections,
+    Plan,
+    Port,
+    Ticket,
+    make_plan,
+)
 from corral_daemon.local.sandbox.sandbox import Sandbox
 from corral_daemon.policy.denial import Denial
+from corral_daemon.policy.network import LOCALHOST
 from corral_daemon.policy.profile import Profile
+
+_EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+_REST_SECONDS = 0.1
+_BATCH = 16
 
 log = logging.getLogger(__name__)
 
 _PROXY_ADDRESS = "127.0.0.1"
 _BUSY = (
     b"HTTP/1.1 503 Corral: this session has %d connections open\r\n"
-    b"Content-Length: 0\r\nConnection: close\r\n\r\n" % limits.CONNECTIONS
+    b"Content-Length: 0\r\nConnection: close\r\n\r\n" % limits.PROXY_CONNECTIONS
 )
 
 Serve = Callable[[trio.SocketStream], Awaitable[None]]
+
+
+class Listener:
+    """A listening socket, which costs no task while nobody calls."""
+
+    def __init__(
+        self,
+        sock: socket.socket,
+        address: tuple[str, int],
+        poller: Poller,
+        nursery: trio.Nursery,
+        accepted: Callable[[socket.socket, Connections], None],
+    ) -> None:
+        """Takes `sock`, and closes it if it cannot listen."""
+        try:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            # It is on loopback, where the pacing of a host's BBR would halve the throughput.
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+            sock.bind(address)
+            sock.listen(limits.PROXY_CONNECTIONS)
+            sock.setblocking(False)
+            poller.watch(sock.fileno(), self.accept)
+        except OSError:
+            sock.close()
+            raise
+        self.port: int = sock.getsockname()[1]
+        self._socket = sock
+        self._poller = poller
+        self._nursery = nursery
+        self._accepted = accepted
+        self._connections = Connections()
+
+    def accept(self) -> None:
+        for _ in range(_BATCH):
+            try:
+                sock, _ = self._socket.accept()
+            except OSError as error:
+                if error.errno in _EXHAUSTED:  # It stays readable, and the loop would spin.
+                    self._poller.forget(self._socket.fileno())
+                    self._nursery.start_soon(self._rest)
+                return
+            self._accepted(sock, self._connections)
+
+    async def _rest(self) -> None:
+        await trio.sleep(_REST_SECONDS)
+        if self._socket.fileno() >= 0:
+            self._poller.watch(self._socket.fileno(), self.accept)
+
+    def close(self) -> None:
+        self._poller.forget(self._socket.fileno())
+        self._socket.close()
+        self._connections.end()
 
 
 def _closed() -> Refusal:
@@ -61,7 +131,8 @@ class Network:
 
         If this raises a Refusal, the ports stay as they were.
         """
-        if confined := [profile for profile in profiles if profile.confined]:
+        confined = [profile for profile in profiles if profile.confined]
+        if confined:
             self._resolver.pins = load_pins()
         before = self._standing
         wanted = {port for profile in confined for port in self._plan(profile).ports}
@@ -74,7 +145,8 @@ class Network:
             self._close_unwanted()
             raise
         self._standing = wanted
-        if dropped := {port for port in before - wanted if port.published}:
+        dropped = {port for port in before - wanted if port.published}
+        if dropped:
             for ticket in self._tickets.values():
                 ticket.ports = {p: to for p, to in ticket.ports.items() if p not in dropped}
         self._close_unwanted()
@@ -105,8 +177,9 @@ class Network:
         self._cell_ended()
 
     def _plan(self, profile: Profile) -> Plan:
-        if (plan := self._plans.get(profile)) is None:
-            if len(self._plans) >= VIEWS:
+        plan = self._plans.get(profile)
+        if plan is None:
+            if len(self._plans) >= limits.VIEWS:
                 self._plans.clear()
             plan = make_plan(profile)
             # On the host's loopback there is no edge to cross, and the broker admits listed ports.
@@ -117,7 +190,8 @@ class Network:
 
     def _release(self, ticket: Ticket) -> None:
         for port in ticket.ports:  # It may have connected, sent and exited, all unseen.
-            if not port.published and (listener := self._listeners.get(port)):
+            listener = self._listeners.get(port)
+            if listener and not port.published:
                 listener.accept()
         del self._tickets[ticket.token]
         if not ticket.ports.keys() <= self._standing:
@@ -134,7 +208,7 @@ class Network:
         if listener := self._listeners.pop(port):
             listener.close()
 
-    async def _borrow(self, family: int) -> socket.socket:
+    async def _session_socket(self, family: int) -> socket.socket:
         sock = await self._sandbox.borrow_socket(family, self._cell_ended)
         if self._closed:
             sock.close()
@@ -187,7 +261,7 @@ class Network:
         # In a rebuilt cell, the port that tickets already name.
         for port in (self._proxy_port, 0):
             try:
-                sock = await self._borrow(socket.AF_INET)
+                sock = await self._session_socket(socket.AF_INET)
                 self._proxy = self._listener(sock, (_PROXY_ADDRESS, port), self._accept_client)
             except OSError:
                 if not port:
@@ -212,7 +286,7 @@ class Network:
         if any(other.published and other.number == port.number for other in self._wanted()):
             return
         try:
-            sock = await self._borrow(family_of(port.address))
+            sock = await self._session_socket(family_of(port.address))
             accepted = partial(self._accept_crossing, port)
             self._listeners[port] = self._listener(sock, port[:2], accepted)
         except (OSError, Refusal) as error:
@@ -223,17 +297,19 @@ class Network:
                 raise
 
     def _accept_client(self, sock: socket.socket, _: Connections) -> None:
-        if self._connections >= limits.CONNECTIONS:
+        if self._connections >= limits.PROXY_CONNECTIONS:
             with sock, contextlib.suppress(OSError):
                 sock.send(_BUSY, socket.MSG_DONTWAIT)
-                sock.recv(limits.HEAD_BYTES, socket.MSG_DONTWAIT)  # Or closing would reset it.
+                sock.recv(
+                    limits.PROXY_HEADER_BYTES, socket.MSG_DONTWAIT
+                )  # Or closing would reset it.
             return
         # Most sessions never connect, and do not pay for loading h11.
-        from corral_daemon.local.proxy.proxy import serve
         from corral_daemon.local.proxy.route import Router
+        from corral_daemon.local.proxy.server import serve
 
-        borrow = self._borrow if self._sandbox.has_own_loopback else None
-        router = Router(self._resolver, borrow, self._nursery)
+        session_socket = self._session_socket if self._sandbox.has_own_loopback else None
+        router = Router(self._resolver, session_socket, self._nursery)
         self._start(sock, partial(serve, tickets=self._tickets, router=router))
 
     def _accept_crossing(self, port: Port, sock: socket.socket, connections: Connections) -> None:
@@ -241,15 +317,15 @@ class Network:
         targets = next((t.ports[port] for t in self._tickets.values() if port in t.ports), ())
         if port.published:
             targets = LOCALHOST
-        if not targets or self._connections >= limits.CONNECTIONS:
+        if not targets or self._connections >= limits.PROXY_CONNECTIONS:
             abort(sock)
             return
 
         async def cross(near: trio.SocketStream) -> None:
             with connections.serving():
                 try:
-                    with trio.fail_after(limits.DIAL_SECONDS):
-                        make = self._borrow if port.published else host_socket
+                    with trio.fail_after(limits.PROXY_DIAL_SECONDS):
+                        make = self._session_socket if port.published else host_socket
                         far = await dial(targets, port.number, make)
                 except (OSError, Refusal, trio.TooSlowError):
                     abort(near.socket)

@@ -1,8 +1,9 @@
 """Copies bytes both ways between two connections.
 
 A quiet connection costs only a waiting task. While one carries a flood, a thread splices it in
-the kernel, so that the daemon's loop never sees those bytes. The pipe for that lasts no longer:
-a user who has many gets only tiny ones from then on, for commands' output too.
+the kernel, so that the daemon's loop never sees those bytes. The pipe for that is closed when the
+flood ends, because Linux gives a user who holds many large pipes only tiny new ones, and commands'
+output goes through pipes too.
 """
 
 import contextlib
@@ -15,14 +16,13 @@ import sys
 
 import trio
 
-from corral_daemon.local.proxy import limits
-
 BROKEN = (OSError, trio.BrokenResourceError, trio.ClosedResourceError)
 CHUNK_BYTES = 64 << 10
+_SPLICE_THREADS = 8
 _PIPE_BYTES = 1 << 20
 _QUIET_MILLISECONDS = 20
 
-_threads = trio.CapacityLimiter(limits.SPLICE_THREADS)
+_threads = trio.CapacityLimiter(_SPLICE_THREADS)
 
 
 def abort(sock: socket.socket | trio.socket.SocketType) -> None:
@@ -86,7 +86,10 @@ async def copy_exactly(source: trio.abc.Stream, sink: trio.abc.Stream, count: in
 
 async def _move(source: trio.abc.Stream, sink: trio.abc.Stream, left: int) -> int:
     """Returns how many bytes were still to come when the source ended."""
-    while left and (data := bytes(await source.receive_some(min(left, CHUNK_BYTES)))):
+    while left:
+        data = bytes(await source.receive_some(min(left, CHUNK_BYTES)))
+        if not data:
+            break
         await _send(sink, data)
         left -= len(data)
         if (
@@ -126,9 +129,10 @@ def _splice(source: int, sink: int, left: int) -> tuple[int, bytes]:
         while left and readable.poll(_QUIET_MILLISECONDS):
             trio.from_thread.check_cancelled()
             try:
-                if not (held := os.splice(source, into, min(left, _PIPE_BYTES))):
-                    break
+                held = os.splice(source, into, min(left, _PIPE_BYTES))
             except BlockingIOError:
+                break
+            if not held:
                 break
             left -= held
             while held:

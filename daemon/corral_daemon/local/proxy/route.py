@@ -1,4 +1,9 @@
-"""From a host's name to a connection: the list, the question, the lookup and the dial."""
+"""From a host's name to a connection: the list, the question, the lookup and the dial.
+
+Checking the name alone is not enough, as an allowed name can resolve to the user's own network, and
+can resolve differently the second time. So the addresses are checked too, and exactly those that
+passed are dialled. Only an upstream proxy is given the name, and only if no address failed.
+"""
 
 import contextlib
 import os
@@ -7,16 +12,20 @@ from typing import NamedTuple
 
 import trio
 
-from corral_daemon.local.proxy import limits, policy, upstream
-from corral_daemon.local.proxy.addresses import is_loopback
-from corral_daemon.local.proxy.dial import MakeSocket, dial
+from corral_daemon.base import limits
+from corral_daemon.local.proxy import upstream
+from corral_daemon.local.proxy.dial import MakeSocket, Resolver, dial
 from corral_daemon.local.proxy.errors import Rejection, unreachable
-from corral_daemon.local.proxy.messages import Headers
+from corral_daemon.local.proxy.http1 import Headers
 from corral_daemon.local.proxy.relay import BROKEN
-from corral_daemon.local.proxy.resolver import Resolver
 from corral_daemon.local.proxy.ticket import Ticket
+from corral_daemon.policy import network as policy
 from corral_daemon.policy.denial import Denial
 from corral_daemon.policy.hosts import address_text
+from corral_daemon.policy.network import is_loopback
+
+# Behind an upstream proxy there may be no name server that answers.
+_UPSTREAM_LOOKUP_SECONDS = 2.0
 
 
 class Route(NamedTuple):
@@ -38,11 +47,11 @@ def _cause(error: BaseException) -> str:
 
 class Router:
     def __init__(
-        self, resolver: Resolver, borrow: MakeSocket | None, nursery: trio.Nursery
+        self, resolver: Resolver, session_socket: MakeSocket | None, nursery: trio.Nursery
     ) -> None:
-        """`borrow` makes sockets of the session's loopback, if it has its own."""
+        """`session_socket` makes sockets of the session's loopback, if it has its own."""
         self._resolver = resolver
-        self._borrow = borrow
+        self._session_socket = session_socket
         self._nursery = nursery
 
     async def open(self, ticket: Ticket, host: str, port: int, *, tunnel: bool) -> Route:
@@ -50,12 +59,12 @@ class Router:
         target = address_text(host, port)
         try:
             own = await self._authorize(ticket, host, port)
-            with trio.move_on_after(limits.DIAL_SECONDS):
+            with trio.move_on_after(limits.PROXY_DIAL_SECONDS):
                 return await self._connect(ticket, host, port, own, tunnel)
         except BROKEN as error:
             number = getattr(error, "errno", None)
             raise unreachable(f"cannot reach {target}: {_cause(error)}", number) from None
-        message = f"{target} did not answer in {limits.DIAL_SECONDS:g} s"
+        message = f"{target} did not answer in {limits.PROXY_DIAL_SECONDS:g} s"
         raise Rejection(HTTPStatus.GATEWAY_TIMEOUT, message)
 
     async def _authorize(self, ticket: Ticket, host: str, port: int) -> frozenset[str]:
@@ -77,7 +86,7 @@ class Router:
         via = None if local else upstream.choose(os.environ, host, port, tunnel=tunnel)
         addresses: list[str] = []
         if via:
-            with contextlib.suppress(OSError), trio.move_on_after(limits.UPSTREAM_LOOKUP_SECONDS):
+            with contextlib.suppress(OSError), trio.move_on_after(_UPSTREAM_LOOKUP_SECONDS):
                 addresses = await self._resolver.resolve(host)
             if not addresses:
                 return await self._through(via, host, port, tunnel)
@@ -93,9 +102,9 @@ class Router:
                 return await self._through(via, usable[0], port, True)
             return await self._through(via, host, port, tunnel)
         forwarded = any(p.number == port and not p.published for p in ticket.ports)
-        if local and self._borrow and not forwarded:
+        if local and self._session_socket and not forwarded:
             with contextlib.suppress(OSError):  # The session's own server comes first.
-                return Route(await dial(usable, port, self._borrow))
+                return Route(await dial(usable, port, self._session_socket))
         return Route(await dial(usable, port))
 
     async def _through(self, via: upstream.Upstream, host: str, port: int, tunnel: bool) -> Route:

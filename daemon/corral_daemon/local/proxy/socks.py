@@ -1,7 +1,7 @@
-"""SOCKS5 (RFC 1928) with a user name and password (RFC 1929), with no I/O.
+"""SOCKS5 (RFC 1928) with a user name and password (RFC 1929).
 
-A parser is a generator. It yields how many bytes it needs next, and is sent exactly those, so
-nothing past the message is ever read.
+A parser is a generator, and does no I/O. It yields how many bytes it needs next, and is sent
+exactly those, so nothing past the message is ever read.
 """
 
 import errno
@@ -9,6 +9,8 @@ from collections.abc import Generator
 from http import HTTPStatus
 from ipaddress import ip_address
 from typing import TypeVar
+
+import trio
 
 from corral_daemon.local.proxy.errors import Rejection, malformed
 from corral_daemon.policy.hosts import is_literal, normal_host
@@ -30,6 +32,27 @@ _REPLIES = {
     HTTPStatus.NOT_IMPLEMENTED: 7,
 }
 _REPLIES_BY_ERROR = {errno.ENETUNREACH: 3, errno.ECONNREFUSED: 5, errno.EAFNOSUPPORT: 8}
+
+
+async def _read_exactly(stream: trio.abc.Stream, count: int) -> bytes:
+    data = b""
+    while len(data) < count:
+        more = await stream.receive_some(count - len(data))
+        if not more:
+            raise trio.BrokenResourceError("it closed the connection")
+        data += more
+    return data
+
+
+async def read(stream: trio.abc.Stream, parser: Parser[T]) -> T:
+    """Runs a parser on what arrives."""
+    try:
+        count = next(parser)
+        while True:
+            count = parser.send(await _read_exactly(stream, count))
+    except StopIteration as done:
+        result: T = done.value
+        return result
 
 
 def _expect(wanted: bytes) -> Parser[None]:

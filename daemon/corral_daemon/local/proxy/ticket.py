@@ -1,20 +1,100 @@
-"""One command's identity at the proxy, and the questions that were asked on its behalf."""
+"""What a command is given to reach the network.
+
+All of a session's commands share one proxy, but each has its own profile, and its own denials and
+questions. A socket does not tell which command opened it. So each command gets a random token, as
+the password in its proxy variables, and the token leads to its ticket.
+"""
 
 import logging
+import math
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import trio
 
-from corral_daemon.local.proxy import limits, policy
-from corral_daemon.local.proxy.connections import Connections
-from corral_daemon.local.proxy.plan import Port
+from corral_daemon.base import limits
+from corral_daemon.policy import network as policy
 from corral_daemon.policy.denial import Denial
+from corral_daemon.policy.network import LOCALHOST, is_loopback
 from corral_daemon.policy.profile import Profile
+from corral_native.cell import pack_strings
+
+# Stands for `token@address:port` in a plan's variables.
+PLACEHOLDER = b"<proxy>"
+# ALL_PROXY is not the SOCKS address: httpx refuses to start with one, unless an extra is installed.
+_PROXIES = ("http_proxy", "https_proxy", "all_proxy")
+_LOOPBACK = ("localhost", *LOCALHOST, "127.0.0.0/8")
 
 log = logging.getLogger(__name__)
 
 Approve = Callable[[str, int], Awaitable[bool]]
+
+
+class Port(NamedTuple):
+    address: str
+    number: int
+    published: bool  # It listens on the host and leads into the session. Otherwise the reverse.
+
+
+class Plan(NamedTuple):
+    """What a profile needs of the network: ports to listen on, and its commands' variables."""
+
+    ports: dict[Port, tuple[str, ...]]  # With the addresses that each leads to.
+    variables: bytes
+
+
+def make_plan(profile: Profile) -> Plan:
+    ports: dict[Port, tuple[str, ...]] = {
+        Port(LOCALHOST[0], number, True): LOCALHOST for number in profile.publish
+    }
+    every_port = False
+    for rule in profile.hosts:
+        addresses = [a for a in policy.literal_addresses(rule.host) if is_loopback(a)]
+        if rule.port is None:
+            every_port |= bool(addresses)
+        elif rule.port not in profile.publish:
+            addresses = [a for a in addresses if not policy.denying_rule(profile, a, rule.port)]
+            for address in addresses:
+                targets = (address, *(other for other in addresses if other != address))
+                ports[Port(address, rule.port, False)] = targets
+
+    # Loopback is the session's own. Only the proxy can offer every port of the host's beside it.
+    direct = ("0.0.0.0", *(() if every_port else _LOOPBACK))
+    variables = dict.fromkeys(_PROXIES, f"http://corral:{PLACEHOLDER.decode()}")
+    variables["no_proxy"] = ",".join(direct)
+    variables |= {name.upper(): value for name, value in variables.items()}
+    if profile.hosts:  # It slows every start of Node, and has Node 22 print a warning.
+        variables["NODE_USE_ENV_PROXY"] = "1"
+    for name, _ in profile.set_variables:
+        variables.pop(name, None)
+    return Plan(ports, pack_strings(f"{name}={value}" for name, value in variables.items()))
+
+
+class Connections:
+    """Those that one command or one port is answerable for."""
+
+    __slots__ = ("_deadline", "_scopes")
+
+    def __init__(self) -> None:
+        self._scopes: set[trio.CancelScope] = set()
+        self._deadline = math.inf
+
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        with trio.CancelScope(deadline=self._deadline) as scope:
+            self._scopes.add(scope)
+            try:
+                yield
+            finally:
+                self._scopes.remove(scope)
+
+    def end(self) -> None:
+        """Not at once, or the last bytes of a command that sends and exits would be lost."""
+        self._deadline = trio.current_time() + limits.PROXY_LINGER_SECONDS
+        for scope in self._scopes:
+            scope.deadline = self._deadline
 
 
 class _Question:
@@ -25,7 +105,7 @@ class _Question:
 
 
 class Ticket:
-    """Good until the command's whole tree is gone."""
+    """One command's identity at the proxy, good until its whole tree is gone."""
 
     def __init__(
         self,
@@ -52,15 +132,16 @@ class Ticket:
 
     async def ask(self, host: str, port: int, nursery: trio.Nursery) -> bool:
         """The question has its own task, as it outlasts the connection that raised it."""
-        if not (question := self._questions.get((host, port))):
-            if self._closed or len(self._questions) >= limits.QUESTIONS:
+        question = self._questions.get((host, port))
+        if question is None:
+            if self._closed or len(self._questions) >= limits.PROXY_QUESTIONS:
                 return False
             self._questions[host, port] = question = _Question()
-            nursery.start_soon(self._put, question, host, port)
+            nursery.start_soon(self._await_answer, question, host, port)
         await question.answered.wait()
         return question.approved and not self._closed
 
-    async def _put(self, question: _Question, host: str, port: int) -> None:
+    async def _await_answer(self, question: _Question, host: str, port: int) -> None:
         try:
             with question.scope:
                 await trio.lowlevel.checkpoint_if_cancelled()

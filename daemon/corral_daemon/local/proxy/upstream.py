@@ -15,8 +15,7 @@ import trio
 
 from corral_daemon.local.proxy import socks
 from corral_daemon.local.proxy.errors import Rejection, unreachable
-from corral_daemon.local.proxy.messages import Headers
-from corral_daemon.local.proxy.wire import Http, read
+from corral_daemon.local.proxy.http1 import Headers, Http
 from corral_daemon.policy.hosts import HostRule, address_text, normal_host
 
 _PORTS = {"http": 80, "https": 443, "socks5": 1080, "socks5h": 1080}
@@ -119,17 +118,19 @@ async def _connect(upstream: Upstream, stream: trio.abc.Stream, target: str) -> 
 
 
 async def _socks(upstream: Upstream, stream: trio.abc.Stream, host: str, port: int) -> None:
-    known = upstream.user and max(len(upstream.user), len(upstream.password)) < 256
-    offer = socks.NO_PASSWORD + (socks.PASSWORD if known else b"")
+    fits = max(len(upstream.user), len(upstream.password)) < 256
+    offer = socks.NO_PASSWORD + (socks.PASSWORD if upstream.user and fits else b"")
     await stream.send_all(socks.VERSION + socks.counted(offer))
-    if (method := await read(stream, socks.parse_choice())) not in offer:
+    method = await socks.read(stream, socks.parse_choice())
+    if method not in offer:
         raise refused("no way to authenticate")
     if method == socks.PASSWORD:
         await stream.send_all(
             b"\1" + socks.counted(upstream.user) + socks.counted(upstream.password)
         )
-        if await read(stream, socks.parse_choice()) != b"\0":
+        if await socks.read(stream, socks.parse_choice()) != b"\0":
             raise refused("the user name or password")
     await stream.send_all(socks.message(socks.CONNECT, host, port))
-    if code := await read(stream, socks.parse_reply()):
+    code = await socks.read(stream, socks.parse_reply())
+    if code != socks.SUCCEEDED:
         raise refused(f"SOCKS5 reply {code}")

@@ -1,4 +1,8 @@
-"""What the proxy makes of HTTP messages that h11 has parsed, with no I/O."""
+"""What the proxy makes of HTTP/1 messages, which h11 parses.
+
+The proxy judges a request by its URL, but the server acts on the bytes that it gets. So a request
+that the two could read differently is refused, and the one that goes on is built anew.
+"""
 
 import base64
 import re
@@ -6,8 +10,11 @@ from http import HTTPStatus
 from typing import NamedTuple
 
 import h11
+import trio
 
+from corral_daemon.base import limits
 from corral_daemon.local.proxy.errors import Rejection, malformed
+from corral_daemon.local.proxy.relay import CHUNK_BYTES
 from corral_daemon.policy.hosts import address_text, normal_host
 
 Headers = list[tuple[bytes, bytes]]
@@ -28,9 +35,11 @@ class Target(NamedTuple):
 
 
 def _authority(text: str, default_port: int) -> tuple[str, int]:
-    if not (match := _AUTHORITY.fullmatch(text)):
+    match = _AUTHORITY.fullmatch(text)
+    if not match:
         raise malformed(f"{text!r:.300} is not a host and a port")
-    if not 0 < (port := int(match[3] or default_port)) < 65_536:
+    port = int(match[3] or default_port)
+    if not 0 < port < 65_536:
         raise malformed(f"{text!r:.300} needs a port from 1 to 65535")
     try:
         return normal_host(match[1] or match[2]), port
@@ -49,7 +58,8 @@ def target_of(request: h11.Request) -> Target:
         if b"transfer-encoding" in headers or int(headers.get(b"content-length", 0)):
             raise malformed("CONNECT cannot have a body")
         return Target(*_authority(text, 0), None)
-    if not (url := _URL.fullmatch(text)):
+    url = _URL.fullmatch(text)
+    if not url:
         raise malformed("the proxy takes a whole http:// URL, and CONNECT for anything else")
     host, port = _authority(url[1], 80)
     # One address may serve many sites, and it is this header that picks among them.
@@ -97,7 +107,9 @@ def onward_request(request: h11.Request, target: Target, upstream: Headers | Non
     headers = [(b"Host", authority.encode()), *_end_to_end(request), (b"Connection", b"close")]
     if request.method in (b"OPTIONS", b"TRACE"):
         headers = _one_hop_less(headers)
-    url = f"{'' if upstream is None else f'http://{authority}'}{target.path}" or "*"
+    url = target.path or "*"
+    if upstream is not None:  # A proxy takes the whole URL.
+        url = f"http://{authority}{target.path}"
     return h11.Request(
         method=request.method, target=url.encode("latin-1"), headers=headers + (upstream or [])
     )
@@ -123,3 +135,43 @@ def refusal(rejection: Rejection, *, body: bool = True) -> bytes:
     if rejection.status == HTTPStatus.PROXY_AUTHENTICATION_REQUIRED:
         lines.append(b'Proxy-Authenticate: Basic realm="Corral"')
     return b"\r\n".join([*lines, b"", text + b"\n" if body else b""])
+
+
+class Http:
+    """One end of an HTTP/1 connection."""
+
+    def __init__(self, stream: trio.abc.Stream, role: type[h11.CLIENT | h11.SERVER]) -> None:
+        self.stream = stream
+        self.state = h11.Connection(role, max_incomplete_event_size=limits.PROXY_HEADER_BYTES)
+
+    async def _fill(self, most: int) -> int:
+        data = bytes(await self.stream.receive_some(most))
+        self.state.receive_data(data)
+        return len(data)
+
+    async def receive(self, most: int = CHUNK_BYTES) -> object:
+        """`most` bytes are read at a time."""
+        await trio.lowlevel.checkpoint()  # One read can hold thousands of tiny chunks.
+        while (event := self.state.next_event()) is h11.NEED_DATA:
+            await self._fill(most)
+        return event
+
+    async def receive_request(self) -> h11.Request | None:
+        """None if the client has no more."""
+        room = limits.PROXY_HEADER_BYTES - len(self.state.trailing_data[0])
+        while (event := self.state.next_event()) is h11.NEED_DATA:
+            if room <= 0:
+                message = f"the headers exceed {limits.PROXY_HEADER_BYTES >> 10} KiB"
+                raise Rejection(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, message)
+            room -= await self._fill(room)
+        return event if isinstance(event, h11.Request) else None
+
+    async def has_more(self) -> bool:
+        """Waits until the peer sends something more, or closes."""
+        if not any(self.state.trailing_data):
+            await self._fill(1)
+        return bool(self.state.trailing_data[0])
+
+    async def send(self, event: h11.Event) -> None:
+        if data := self.state.send(event):
+            await self.stream.send_all(data)

@@ -12,8 +12,9 @@ import pytest
 from docs.pages import CHECKOUT, FENCED, TUTORIAL, exchanges
 from ways.model import ScriptedModel, Use
 
-SOURCES = ["client", "daemon", "native", "pyproject.toml", "setup.py", "MANIFEST.in", "README.md"]
-BUILT = shutil.ignore_patterns("__pycache__", "*.egg-info", "*.so", "*.o", "corral-cell")
+NOT_IN_A_CLONE = shutil.ignore_patterns(
+    ".*", "*venv*", "build", "dist", "__pycache__", "*.egg-info", "*.so", "*.o", "corral-cell"
+)
 TURNS = [
     [Use("exec_command", {"cmd": "wc -w notes.txt > ../reports/count.txt"})],
     "I wrote the word count to ../reports/count.txt.",
@@ -49,18 +50,6 @@ def steps():
 
 
 @pytest.fixture
-def clone(root):
-    clone = root / "clone"
-    clone.mkdir()
-    for name in SOURCES:
-        if (CHECKOUT / name).is_dir():
-            shutil.copytree(CHECKOUT / name, clone / name, ignore=BUILT)
-        else:
-            shutil.copy(CHECKOUT / name, clone)
-    return clone
-
-
-@pytest.fixture
 def variables(root):
     home = root / "home"
     home.mkdir()
@@ -84,7 +73,8 @@ def variables(root):
 
 
 @pytest.mark.timeout(600)
-def test_the_tutorial_works_as_shown(root, clone, variables):
+def test_the_tutorial_works_as_shown(root, variables):
+    clone = shutil.copytree(CHECKOUT, root / "clone", ignore=NOT_IN_A_CLONE)
     typed = list(steps())
     script = root / "typed.sh"
     script.write_text("".join(f"{command}\necho '{END}'\n" for command, _ in typed))

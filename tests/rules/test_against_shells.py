@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from corral_daemon.policy.rules import PrefixRule, RuleSet
-from corral_daemon.policy.rules.model import Declarations
+from corral_daemon.policy.rules.declarations import Declarations
 
 REAL = ("env", "nice", "timeout", "xargs", "cat")
 ALLOWED = [PrefixRule((name,)) for name in ("ok", "echo", "command", "eval", *REAL)]

@@ -3,8 +3,9 @@ import sys
 
 import pytest
 
+from corral_daemon.base import limits
+from corral_daemon.base.config import parse_toml
 from corral_daemon.base.errors import Refusal
-from corral_daemon.base.userfiles import parse_toml
 from corral_daemon.policy.rules import PrefixRule, files, load, load_files
 
 SAMPLE = """\
@@ -87,7 +88,7 @@ def test_an_error_names_file_and_line(write, line, problem):
     ids=["endless", "deep"],
 )
 def test_a_file_cannot_hang_or_crash_its_reader(write, monkeypatch, text, problem):
-    monkeypatch.setattr(files, "CPU_SECONDS", 1)
+    monkeypatch.setattr(limits, "RULES_CPU_SECONDS", 1)
     write(text)
     with pytest.raises(Refusal, match=problem):
         load()

@@ -3,8 +3,9 @@ import shlex
 import msgpack
 import pytest
 
-from corral_daemon.policy.rules import PrefixRule, RuleSet, words
-from corral_daemon.policy.rules.model import Declarations
+from corral_daemon.base import limits
+from corral_daemon.policy.rules import PrefixRule, RuleSet
+from corral_daemon.policy.rules.declarations import Declarations
 
 
 def rules(allow=(), prompt=(), forbidden=(), unsandboxed=(), executables=None):
@@ -344,7 +345,7 @@ def test_unsandboxed():
 @pytest.mark.parametrize(
     "script",
     [
-        "echo " + "x" * words.MAX_CHARACTERS,
+        "echo " + "x" * limits.JUDGED_SCRIPT_CHARACTERS,
         "echo " + "$(" * 5000,
         "echo " + '"${x:-' * 5000,
         "echo " + "$((" * 5000,

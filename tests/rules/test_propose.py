@@ -3,7 +3,7 @@ import shlex
 import pytest
 
 from corral_daemon.policy.rules import PrefixRule, RuleSet, propose_prefix
-from corral_daemon.policy.rules.model import Declarations
+from corral_daemon.policy.rules.declarations import Declarations
 
 
 @pytest.mark.parametrize(

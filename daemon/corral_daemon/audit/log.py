@@ -13,7 +13,7 @@ import msgspec
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
-from corral_daemon.base.visible import all_visible
+from corral_daemon.base.text import all_visible
 
 log = logging.getLogger(__name__)
 

@@ -24,7 +24,17 @@ TOOLS = 10_000
 IMAGE_BYTES = 20 * MIB
 IMAGE_READS = 4
 CONFIG_BYTES = 4 * MIB
+NESTING_DEPTH = 100  # Far below the depth at which any JSON or MessagePack library gives up.
+SCHEMA_CHECK_SECONDS = 0.5
+# A longer string is left for the tool itself to judge: with a simple pattern, and with any other.
+SCHEMA_STRING_CHARACTERS = 100_000
+SCHEMA_BACKTRACKING_CHARACTERS = 1000
+
 RULES_FILES = 1024
+RULES_CPU_SECONDS = 2  # To evaluate one file.
+RULES_MEMORY_BYTES = 1024 * MIB
+JUDGED_SCRIPT_CHARACTERS = 256 * KIB
+JUDGED_SCRIPT_DEPTH = 32
 
 PATCH_LINES = 250_000
 PATCH_FILES = 4096

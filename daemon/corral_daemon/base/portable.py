@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-# Far below the depth at which any JSON or MessagePack library gives up.
-MAX_DEPTH = 100
+from corral_daemon.base import limits
+
 _INTEGERS = range(-(2**63), 2**64)
 
 
@@ -17,8 +17,8 @@ def portable(value: Any, *, binary: bool = False, rounding: bool = False) -> Any
     def copy(value: Any, depth: int) -> Any:
         if value is None or isinstance(value, str):
             return value
-        if depth > MAX_DEPTH:
-            raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep")
+        if depth > limits.NESTING_DEPTH:
+            raise ValueError(f"it is nested more than {limits.NESTING_DEPTH} levels deep")
         if isinstance(value, dict):
             if not all(isinstance(key, str) for key in value):
                 raise ValueError("a map has a key that is not a string")

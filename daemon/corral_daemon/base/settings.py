@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta
 
 from corral_daemon.base import limits
-from corral_daemon.base.ostext import OsText
+from corral_daemon.base.text import OsText
 
 
 class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

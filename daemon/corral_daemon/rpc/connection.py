@@ -17,8 +17,8 @@ import trio
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal, shortage
-from corral_daemon.base.ostext import convert
 from corral_daemon.base.poller import Poller
+from corral_daemon.base.text import convert
 from corral_daemon.rpc import wire
 from corral_daemon.rpc.writer import Outbox, Writer
 

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from corral_daemon.base.ostext import convert
 from corral_daemon.base.portable import portable
+from corral_daemon.base.text import convert
 
 T = TypeVar("T")
 
@@ -18,7 +18,7 @@ def decode(payload: Any) -> dict[str, Any]:
     """Models send an empty string for no arguments."""
     if isinstance(payload, str):
         try:
-            payload = msgspec.json.decode((payload.strip() and payload) or "{}")
+            payload = msgspec.json.decode(payload) if payload.strip() else {}
         except msgspec.DecodeError as error:
             raise ValueError(_with_position(str(error), payload)) from None
         except RecursionError:

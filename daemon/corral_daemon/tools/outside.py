@@ -2,14 +2,12 @@
 
 import logging
 import re
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.portable import portable
 from corral_daemon.tools.arguments import schema_parser
-from corral_daemon.tools.invocation import Invocation
-from corral_daemon.tools.spec import Json, Key, Outcome, Skipped, Tool
+from corral_daemon.tools.spec import Handler, Json, Key, Skipped, Tool
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +19,7 @@ def outside_tool(
     origin: str,
     description: str,
     schema: Any,
-    run: Callable[[Invocation], Awaitable[Outcome]],
+    run: Handler,
     **options: Any,
 ) -> Tool | Skipped:
     """`options` are the other fields of a Tool."""

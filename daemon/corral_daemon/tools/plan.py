@@ -1,23 +1,91 @@
-"""A step: the frozen tools and settings behind one model request."""
+"""A step: the frozen tools and settings behind one model request.
 
-from collections.abc import Callable, Iterable
+Tools come and go while a model thinks, as servers start and clients change settings. Its calls must
+still mean what its menu said. So all sources are read into a registry once, and the step keeps it.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NoReturn
 
+from corral_daemon.base import limits
+from corral_daemon.base.errors import Refusal
+from corral_daemon.base.settings import Settings
 from corral_daemon.tools import search
 from corral_daemon.tools.context import Context
-from corral_daemon.tools.registry import Registry
-from corral_daemon.tools.spec import Call, Exposure, Key, Kind, Skipped, Source, Tool
+from corral_daemon.tools.spec import Call, Exposure, Json, Key, Kind, Skipped, Source, Tool
 
 ToolSource = Callable[[Context], Iterable[Tool | Skipped]]
-# Gives the tools that stand first, and that are made from all the others.
-Front = Callable[[Context, Registry], Iterable[Tool | Skipped]]
+# Gives the tools that head the menu and describe all the others, as code mode's do.
+Front = Callable[[Context, "Registry"], Iterable[Tool | Skipped]]
 
 # For a model that cannot search, which would otherwise have no way to these tools.
 _LISTED = {
     Exposure.DEFERRED: Exposure.DIRECT,
     Exposure.DEFERRED_MODEL_ONLY: Exposure.DIRECT_MODEL_ONLY,
 }
+
+_WEB_SEARCH = Key(None, "web_search")
+_PROVIDER = "the provider"
+
+
+class Registry:
+    """Tools in order, keyed by namespace and name, and the reasons why others were left out."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._allowed = None if settings.allowed_tools is None else set(settings.allowed_tools)
+        self._tools: dict[Key, Tool] = {}
+        self.skipped: list[Skipped] = []
+
+    def __iter__(self) -> Iterator[Tool]:
+        return iter(self._tools.values())
+
+    def get(self, key: Key) -> Tool | None:
+        return self._tools.get(key)
+
+    def add(self, tool: Tool | Skipped) -> None:
+        """The first registration wins."""
+        if isinstance(tool, Skipped):
+            self.skipped.append(tool)
+        elif self._admits(tool):
+            winner = self._tools.get(tool.key)
+            if winner is None:
+                self._tools[tool.key] = tool
+            elif self._settings.strict_collisions and tool.kind is not Kind.HOSTED:
+                message = f"the tool {tool.key} comes from both {winner.origin} and {tool.origin}"
+                raise Refusal("tool_collision", message)
+            else:
+                self._skip(tool, "collision", f"it lost a collision to {winner.origin}")
+
+    def force(self, tool: Tool, *, first: bool = False) -> None:
+        """Register one of the tools that the others are reached through, displacing a namesake."""
+        loser = self._tools.pop(tool.key, None)
+        if loser:
+            self._skip(loser, "collision", f"it lost a collision to {tool.origin}")
+        self._tools = {tool.key: tool, **self._tools} if first else {**self._tools, tool.key: tool}
+
+    def expose(self, key: Key, exposure: Exposure) -> None:
+        self._tools[key] = replace(self._tools[key], exposure=exposure)
+
+    def allows(self, key: Key) -> bool:
+        names = (str(key), key.flat, f"{key.namespace or 'functions'}.*")
+        return self._allowed is None or not self._allowed.isdisjoint(names)
+
+    def _admits(self, tool: Tool) -> bool:
+        if self._settings.restricted and not tool.for_reviewers:
+            self._skip(tool, "not_allowed", "the session is restricted")
+        elif not self.allows(tool.key):
+            self._skip(tool, "not_allowed", "it is not in allowed_tools")
+        elif len(self._tools) >= limits.TOOLS:
+            self._skip(tool, "invalid", f"a step has at most {limits.TOOLS} tools")
+        else:
+            return True
+        return False
+
+    def _skip(self, tool: Tool, state: str, reason: str) -> None:
+        self.skipped.append(Skipped(tool.key, tool.origin, state, reason))
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +125,7 @@ def plan(context: Context, sources: Iterable[ToolSource], front: Front | None = 
     # The rest depend on all the others. Allowing a tool allows the way to it.
     for tool in reversed(list(front(context, registry) if front else ())):
         if isinstance(tool, Tool):
-            registry.insist(tool, first=True)
+            registry.force(tool, first=True)
         else:
             registry.add(tool)
     withdrawn = _withdraw(registry) if context.settings.code_mode == "only" else frozenset()
@@ -67,12 +135,87 @@ def plan(context: Context, sources: Iterable[ToolSource], front: Front | None = 
 
 def _withdraw(registry: Registry) -> frozenset[Key]:
     """Leave the model only what scripts cannot call."""
-    both = [tool for tool in registry if all(map(tool.surfaces.admit, Source))]
+    both = [tool for tool in registry if tool.surfaces.script and tool.surfaces.admit(Source.MODEL)]
     for tool in both:
         registry.expose(tool.key, Exposure.CODE_MODE_ONLY)
     return frozenset(tool.key for tool in both)
 
 
 def _add_search(registry: Registry) -> None:
-    if deferred := [tool for tool in registry if tool.surfaces.search and tool.key != search.KEY]:
-        registry.insist(search.search_tool(deferred))
+    deferred = [tool for tool in registry if tool.surfaces.search and tool.key != search.KEY]
+    if deferred:
+        registry.force(search.search_tool(deferred))
+
+
+def _never(_: object) -> NoReturn:
+    raise AssertionError("a hosted tool was dispatched")
+
+
+def hosted_tools(context: Context) -> Iterator[Tool | Skipped]:
+    """Those that the provider runs: they are in the menu, and are never dispatched.
+
+    They come last, so a `web_search` from anywhere else takes its place.
+    """
+    settings = context.settings
+    if not settings.provider.web_search:
+        yield Skipped(_WEB_SEARCH, _PROVIDER, "off", "provider.web_search is not set")
+    elif settings.web_search == "disabled":
+        yield Skipped(_WEB_SEARCH, _PROVIDER, "off", "web_search is disabled")
+    else:
+        yield Tool(
+            key=_WEB_SEARCH,
+            kind=Kind.HOSTED,
+            description="",
+            parameters={"type": "web_search", "external_web_access": settings.web_search == "live"},
+            parse=_never,
+            run=_never,
+            exposure=Exposure.DIRECT_MODEL_ONLY,
+            origin=_PROVIDER,
+        )
+
+
+def _standing(tool: Tool, step: Step) -> tuple[str, str]:
+    if tool.kind is Kind.HOSTED:
+        return "hosted", "it is in the menu, and the provider runs it"
+    if tool.surfaces.menu:
+        return "listed", "it is in the menu"
+    if tool.surfaces.search:
+        return "deferred", "it is not in the menu, and tool_search finds it"
+    if tool.key in step.withdrawn:
+        return "code_mode_only", "code_mode is `only`, so the model calls it from a script"
+    if tool.surfaces.script:
+        return "code_mode_only", "only a script in code mode can call it"
+    return "hidden", "it is registered, and nothing can see or call it"
+
+
+def _entry(key: Key, origin: str | None, state: str, reason: str, tool: Tool | None = None) -> Json:
+    return {
+        "name": key.name,
+        "namespace": key.namespace,
+        "origin": origin,
+        "state": state,
+        "reason": reason,
+        "exposure": tool.exposure if tool else None,
+        "description": tool.description if tool else None,
+    }
+
+
+def _is_silent(skipped: Skipped) -> bool:
+    return skipped.key.name == "*" or skipped.state == "unavailable"
+
+
+def explain(step: Step, name: str | None = None) -> list[Json]:
+    """Why each tool that a source offered is in the step or is not, or only those of this name."""
+
+    def wanted(key: Key) -> bool:
+        return name in (None, key.name, str(key), key.flat, key.namespace)
+
+    found = [
+        _entry(t.key, t.origin, *_standing(t, step), t) for t in step.registry if wanted(t.key)
+    ]
+    found += [_entry(*skipped) for skipped in step.registry.skipped if wanted(skipped.key)]
+    if name and not found:
+        # It may be a tool of a server or an extension that has not said what it offers.
+        silent = [_entry(*skipped) for skipped in step.registry.skipped if _is_silent(skipped)]
+        return [_entry(Key(None, name), None, "unknown", "it was never registered"), *silent]
+    return found

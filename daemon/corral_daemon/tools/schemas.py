@@ -12,14 +12,13 @@ from typing import Any
 import jsonschema_rs
 from jsonschema_rs import FancyRegexOptions, RegexOptions
 
-_SECONDS = 0.5
+from corral_daemon.base import limits
+
 # Errors cost far more to hand over than to find, so the search for them gets less time.
 _EXPLAINING_SECONDS = 0.01
 _MAX_DETAIL = 1000
 _LINEAR = RegexOptions(size_limit=1 << 17)
 _BACKTRACKING = FancyRegexOptions(backtrack_limit=20_000)
-# A longer string is left for the tool itself to judge.
-_LINEAR_LENGTH, _BACKTRACKING_LENGTH = 100_000, 1000
 _IN_TIME = "x-corral-in-time"
 _BY_NAME = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 
@@ -30,7 +29,7 @@ class _Budget:
     def __init__(self) -> None:
         self.renew()
 
-    def renew(self, seconds: float = _SECONDS) -> None:
+    def renew(self, seconds: float = limits.SCHEMA_CHECK_SECONDS) -> None:
         self._deadline = time.thread_time() + seconds
         self.spent = False
 
@@ -52,10 +51,10 @@ class _Pattern:
         alone = {"pattern": value}
         try:
             self._validator = jsonschema_rs.validator_for(alone, pattern_options=_LINEAR)
-            self._longest = _LINEAR_LENGTH
+            self._longest = limits.SCHEMA_STRING_CHARACTERS
         except ValueError:
             self._validator = jsonschema_rs.validator_for(alone, pattern_options=_BACKTRACKING)
-            self._longest = _BACKTRACKING_LENGTH
+            self._longest = limits.SCHEMA_BACKTRACKING_CHARACTERS
 
     def validate(self, instance: Any) -> None:
         if isinstance(instance, str) and len(instance) <= self._longest:

@@ -3,7 +3,7 @@
 import json
 import re
 from functools import cached_property
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Protocol
 
 import msgspec
 
@@ -13,8 +13,6 @@ from corral_daemon.tools.spec import Exposure, Key, Kind, Outcome, Tool, object_
 
 if TYPE_CHECKING:
     import sqlite3
-
-    from corral_daemon.tools.invocation import Invocation
 
 KEY = Key(None, "tool_search")
 
@@ -33,6 +31,10 @@ _MAX_NAMESPACE_TEXT = 200
 class _Arguments(msgspec.Struct):
     query: str
     limit: Annotated[int, msgspec.Meta(ge=0, le=2**31)] = 8
+
+
+class _Search(Protocol):
+    arguments: _Arguments
 
 
 def _words(text: str) -> list[str]:
@@ -76,7 +78,7 @@ class _Index:
         )
         return [self._tools[row] for (row,) in rows]
 
-    async def run(self, invocation: "Invocation") -> Outcome:
+    async def run(self, invocation: _Search) -> Outcome:
         found = self.find(invocation.arguments.query, invocation.arguments.limit)
         specs = responses.entries(found, found=True)
         return Outcome(json.dumps(specs, ensure_ascii=False), details={"tools": specs})

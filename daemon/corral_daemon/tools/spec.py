@@ -3,10 +3,7 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-if TYPE_CHECKING:
-    from corral_daemon.tools.invocation import Invocation
+from typing import Any, NamedTuple
 
 Json = dict[str, Any]
 
@@ -52,6 +49,8 @@ class Exposure(StrEnum):
 
 
 class Surfaces(NamedTuple):
+    """Where a tool shows: in the model's menu, in `tool_search`, and to scripts in code mode."""
+
     menu: bool
     search: bool
     script: bool
@@ -118,13 +117,18 @@ class HookView(NamedTuple):
     argument: str | None  # Where the command is, or None if it is the whole freeform input.
 
 
+# An `invocation.Invocation`. That holds a step, which holds tools, so it cannot be named here.
+_Invocation = Any
+Handler = Callable[[_Invocation], Awaitable[Outcome]]
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Tool:
     key: Key
     description: str
     # A JSON schema. For a freeform tool, its `format`.
     parameters: Json
-    run: "Callable[[Invocation], Awaitable[Outcome]]"
+    run: Handler
     # Checks the arguments, and gives them the form that `run` wants. Raises ValueError.
     parse: Callable[[Any], Any]
     kind: Kind = Kind.FUNCTION
@@ -133,7 +137,7 @@ class Tool:
     namespace_description: str = ""
     parallel: bool = False
     # For a parallel tool: whether this one call must run alone after all.
-    alone: "Callable[[Invocation], bool] | None" = None
+    alone: Callable[[_Invocation], bool] | None = None
     # False for a tool that only watches other calls. `wait` could not otherwise stop a script
     # whose call holds the gate.
     gated: bool = True
@@ -145,7 +149,7 @@ class Tool:
     ready: Callable[[], Awaitable[None]] | None = None
     # For a tool that leaves something running: called once the call has been cancelled, which is
     # answered only when this returns. Without one, the `aborted` result is made up.
-    teardown: "Callable[[Invocation], Awaitable[Outcome | None]] | None" = None
+    teardown: Callable[[_Invocation], Awaitable[Outcome | None]] | None = None
 
     @property
     def surfaces(self) -> Surfaces:

@@ -4,7 +4,7 @@ import re
 import shlex
 
 from corral_daemon.policy.rules import PrefixRule, RuleSet
-from corral_daemon.policy.rules.model import Declarations
+from corral_daemon.policy.rules.declarations import Declarations
 from corral_daemon.policy.rules.reading import Reading
 from corral_daemon.policy.rules.wrappers import UNWRAP
 

@@ -8,8 +8,8 @@ from itertools import zip_longest
 import trio
 
 from corral_daemon.base import config
+from corral_daemon.base.config import invalid
 from corral_daemon.base.errors import Refusal
-from corral_daemon.base.userfiles import invalid
 from corral_daemon.policy.hosts import is_literal, normal_host
 from corral_daemon.policy.network import literal_addresses
 

@@ -1,1 +1,1 @@
-"""A profile's limits on memory, processes, CPU time and /tmp. process/watchdog.py polices them."""
+"""Measures what commands use, and holds them to their limits with cgroups where it can."""

@@ -30,11 +30,13 @@ def _is_delegated(folder: Path) -> bool:
     said = os.environ.get("CORRAL_CGROUP", "")
     if said not in ("", "delegated", "off"):
         raise Refusal("invalid_params", f"CORRAL_CGROUP must be delegated or off, not {said!r}")
-    for mark in () if said else ("user.delegate", "trusted.delegate"):
+    if said:
+        return said == "delegated"
+    for mark in ("user.delegate", "trusted.delegate"):
         with contextlib.suppress(OSError):
             if os.getxattr(folder, mark) == b"1":
                 return True
-    return said == "delegated"
+    return False
 
 
 def take_delegated(poller: Poller) -> "Cgroups | None":

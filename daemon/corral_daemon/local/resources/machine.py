@@ -29,8 +29,11 @@ def own_cgroup() -> Path | None:
 
 def _allowed(setting: str) -> list[int]:
     """What the daemon's cgroup and those above it allow, as in a container."""
+    own = own_cgroup()
+    if own is None:
+        return []
     found = []
-    for folder in (own, *own.parents) if (own := own_cgroup()) else ():
+    for folder in (own, *own.parents):
         with contextlib.suppress(OSError, ValueError):  # Absent, or `max`.
             found.append(int((folder / setting).read_text()))
     return found

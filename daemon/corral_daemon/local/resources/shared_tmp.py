@@ -1,4 +1,9 @@
-"""How much a session keeps in the host's /tmp and /dev/shm, where it has no mounts of its own."""
+"""How much a session keeps in the host's /tmp and /dev/shm, where it has no mounts of its own.
+
+No quota applies there, and others write there too. The broker notes each name that the session
+creates as a claim, and counting walks those. A walk is slow, so between walks the growth of the
+whole file system serves as an upper bound.
+"""
 
 import contextlib
 import os
@@ -42,8 +47,9 @@ class SharedTmp:
                             todo.append(path)
         sizes = {}
         while todo:
+            path = todo.pop()
             with contextlib.suppress(OSError):
-                status = os.lstat(path := todo.pop())
+                status = os.lstat(path)
                 sizes[status.st_dev, status.st_ino] = status.st_blocks * 512
                 if stat.S_ISDIR(status.st_mode):
                     todo += (f"{path}/{name}" for name in os.listdir(path))

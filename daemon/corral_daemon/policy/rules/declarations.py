@@ -1,24 +1,63 @@
-"""The functions that a rules file may call, and the checks on their arguments."""
+"""What a rules file says: the functions that it may call, and the checks on their arguments."""
 
 import os
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from corral_daemon.base.ostext import convert
+from corral_daemon.base.config import invalid
 from corral_daemon.base.settings import Table
-from corral_daemon.base.userfiles import invalid
+from corral_daemon.base.text import convert
 from corral_daemon.policy.hosts import HostRule
 from corral_daemon.policy.profile import GrantTable
-from corral_daemon.policy.rules.model import Decision, Declarations, GrantRule, Pattern, PrefixRule
+
+Decision = Literal["allow", "prompt", "forbidden"]
+Pattern = tuple[str | tuple[str, ...], ...]
 
 _Examples = list[str | list[str]] | None
 
 
-class Call(NamedTuple):
+class PrefixRule(Table, frozen=True):
+    """Matches a command that begins with `pattern`: tokens, or lists of alternatives."""
+
+    pattern: Pattern
+    decision: Decision = "allow"
+    justification: str = ""
+    origin: str = ""
+
+    def __post_init__(self) -> None:
+        if not self.pattern:
+            raise ValueError("`pattern` is empty")
+        if not all(self.choices()):
+            raise ValueError("`pattern` has an empty list of alternatives")
+
+    def choices(self) -> list[Sequence[str]]:
+        """The words that fit at each position."""
+        return [(item,) if isinstance(item, str) else item for item in self.pattern]
+
+
+class GrantRule(Table, frozen=True):
+    workspace: str
+    profile: str
+    grant: dict[str, Any]
+
+
+@dataclass
+class Declarations:
+    """All that one file says."""
+
+    prefixes: list[PrefixRule] = field(default_factory=list)
+    unsandboxed: list[PrefixRule] = field(default_factory=list)
+    executables: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    hosts: list[tuple[HostRule, Decision]] = field(default_factory=list)
+    grants: list[GrantRule] = field(default_factory=list)
+
+
+class StarlarkCall(NamedTuple):
     function: str
     line: int
     arguments: list[Any]
@@ -62,7 +101,7 @@ FUNCTIONS: dict[str, type[Table]] = {
 }
 
 
-def declare(path: str, calls: Sequence[Call]) -> Declarations:
+def declare(path: str, calls: Sequence[StarlarkCall]) -> Declarations:
     found = Declarations()
     examples = []
     for call in calls:
@@ -99,19 +138,20 @@ def declare(path: str, calls: Sequence[Call]) -> Declarations:
 
 
 @contextmanager
-def _blaming(path: str, call: Call) -> Iterator[None]:
+def _blaming(path: str, call: StarlarkCall) -> Iterator[None]:
     try:
         yield
     except (ValueError, msgspec.ValidationError) as error:
         raise invalid(f"{path}:{call.line}", f"{call.function}: {error}") from None
 
 
-def _bind(call: Call) -> Table:
+def _bind(call: StarlarkCall) -> Table:
     kind = FUNCTIONS[call.function]
     positional = dict(zip(kind.__struct_fields__, call.arguments, strict=False))
     if len(positional) < len(call.arguments):
         raise ValueError("too many arguments")
-    if twice := positional.keys() & call.keywords:
+    twice = positional.keys() & call.keywords
+    if twice:
         raise ValueError(f"`{min(twice)}` is given twice")
     return msgspec.convert(positional | call.keywords, kind)
 

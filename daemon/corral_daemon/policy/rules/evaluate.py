@@ -12,7 +12,6 @@ import sys
 
 import starlark
 
-_MEMORY_BYTES = 1 << 30
 _FILE = "<rules>"
 _FRAME = re.compile(rf"^ *(?:\*|-->) {_FILE}:(\d+)", re.M)
 _PROBLEM = re.compile(r"^error: (.*?)(?=\n *--> |\Z)", re.M | re.S)
@@ -50,10 +49,10 @@ def evaluate(text: str, functions: list[str]) -> dict[str, object]:
 
 
 def main() -> None:
-    seconds, *functions = sys.argv[1:]
+    seconds, memory_bytes, *functions = sys.argv[1:]
     for kind, limit in (
         (resource.RLIMIT_CPU, int(seconds)),
-        (resource.RLIMIT_DATA, _MEMORY_BYTES),
+        (resource.RLIMIT_DATA, int(memory_bytes)),
         (resource.RLIMIT_CORE, 0),
     ):
         hard = resource.getrlimit(kind)[1]

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from corral_daemon.policy.rules import syntax
-from corral_daemon.policy.rules.words import Dynamic, Progress, TooComplex
+from corral_daemon.policy.rules.words import Dynamic, ScriptState, TooComplex
 from corral_daemon.policy.rules.wrappers import UNWRAP, WRAPPERS
 
 _SYSTEM_FOLDERS = ("/bin", "/sbin", "/usr/bin", "/usr/sbin", "/usr/local/bin", "/usr/local/sbin")
 
 
-class Source(NamedTuple):
+class FoundIn(NamedTuple):
     """Where in another command's words a command was found."""
 
     parent: int  # An index into Reading.commands.
@@ -18,20 +18,20 @@ class Source(NamedTuple):
     in_script: bool  # Inside the word at `position`, rather than from that word on.
 
 
-class Command(NamedTuple):
+class FoundCommand(NamedTuple):
     words: Sequence[str]
     needs_rule: bool
-    source: Source | None
+    source: FoundIn | None
 
 
 def is_system_program(path: str) -> bool:
     return path.rpartition("/")[0] in _SYSTEM_FOLDERS
 
 
-class Reading(Progress):
+class Reading(ScriptState):
     def __init__(self, subject: str | Sequence[str]) -> None:
         """`subject` is a script, or the words of one command."""
-        self.commands: list[Command] = []  # Each comes before those that it starts.
+        self.commands: list[FoundCommand] = []  # Each comes before those that it starts.
         self.complete = True
         try:
             if isinstance(subject, str):
@@ -43,10 +43,10 @@ class Reading(Progress):
         except TooComplex:
             self.complete = False
         if not self.complete:
-            self.doubt()
+            self.mark_uncertain()
 
-    def _script(self, text: str, source: Source | None, outer: list[list[str]]) -> None:
-        found: list[syntax.Simple] = []
+    def _script(self, text: str, source: FoundIn | None, outer: list[list[str]]) -> None:
+        found: list[syntax.SimpleCommand] = []
         try:
             syntax.parse(text, self, found)
         except TooComplex:
@@ -58,15 +58,17 @@ class Reading(Progress):
             if words and words[0] in ("echo", "printf"):
                 feed.append(_printed(words))
 
-    def _command(self, words: Sequence[str], source: Source | None, feeds: list[list[str]]) -> None:
+    def _command(
+        self, words: Sequence[str], source: FoundIn | None, feeds: list[list[str]]
+    ) -> None:
         if not words:
             return
         program = words[0]
         name = program.rpartition("/")[2]
         if isinstance(program, Dynamic):
-            self.doubt()
+            self.mark_uncertain()
         if name not in UNWRAP:
-            self.commands.append(Command(words, True, source))
+            self.commands.append(FoundCommand(words, True, source))
             if isinstance(program, Dynamic) and name.startswith(("$", "`")):
                 with self:  # As in `$SUDO rm`: it may well be a wrapper, or nothing.
                     self.spend(len(words))
@@ -75,19 +77,19 @@ class Reading(Progress):
 
         inner, certain, runs_input, needs_rule = UNWRAP[name](words)
         if not certain:
-            self.doubt()
+            self.mark_uncertain()
         if inner or not needs_rule or name in WRAPPERS:
             self.plain = False
         parent = len(self.commands)
         genuine = name == program or is_system_program(program)
-        self.commands.append(Command(words, needs_rule or not genuine, source))
+        self.commands.append(FoundCommand(words, needs_rule or not genuine, source))
         with self:
             for position, command in inner:
                 if isinstance(command, str):
-                    self._script(command, Source(parent, position, True), feeds)
+                    self._script(command, FoundIn(parent, position, True), feeds)
                 else:
                     self.spend(len(command))
-                    self._command(command, Source(parent, position, False), feeds)
+                    self._command(command, FoundIn(parent, position, False), feeds)
             if runs_input:
                 for text in [text for feed in feeds for text in _drain(feed)]:
                     self._script(text, None, [])

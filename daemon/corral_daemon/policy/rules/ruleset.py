@@ -1,4 +1,9 @@
-"""Judges commands by a set of rules."""
+"""Judges commands by a set of rules, and proposes new rules.
+
+The two directions are not alike. A `forbidden` or `prompt` rule holds if any command in a script
+matches it, under any path. An `allow` rule counts only if every command is allowed, is spelled out,
+and is the program that its name suggests.
+"""
 
 import copy
 import os
@@ -8,17 +13,48 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from corral_daemon.base import limits
 from corral_daemon.policy.hosts import HostRule
-from corral_daemon.policy.rules.model import Decision, Declarations, Judgement, PrefixRule
-from corral_daemon.policy.rules.reading import Command, Reading, is_system_program
+from corral_daemon.policy.rules.declarations import Decision, Declarations, PrefixRule
+from corral_daemon.policy.rules.reading import FoundCommand, Reading, is_system_program
 from corral_daemon.policy.rules.words import Dynamic
+from corral_daemon.policy.rules.wrappers import SHELLS, WRAPPERS
 
 MAX_MATCHES = 64
 _SHOWN_CHARACTERS = 200
-_NOTHING = Judgement()
 _RANK = {"forbidden": 0, "prompt": 1, "allow": 2}
 _RM = re.compile(r"""r[\\'"$\n]*+m(?!\w)""")
 _CHARACTER_CODE = re.compile(r"\\[0-7xuU]")
+
+_INTERPRETERS = (
+    "python pythonw py pypy ipython node nodejs deno bun tsx ts-node perl ruby irb php lua luajit "
+    "julia R Rscript java tclsh expect awk gawk mawk sed pwsh powershell osascript source ."
+)
+# Each takes a subcommand or an operand, and can do nearly anything without one.
+_TOOLS = "git gh hg cargo go pip apt apt-get systemctl find ssh curl wget parallel tmux screen"
+_LAUNCHERS = "npm pnpm yarn uv pipx poetry pipenv pdm hatch conda bundle docker podman kubectl"
+_RUNNERS = ("npx", "pnpx", "bunx", "uvx")
+_RUN = ("run", "run-script", "exec", "x", "dlx", "eval", "tool", "compose")
+_CODE_TAKERS = frozenset([*SHELLS, *_INTERPRETERS.split()])
+_RUN_TAKERS = frozenset([*_LAUNCHERS.split(), "deno", "bun"])
+_OPEN_ENDED = frozenset([*_CODE_TAKERS, *_RUN_TAKERS, *_RUNNERS, *_TOOLS.split()])
+
+# The word after any other option may be only that option's value.
+_BEFORE_OPERAND = re.compile(r"--|--no-pager|--yes|--[\w-]+=.*|-[BOsuxy]")
+_BEFORE_CODE = re.compile(r"-[a-z]*[cem]|-jar")
+_VERSION = re.compile(r"(?<=[A-Za-z])[-@]?\d[\d.]{0,16}[a-z]?$")
+
+
+class Judgement(NamedTuple):
+    decision: Decision | None = None
+    # Strictest first: {command, prefix, decision, justification, origin}.
+    matches: Sequence[dict[str, Any]] = ()
+    reason: str = ""
+    dangerous: bool = False
+    unsandboxed: bool = False
+
+
+_NOTHING = Judgement()
 
 
 class _Match(NamedTuple):
@@ -111,20 +147,22 @@ class RuleSet:
         matches: list[_Match] = []
         allowed = reading.certain
         dangerous = None
-        vouched: list[int] = []  # For each command, how many of its words an allow rule spells out.
+        allowed_words: list[
+            int
+        ] = []  # For each command, how many of its words an allow rule spells out.
         listed = set()  # A command can be written twice, or read twice in a nested script.
         for command in reading.commands:
             words = command.words
             rules, possible = self._strict.find(_all_names(words[0]), words)
             allowing, _ = self._allowing.find(self._trusted_names(words[0]), words)
-            length = _inherited(command, vouched)
+            length = _inherited(command, allowed_words)
             for rule in allowing:
                 if Dynamic not in map(type, words[: len(rule.pattern)]):
                     length = max(length, len(rule.pattern))
                     rules.append(rule)
-            vouched.append(length)
-            if rules and (key := tuple(words)) not in listed:
-                listed.add(key)
+            allowed_words.append(length)
+            if rules and tuple(words) not in listed:
+                listed.add(tuple(words))
                 matches += [_Match(words, rule) for rule in rules]
             if possible or (command.needs_rule and not length):
                 allowed = False
@@ -179,12 +217,12 @@ def _all_names(program: str) -> Iterable[str]:
     return dict.fromkeys((program, os.path.normpath(program), program.rpartition("/")[2]))
 
 
-def _inherited(command: Command, vouched: list[int]) -> int:
+def _inherited(command: FoundCommand, allowed_words: list[int]) -> int:
     """A rule for `sudo make` also allows that `make`. A rule for `sudo` alone does not."""
     if command.source is None:
         return 0
     parent, position, in_script = command.source
-    length = max(vouched[parent] - position, 0)
+    length = max(allowed_words[parent] - position, 0)
     return sys.maxsize if length and in_script else length
 
 
@@ -217,3 +255,76 @@ def _objection(match: _Match) -> str:
         return f"`{_shown(words)}` rejected: {why}"
     why = rule.justification or f"a rule asks about commands starting with `{prefix}`"
     return f"`{_shown(words)}` needs approval: {why}"
+
+
+def propose_prefix(
+    script_or_argv: str | Sequence[str], wanted: Sequence[str] | None
+) -> list[str] | None:
+    """The prefix that an approval of "always" would save. `wanted` is the model's suggestion."""
+    reading = Reading(script_or_argv)
+    if not reading.certain:
+        return None
+    commands = [c.words for c in reading.commands if _is_outermost(c, reading.commands)]
+    prefixes = [words[: len(wanted)] for words in commands] if wanted else []
+    candidates = [prefix for prefix in prefixes if list(prefix) == list(wanted or ())][:1]
+    if len(commands) == 1:
+        candidates.append(commands[0])
+    for prefix in candidates:
+        if all(map(_can_be_saved, prefix)) and not _is_too_broad(prefix):
+            return [str(word) for word in prefix]
+    return None
+
+
+def _is_outermost(command: FoundCommand, commands: list[FoundCommand]) -> bool:
+    """Whether it needs a rule, and no command around it does."""
+    needs_rule = command.needs_rule
+    while needs_rule and command.source:
+        command = commands[command.source.parent]
+        needs_rule = not command.needs_rule
+    return needs_rule
+
+
+def _can_be_saved(word: str) -> bool:
+    return not isinstance(word, Dynamic) and not re.search("[\ud800-\udfff]", word)
+
+
+def _is_too_broad(words: Sequence[str]) -> bool:
+    """Whether words added after these could still choose what runs."""
+    for _ in range(limits.JUDGED_SCRIPT_DEPTH):
+        if not words or not words[0]:
+            return True
+        name = _VERSION.sub("", words[0].rpartition("/")[2])
+        if name in WRAPPERS:
+            inner = WRAPPERS[name](words).inner
+            if not inner or isinstance(inner[0].command, str):
+                return True
+            words = words[inner[0].position :]
+            continue
+        if name == "rm":
+            return all(word.startswith("-") for word in words[1:])
+        if name not in _OPEN_ENDED:
+            return False
+        rest = _from_operand(words, name in _CODE_TAKERS)
+        if name in _RUN_TAKERS and rest and rest[0] in _RUN:
+            words = ["uv" if rest[0] in ("tool", "compose") else "npx", *rest[1:]]
+        elif name == "ssh":
+            words = rest[1:]
+        elif name in _RUNNERS:
+            words = rest
+        else:
+            return not rest or rest[0] == "/dev/stdin"
+    return True
+
+
+def _from_operand(words: Sequence[str], takes_code: bool) -> Sequence[str]:
+    for at in range(1, len(words)):
+        before = words[at - 1]
+        if words[at] == "-":
+            break
+        if not words[at].startswith(("-", "+")) and (
+            not before.startswith(("-", "+"))
+            or _BEFORE_OPERAND.fullmatch(before)
+            or (takes_code and _BEFORE_CODE.fullmatch(before))
+        ):
+            return words[at:]
+    return ()

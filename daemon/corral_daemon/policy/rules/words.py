@@ -1,10 +1,15 @@
-"""Shell words: quoting, escapes, and the expansions in which commands can hide."""
+"""Shell words: quoting, escapes, variables, and the expansions in which commands can hide.
+
+Rules match words, and `shlex.split` would give words. But `echo "$(rm x)"` runs `rm`, and the value
+of `$X` or `*` is known only at run time. So this reads each expansion for the commands in it, and
+marks a word that holds one as `Dynamic`.
+"""
 
 import re
 from abc import ABC, abstractmethod
 
-MAX_CHARACTERS = 256 * 1024
-MAX_DEPTH = 32
+from corral_daemon.base import limits
+
 # Nested scripts are read again. This many passes over the text keep the total linear.
 _PASSES = 16
 
@@ -19,26 +24,27 @@ class TooComplex(Exception):
     """The script is too big or too deeply nested to read."""
 
 
-class Progress:
+class ScriptState:
     """What holds for a script as a whole, and the effort that is left for reading it."""
 
     def __init__(self, size: int) -> None:
         self.certain = True  # Nothing can run but the commands found.
         self.plain = True  # Only literal commands, in lists and pipelines.
         self._depth = 0
-        self._budget = min(_PASSES * size + 1024, 2 * MAX_CHARACTERS)
+        self._budget = min(_PASSES * size + 1024, 2 * limits.JUDGED_SCRIPT_CHARACTERS)
 
-    def doubt(self) -> None:
+    def mark_uncertain(self) -> None:
+        """Something may run that reading cannot find, so no `allow` rule covers the script."""
         self.certain = self.plain = False
 
     def spend(self, characters: int) -> None:
         self._budget -= characters
-        if self._budget < 0 or characters > MAX_CHARACTERS:
+        if self._budget < 0 or characters > limits.JUDGED_SCRIPT_CHARACTERS:
             raise TooComplex
 
     def __enter__(self) -> None:
         """Go one level deeper."""
-        if self._depth == MAX_DEPTH:
+        if self._depth == limits.JUDGED_SCRIPT_DEPTH:
             raise TooComplex
         self._depth += 1
 
@@ -75,11 +81,11 @@ def _ansi_character(escape: re.Match[str]) -> str:
 class WordReader(ABC):
     """A cursor in shell text. Each method starts on its construct and stops just after it."""
 
-    def __init__(self, text: str, progress: Progress) -> None:
-        progress.spend(len(text))
+    def __init__(self, text: str, state: ScriptState) -> None:
+        state.spend(len(text))
         self.text = text
         self.at = 0
-        self.progress = progress
+        self.state = state
         self._expansions = 0
 
     @abstractmethod
@@ -110,14 +116,15 @@ class WordReader(ABC):
 
     def _close(self, closer: str) -> None:
         if not self.skip(closer):
-            self.progress.doubt()
+            self.state.mark_uncertain()
 
     def word(self) -> str:
         """The word without its quotes."""
         before = self._expansions
         parts = []
         while True:
-            if bare := self.take(_BARE):
+            bare = self.take(_BARE)
+            if bare:
                 parts.append(bare)
                 # A bracket opens a pattern only if more of the word follows it.
                 following = self.text[self.at : self.at + 1].strip()
@@ -142,7 +149,7 @@ class WordReader(ABC):
                 break
         if self._expansions == before:
             return "".join(parts)
-        self.progress.plain = False
+        self.state.plain = False
         return Dynamic("".join(parts))
 
     def _single_quoted(self) -> str:
@@ -160,7 +167,7 @@ class WordReader(ABC):
             if character == closer:
                 return "".join(parts)
             if not character:
-                self.progress.doubt()
+                self.state.mark_uncertain()
                 return "".join(parts)
             if character == "\\":
                 escaped = self._next()
@@ -180,7 +187,7 @@ class WordReader(ABC):
             if not quoted and self.skip("'"):
                 return self._ansi_quoted()
             if not quoted and self.skip('"'):
-                self.progress.doubt()  # The locale may translate it.
+                self.state.mark_uncertain()  # The locale may translate it.
                 return self.double_quoted()
             if not self._dollar(quoted):
                 return "$"
@@ -190,7 +197,7 @@ class WordReader(ABC):
     def _dollar(self, quoted: bool) -> bool:
         if self.take(_PARAMETER):
             if self.text.startswith("[", self.at):
-                self.progress.doubt()  # A subscript, in zsh.
+                self.state.mark_uncertain()  # A subscript, in zsh.
         elif self.skip("("):
             if not self.double_parentheses():
                 self.substitution()
@@ -200,12 +207,12 @@ class WordReader(ABC):
             self._braces(quoted)
         else:
             if self.text.startswith(("=", "~", "^", "+"), self.at):
-                self.progress.doubt()  # An expansion, in zsh.
+                self.state.mark_uncertain()  # An expansion, in zsh.
             return False
         return True
 
     def _ansi_quoted(self) -> str:
-        self.progress.doubt()  # To dash it is a dollar sign and an ordinary quote.
+        self.state.mark_uncertain()  # To dash it is a dollar sign and an ordinary quote.
         body = self.take(_IN_ANSI_QUOTES)
         self._close("'")
         return _ANSI_ESCAPE.sub(_ansi_character, body).partition("\0")[0]
@@ -214,13 +221,13 @@ class WordReader(ABC):
         body = self.take(_IN_BACKTICKS)
         self._close("`")
         if "\\" in body:
-            self.progress.doubt()  # Which escapes are removed depends on shell and context.
+            self.state.mark_uncertain()  # Which escapes are removed depends on shell and context.
             body = re.sub(r'\\([$`\\"])' if quoted else r"\\([$`\\])", r"\1", body)
         self.nested(body)
 
     def _braces(self, quoted: bool) -> None:
-        self.progress.doubt()
-        with self.progress:
+        self.state.mark_uncertain()
+        with self.state:
             while True:
                 self.take(_IN_BRACES)
                 character = self._next()
@@ -245,14 +252,14 @@ class WordReader(ABC):
         self._arithmetic("(", ")")
         if self.skip(")"):
             return True
-        self.progress.spend(self.at - start)
+        self.state.spend(self.at - start)
         self.at = start
         return False
 
     def _arithmetic(self, opener: str, closer: str) -> None:
-        self.progress.doubt()  # Bash evaluates the value of each variable in it as code.
+        self.state.mark_uncertain()  # Bash evaluates the value of each variable in it as code.
         unclosed = 1
-        with self.progress:
+        with self.state:
             while unclosed:
                 self.take(_IN_ARITHMETIC)
                 character = self._next()
@@ -264,3 +271,29 @@ class WordReader(ABC):
                     self._expansion(character, quoted=True)
                 else:
                     unclosed += (character == opener) - (character == closer)
+
+
+_NAME = re.compile(r"[A-Za-z_]\w*", re.A)
+_STEERING = re.compile(
+    r"""
+    # The shell's own. Assigning to the numeric ones evaluates arithmetic.
+      BASH.* | ENV | IFS | PS\d | SHELLOPTS | GLOBIGNORE | EXECIGNORE | POSIXLY_CORRECT | ZDOTDIR
+    | (READ)?NULLCMD | S?RANDOM | SECONDS | OPTIND | HISTCMD | LINENO | MAILCHECK | TEXTDOMAIN.*
+    # Where programs, libraries and settings are found.
+    | .*PATH | .*HOME | .*CONFIG.* | XDG_.* | LD_.* | GLIBC_.* | GOROOT | GOENV | VIRTUAL_ENV
+    | .*_RC | (WGET|INPUT|CONDA)RC | .*_CONF
+    # Programs that other programs start.
+    | .*(SHELL|EDITOR|PAGER|ASKPASS|BROWSER|COMMAND|CMD|WRAPPER|RUNNER|LINKER|LAUNCHER|PRELOAD)
+    | VISUAL | LESS.* | CC | CXX | CPP | LD | AR | AS | FC | RUSTC | RUSTDOC | RUSTUP_.* | .*_RSH
+    | GIT_(?!AUTHOR_|COMMITTER_|TERMINAL_PROMPT$).* | MAKE.* | GOTOOLCHAIN
+    # Options and code for interpreters and compilers.
+    | .*(OPTS?|OPTIONS|FLAGS|PLUGINS|STARTUP) | PERL.* | RUBY.* | LUA_.* | BUNDLE_GEMFILE
+    | PYTHON(?!UNBUFFERED$|DONTWRITEBYTECODE$|HASHSEED$|UTF8$|IOENCODING$).*
+    """,
+    re.X | re.I,  # zsh ties `path` to PATH, and npm reads its settings in either case.
+)
+
+
+def is_harmless(name: str) -> bool:
+    """Whether assigning to that variable cannot change what a command runs."""
+    return len(name) < 256 and bool(_NAME.fullmatch(name)) and not _STEERING.fullmatch(name)

@@ -1,12 +1,15 @@
-"""Programs and builtins that run another command, and how to find that command."""
+"""Programs and builtins that run another command, and how to find that command.
+
+A rule that forbids `rm` must also hold for `sudo env X=1 timeout 5 rm`. Where the inner command
+begins depends on which options of each wrapper take a value, so those are listed here.
+"""
 
 import shlex
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from corral_daemon.policy.rules.variables import is_harmless
-from corral_daemon.policy.rules.words import Dynamic
+from corral_daemon.policy.rules.words import Dynamic, is_harmless
 
 SHELLS = ("bash", "sh", "dash", "zsh", "ksh", "mksh", "ash", "rbash", "fish", "csh", "tcsh")
 _STANDARD_INPUT = ("-", "/dev/stdin", "/dev/fd/0", "/proc/self/fd/0")
@@ -19,9 +22,9 @@ class Inner(NamedTuple):
 
 class Unwrapped(NamedTuple):
     inner: Sequence[Inner] = ()
-    certain: bool = True
+    certain: bool = True  # Nothing runs but the wrapper and `inner`.
     runs_input: bool = False  # It takes a script from standard input.
-    needs_rule: bool = True
+    needs_rule: bool = True  # False if rules for the inner commands are enough to allow it.
 
 
 class _Usage(NamedTuple):
@@ -88,7 +91,8 @@ def _after_assignments(words: Sequence[str], at: int) -> Unwrapped:
 
 def _env(words: Sequence[str]) -> Unwrapped:
     options, at = _options(words, _Usage("uCSa", "unset chdir split-string argv0"))
-    if split := options.get("S") or options.get("split-string"):
+    split = options.get("S") or options.get("split-string")
+    if split:
         script = f"env {split} {shlex.join(words[at:])}"
         return Unwrapped([Inner(len(words), script)], certain=False)
     return _after_assignments(words, at)

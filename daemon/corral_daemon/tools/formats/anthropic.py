@@ -70,7 +70,8 @@ def _history(results: list[Json]) -> list[Json]:
     """One message, which must begin with the results."""
     blocks = [result["item"] for result in results]
     for result in results:
-        if result["item"]["is_error"] and (images := images_of(result)):
+        images = images_of(result)
+        if images and result["item"]["is_error"]:
             blocks += [caption(result), *map(_image, images)]
     blocks += [text(note) for note in notes_of(results) if note.strip()]
     return [{"role": "user", "content": blocks}] if blocks else []
@@ -80,7 +81,8 @@ def _image(part: Json) -> Json:
     url = part["image_url"]
     if url.startswith(("https://", "http://")):
         return {"type": "image", "source": {"type": "url", "url": url}}
-    if not (image := inline_image(url)):
+    image = inline_image(url)
+    if not image:
         return image_left_out("it is not a PNG, JPEG, GIF or WebP")
     if len(image.data) > _IMAGE_LENGTH:
         return image_left_out("this model takes none over 3.75 MiB, so scale it down")

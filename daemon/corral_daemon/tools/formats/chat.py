@@ -37,7 +37,8 @@ def _calls_in(item: Json) -> Iterator[Call]:
     for made in parts_of(item, "tool_calls"):
         # Not by its `type`, which some endpoints leave out.
         for field, (kind, payload) in _PAYLOADS.items():
-            if isinstance(body := made.get(field), dict):
+            body = made.get(field)
+            if isinstance(body, dict):
                 yield call_of(
                     made.get("id"), body.get("name"), kind, body.get(payload), made, _KNOWN_FIELDS
                 )

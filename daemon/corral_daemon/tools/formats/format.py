@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from corral_daemon.base.errors import Refusal
-from corral_daemon.tools.router import check_call_id
+from corral_daemon.tools.results import check_call_id
 from corral_daemon.tools.spec import Call, Json, Kind, Tool, key_of
 
 CUT_SHORT = "the response ended before the call did"

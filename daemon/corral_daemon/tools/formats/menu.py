@@ -7,8 +7,7 @@ from functools import cached_property
 from corral_daemon.base.errors import Refusal
 from corral_daemon.tools.formats import anthropic, chat, mcp, plain, responses
 from corral_daemon.tools.formats.format import Format
-from corral_daemon.tools.formats.found import Found
-from corral_daemon.tools.formats.names import flat_names
+from corral_daemon.tools.formats.plain import Found, flat_names
 from corral_daemon.tools.plan import Step
 from corral_daemon.tools.spec import Call, Json, Key, Kind, Source, Tool
 

@@ -1,6 +1,16 @@
-"""The plain-function form of a tool, for providers that have no other."""
+"""Tools as plain functions, for providers that have nothing else.
 
+Corral's tools have namespaces, freeform input and deferred loading, as the Responses API does. For
+other providers a namespace becomes part of the name, freeform text becomes one argument, and a tool
+that a search has found joins the next menu.
+"""
+
+import hashlib
+import itertools
 import json
+import re
+from collections import Counter
+from collections.abc import Collection, Container
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +23,13 @@ _UNIONS = ("oneOf", "anyOf", "allOf")
 _REFUSED_AT_THE_TOP = (*_UNIONS, "not", "enum")
 # Every tool of a namespace repeats its description.
 _NAMESPACE_TEXT = 200
+
+# Some endpoints refuse a digit or a dash in front.
+_VALID = re.compile(r"[A-Za-z_][A-Za-z0-9_-]*")
+
+# The most that Chat Completions takes.
+_MENU_LENGTH = 128
+_LEAST_ROOM = 16
 
 
 class _Wrapped(msgspec.Struct):
@@ -49,10 +66,12 @@ def flattened(tool: Tool, name: str) -> Tool:
     if tool.kind is Kind.HOSTED:
         return tool
     parts, schema = [tool.description], tool.parameters
-    if about := tool.namespace_description.strip()[:_NAMESPACE_TEXT]:
+    about = tool.namespace_description.strip()[:_NAMESPACE_TEXT]
+    if about:
         parts.append(f"About {tool.key.namespace}: {about}")
     # One such schema would fail the whole request. Arguments are still checked against all of it.
-    if rules := {key: schema[key] for key in _REFUSED_AT_THE_TOP if key in schema}:
+    rules = {key: schema[key] for key in _REFUSED_AT_THE_TOP if key in schema}
+    if rules:
         parts.append(f"The arguments must also fit: {json.dumps(rules, ensure_ascii=False)}")
         rest = {key: value for key, value in schema.items() if key not in rules}
         schema = rest | {"properties": _branch_properties(schema) | schema["properties"]}
@@ -74,3 +93,56 @@ def _branch_properties(schema: Json) -> Json:
     return {
         name: found[0] if len(found) == 1 else {"anyOf": found} for name, found in choices.items()
     }
+
+
+def flat_names(keys: Collection[Key], length: int) -> dict[Key, str]:
+    """One name for each tool, where there are no namespaces. None depends on the tools' order.
+
+    Of those that would have the same name, only a tool with no namespace keeps it.
+    """
+    uses = Counter(key.flat for key in keys)
+    names = {
+        key: key.flat
+        for key in keys
+        if len(key.flat) <= length
+        and _VALID.fullmatch(key.flat)
+        and (uses[key.flat] == 1 or key.namespace is None)
+    }
+    taken = set(names.values())
+    for key in sorted((key for key in keys if key not in names), key=str):
+        marked = (_marked(key, length, attempt) for attempt in itertools.count())
+        names[key] = next(name for name in marked if name not in taken)
+        taken.add(names[key])
+    return names
+
+
+def _marked(key: Key, length: int, attempt: int) -> str:
+    """The namespace gives way first, as the tool's own name tells the model more."""
+    mark = "_" + hashlib.sha256(f"{key} {attempt}".encode()).hexdigest()[:8]
+    room = length - len(mark)
+    namespace = (key.namespace or "")[: max(room - len(key.name) - 2, room // 3)]
+    stem = Key(namespace, key.name).flat
+    return (stem if _VALID.fullmatch(stem) else f"_{stem}")[:room] + mark
+
+
+class Found:
+    """The tools that a session's searches have found, for providers that cannot load them."""
+
+    def __init__(self) -> None:
+        self.searches = 0
+        # In the order that they were first found. Each has its latest search, and its rank there.
+        self._ranks: dict[Key, tuple[int, int]] = {}
+
+    def add(self, keys: list[Key]) -> None:
+        self.searches += 1
+        self._ranks |= {key: (self.searches, -rank) for rank, key in enumerate(keys)}
+        self._ranks = {key: self._ranks[key] for key in self._best(self._ranks, _MENU_LENGTH)}
+
+    def beside(self, listed: int, deferred: Container[Key]) -> list[Key]:
+        """Those that join a menu of `listed` tools. Their order holds, so that prompt caches do."""
+        return self._best(deferred, _MENU_LENGTH - listed if listed < _MENU_LENGTH else _LEAST_ROOM)
+
+    def _best(self, among: Container[Key], count: int) -> list[Key]:
+        keys = [key for key in self._ranks if key in among]
+        best = set(sorted(keys, key=self._ranks.__getitem__, reverse=True)[:count])
+        return [key for key in keys if key in best]

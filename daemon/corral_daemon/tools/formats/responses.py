@@ -20,7 +20,8 @@ def entries(tools: Iterable[Tool], *, found: bool = False) -> list[Json]:
     namespaces: dict[str, Json] = {}
     for tool in tools:
         entry = _entry(tool) | {"defer_loading": True} if found else _entry(tool)
-        if (name := tool.key.namespace) is None:
+        name = tool.key.namespace
+        if name is None:
             menu.append(entry)
             continue
         if name not in namespaces:

@@ -73,11 +73,12 @@ def read(command: str, finished: Finished) -> Answer:
 def _understood(command: str, output: _Output) -> Answer:
     specific = output.hook_specific_output or _Specific()
     decision = specific.decision
+    denial = decision.message if decision else None
     blocks = (
         (output.decision == "block", output.reason),
         (not output.proceed, output.stop_reason or output.reason),
         (specific.permission_decision in ("deny", "ask"), specific.permission_decision_reason),
-        (decision and decision.behavior == "deny", decision and decision.message),
+        (decision is not None and decision.behavior == "deny", denial),
     )
     reasons = [why or f"the hook `{command}` gave no reason" for blocked, why in blocks if blocked]
     return Answer(

@@ -10,9 +10,9 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 
 from corral import paths
-from corral_daemon.base.ostext import OsText
+from corral_daemon.base.config import Parsed, check, invalid
 from corral_daemon.base.settings import Table
-from corral_daemon.base.userfiles import Parsed, check, invalid
+from corral_daemon.base.text import OsText
 
 PRE, POST, PERMISSION = EVENTS = ("PreToolUse", "PostToolUse", "PermissionRequest")
 _GUARDED = ("Bash", "Edit", "exec_command", "write_stdin", "apply_patch")

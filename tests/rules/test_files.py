@@ -135,7 +135,7 @@ def test_a_folder_that_cannot_be_read_is_not_an_empty_one(folder):
 def test_without_files_nothing_is_imported(folder):
     program = """
 import sys
-from corral_daemon.orchestrator import rules
+from corral_daemon.policy import rules
 before = set(sys.modules)
 assert rules.load().judge_script("make check").decision is None
 assert set(sys.modules) == before and "starlark" not in before

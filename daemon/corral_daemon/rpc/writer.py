@@ -14,6 +14,7 @@ A write never blocks. What a slow client does not take stays in its own outbox.
 
 import itertools
 import logging
+import math
 import socket
 from collections import deque
 from collections.abc import Callable
@@ -32,30 +33,29 @@ _FRAMES_PER_WRITE = 512
 
 
 class Writer:
+    """Its task sleeps until a deadline, which `flush` takes back. So when a request flushes for
+    itself, the task never wakes."""
+
     def __init__(self, audit: AuditLog) -> None:
         self.queued: set[Outbox] = set()  # Those that have frames for the next flush.
         self.is_due = False  # Whether a client is waiting for one of these.
-        self._held_until: float | None = None
-        self._idle = trio.lowlevel.ParkingLot()
-        self._idle_timer = trio.lowlevel.ParkingLot()
+        self._has_deadline = False
+        self._sleep = trio.CancelScope()
         self._audit = audit
         audit.on_waiting = self.flush_later
         self.flush_later()  # For the records of the daemon's start.
 
     def flush_soon(self) -> None:
         if not self.is_due:
-            self.is_due = True
-            self._idle.unpark_all()
+            self.is_due = self._has_deadline = True
+            self._sleep.deadline = trio.current_time()
 
     def flush_later(self) -> None:
-        if self._held_until is None:
-            self._held_until = trio.current_time() + HOLD_SECONDS
-            if self._idle_timer:
-                self._idle_timer.unpark_all()
+        if not self._has_deadline:
+            self._has_deadline = True
+            self._sleep.deadline = trio.current_time() + HOLD_SECONDS
 
     def flush(self) -> None:
-        self.is_due = False
-        self._held_until = None
         while self.queued:
             self.queued.pop().flush()
         try:
@@ -63,25 +63,16 @@ class Writer:
             self._audit.flush()
         except Exception:
             log.exception("audit records were lost")
+        if self._has_deadline:
+            self.is_due = self._has_deadline = False
+            self._sleep.deadline = math.inf
 
     async def run(self) -> None:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._flush_when_hold_ends)
-            while True:
-                if self.is_due:
-                    self.flush()
-                await self._idle.park()
-
-    async def _flush_when_hold_ends(self) -> None:
-        """A flush does not cancel the sleep, so that a run of quick calls shares one timer."""
         while True:
-            if self._held_until is None:
-                await self._idle_timer.park()
-                await trio.sleep(HOLD_SECONDS)
-            elif trio.current_time() < self._held_until:
-                await trio.sleep_until(self._held_until)
-            else:
-                self.flush()
+            with self._sleep:
+                await trio.sleep_forever()
+            self._sleep = trio.CancelScope()
+            self.flush()
 
 
 class Outbox:

@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-import time
 
 import pytest
 
@@ -61,10 +60,12 @@ def test_pictures_wait_for_a_client_that_does_not_read_and_few_are_kept(daemon, 
     for _ in range(20):
         deaf.begin("view_image", picture)
     until(lambda: images_read(client))
-    time.sleep(1)
-    assert images_read(client) <= 2 * limits.IMAGE_READS
+    attentive = daemon.session()
+    for _ in range(6):  # With nothing to hold them back, the others would keep pace with these.
+        assert attentive.tool("view_image", picture)["status"] == "completed"
+    assert images_read(client) - 6 <= 2 * limits.IMAGE_READS
     deaf.client.close()
-    until(lambda: images_read(client) == 20)
+    until(lambda: images_read(client) == 26)
     assert len(client.call("session.resume", session=deaf.id)["results"]) == 8
 
 

@@ -362,6 +362,18 @@ def test_a_script_that_cannot_be_read(script):
     assert rules().judge_script(script).decision is None
 
 
+def test_a_script_is_read_up_to_the_stated_length_and_depth():
+    def padded(length):
+        return "git push".rjust(length)
+
+    def nested(depth):
+        return "echo $(" * depth + "git push" + ")" * depth
+
+    for script, most in ((padded, 262_144), (nested, 32)):
+        assert USUAL.judge_script(script(most)).decision == "forbidden"
+        assert USUAL.judge_script(script(most + 1)).decision == "prompt"
+
+
 def test_what_was_read_before_giving_up_still_counts():
     assert USUAL.judge_script("git push; " + "$(" * 100).decision == "forbidden"
 

@@ -3,7 +3,6 @@
 import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -85,7 +84,8 @@ def test_a_slow_client_gets_all_its_answers(daemon):
     session.send("process.start", argv=["touch", "sent"])
     until((daemon.workspace / "sent").exists)
     drain(daemon)
-    time.sleep(1.5)  # Longer than a daemon that stops at once waits for its clients.
+    with pytest.raises(subprocess.TimeoutExpired):
+        daemon._child.wait(1.5)  # Longer than a daemon that stops at once waits for its clients.
     assert all(len(session.client.answer(read)["data"]) == 1_000_000 for read in reads)
     assert daemon._child.wait(30) == 0
 

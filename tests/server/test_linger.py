@@ -1,7 +1,5 @@
 """A client can crash, reconnect and resume."""
 
-import time
-
 import pytest
 
 from harness import RpcError, Session, until
@@ -94,12 +92,15 @@ def test_resuming_at_once_after_a_crash(session, daemon):
     session.call("session.close")
 
 
-def test_resuming_stops_the_clock(session, crash):
+def test_resuming_stops_the_clock(daemon, session, client):
     id = session.start("sleep", "600")
-    session.call("session.update", linger=1.5)
-    new = crash()
+    session.call("session.update", linger=2)
+    abandoned = daemon.session(linger=2)
+    session.client.close()
+    new = Session(client, session.id)
     new.call("session.resume")
-    time.sleep(1.6)
+    abandoned.client.close()
+    until(lambda: not status_of(client, abandoned))  # Its time began later, and has run out.
     assert new.call("process.wait", process_id=id, timeout=0)["exit_code"] is None
 
 

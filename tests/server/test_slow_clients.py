@@ -67,13 +67,14 @@ def test_unread_answers_do_not_pile_up(daemon, session):
     slow.client.close()
 
 
-def test_a_client_that_leaves_with_its_requests_held_up(daemon):
+def test_a_client_that_leaves_with_its_requests_held_up(daemon, client):
     slow = daemon.session()
     id = slow.start("sh", "-c", f"head -c {MIB} /dev/zero; printf end >&2; exec sleep 606")
     [sleeper] = until(lambda: daemon.descendants("sleep", "606"))
     for _ in range(50):
         slow.send("process.read", process_id=id)
-    time.sleep(0.1)
+    for _ in range(50):  # Each takes a turn of the daemon's loop, in which it starts a read.
+        client.call("hello")
     slow.client.close()
     until(lambda: not is_alive(sleeper))
 

@@ -185,6 +185,21 @@ def test_patterns_are_checked(with_property, echo, pattern, good, bad):
     assert session.tool("x", {"a": bad})["status"] == "failed"
 
 
+@pytest.mark.parametrize(("pattern", "most"), [("^b", 100_000), ("^(?=b)", 1000)])
+def test_a_string_is_checked_up_to_the_stated_length(with_property, echo, pattern, most):
+    session = with_property({"pattern": pattern})
+    assert session.tool("x", {"a": "a" * most})["status"] == "failed"
+    assert session.tool("x", {"a": "a" * (most + 1)})["status"] == "completed"
+
+
+def test_arguments_may_nest_to_the_stated_depth(session, echo):
+    def nested(depth):
+        return '{"a":' * depth + "null" + "}" * depth
+
+    assert session.tool("x", nested(99))["status"] == "completed"
+    assert "more than 100 levels" in session.tool("x", nested(101))["output"]
+
+
 def test_a_pattern_cannot_hang_the_daemon(with_property, echo):
     # Unguarded, the first takes hours, and the second minutes.
     slow = {"pattern": "(?=.*a)(?=.*z)"}

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _RECEIVE_BYTES = 64 * limits.KIB
 _START_EVENTS = ("call.start", "exec.begin")
+_END_EVENTS = ("exec.end", "call.finish")
 
 
 class Method(NamedTuple):
@@ -59,6 +60,7 @@ class Connection:
         self._writer = writer
         self._decoder = wire.Decoder()
         self._current_reader = 0  # Readers are numbered, and only the latest reads.
+        self._reader_is_in_call = False
         self._serving = trio.CancelScope()
         self._in_flight = 0
         self._bytes_in_flight = 0
@@ -73,7 +75,8 @@ class Connection:
 
     def notify(self, event: dict[str, Any]) -> None:
         self._outbox.put(wire.event(event))
-        if event["type"] in _START_EVENTS:
+        kind = event["type"]
+        if kind in _START_EVENTS or (kind in _END_EVENTS and self._reader_is_in_call):
             self._writer.flush_later()
         else:
             self._writer.flush_soon()
@@ -137,6 +140,7 @@ class Connection:
     def _start_reader(self) -> None:
         self._poller.forget(self._socket.fileno())
         self._current_reader += 1
+        self._reader_is_in_call = False
         self._daemon_nursery.start_soon(self._read, self._current_reader, name="reader")
 
     async def _read(self, reader: int) -> None:
@@ -166,8 +170,10 @@ class Connection:
     async def _run_in_reader(self, request: _Request, reader: int) -> None:
         fd = self._socket.fileno()
         self._poller.watch(fd, self._start_reader)
+        self._reader_is_in_call = True
         await self._run(*request)
         if self._current_reader == reader:
+            self._reader_is_in_call = False
             self._poller.forget(fd)
 
     def _run_in_task(self, request: _Request) -> None:

@@ -6,8 +6,8 @@ quick command makes five frames and several audit records. So they are queued, a
 - at once, when a request ends and the daemon is not busy. The connection calls `flush` itself,
   which saves a turn of trio's loop;
 - in the next turn of that loop, for any other frame. A busy daemon thus writes once a turn;
-- within `HOLD_SECONDS`, for audit records and the events of a start, which nobody is waiting for.
-  A quick command has ended by then, and they have gone with its answer.
+- within `HOLD_SECONDS`, for audit records and the events of a call's start and end. A quick command
+  has usually been answered by then, and they have gone with its answer.
 
 A write never blocks. What a slow client does not take stays in its own outbox.
 """
@@ -33,8 +33,7 @@ _FRAMES_PER_WRITE = 512
 
 
 class Writer:
-    """Its task sleeps until a deadline, which `flush` takes back. So when a request flushes for
-    itself, the task never wakes."""
+    """Its task sleeps until a deadline. Moving that costs far less than waking the task does."""
 
     def __init__(self, audit: AuditLog) -> None:
         self.queued: set[Outbox] = set()  # Those that have frames for the next flush.
@@ -63,7 +62,7 @@ class Writer:
             self._audit.flush()
         except Exception:
             log.exception("audit records were lost")
-        if self._has_deadline:
+        if self.is_due:  # A later deadline can stay, and serve the calls that follow too.
             self.is_due = self._has_deadline = False
             self._sleep.deadline = math.inf
 
@@ -72,6 +71,7 @@ class Writer:
             with self._sleep:
                 await trio.sleep_forever()
             self._sleep = trio.CancelScope()
+            self._has_deadline = False
             self.flush()
 
 

@@ -93,9 +93,13 @@ if not TYPE_CHECKING:
             return import_module("corral.aio")
         from . import blocking, functions, results
 
-        module = next((m for m in (blocking, functions) if name in m.__all__), results)
-        value = globals()[name] = getattr(module, name)
-        return value
+        module = results
+        if name in blocking.__all__:
+            module = blocking
+        elif name in functions.__all__:
+            module = functions
+        globals()[name] = getattr(module, name)
+        return globals()[name]
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -1,7 +1,10 @@
-"""MessagePack-RPC frames. No I/O."""
+"""MessagePack-RPC frames, and the plainest connection that carries them.
 
-from __future__ import annotations
+Every `corral run` imports this, so it avoids the modules that are slow to load.
+"""
 
+import _socket  # `socket` would bring enum and selectors.
+import _thread
 import os
 
 import msgpack
@@ -18,7 +21,7 @@ READ_SIZE = 256 << 10
 MAX_FRAME = 32 << 20
 
 
-def os_text(value: str | bytes | os.PathLike[str] | os.PathLike[bytes]) -> str | bytes:
+def os_text(value: "str | bytes | os.PathLike[str] | os.PathLike[bytes]") -> str | bytes:
     """A path, argument or variable as it travels: text if it is UTF-8, else bytes."""
     raw = os.fsencode(value)
     try:
@@ -72,6 +75,87 @@ def disconnected() -> CorralError:
     return CorralError("disconnected", "the connection to the daemon was lost")
 
 
-def unpacker() -> Any:
-    """Takes bytes through `feed`, and yields messages."""
-    return msgpack.Unpacker(read_size=READ_SIZE, max_buffer_size=0, strict_map_key=False)
+class SimpleConnection:
+    """One call at a time, for the handshake and the `corral` command.
+
+    Any thread may send, and one may receive.
+    """
+
+    def __init__(self, socket: _socket.socket, peer_pid: int = 0) -> None:
+        self.socket = socket
+        self.peer_pid = peer_pid
+        self.unpacker = msgpack.Unpacker(
+            read_size=READ_SIZE, max_buffer_size=0, strict_map_key=False
+        )
+        # Used for every read. A new one of this size would be mapped and unmapped each time.
+        self.buffer = memoryview(bytearray(READ_SIZE))
+        self._sending = _thread.allocate_lock()
+        self._last_number = 0
+
+    def __enter__(self) -> "SimpleConnection":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.socket.close()
+
+    def send(self, method: str, **params: object) -> int:
+        """Sends a request, and returns its number."""
+        with self._sending:
+            self._last_number += 1
+            self._transmit(request(self._last_number, method, params))
+            return self._last_number
+
+    def receive(self) -> "list[Any]":
+        """The next response or notification. The daemon's own requests are declined."""
+        while True:
+            try:
+                message: list[Any] | None = next(self.unpacker, None)
+            except ValueError as error:
+                raise CorralError("bad_frame", "the peer is not a Corral daemon") from error
+            if message is None:
+                self._read()
+            elif not isinstance(message, list) or len(message) not in (3, 4):
+                raise CorralError("bad_frame", "the peer is not a Corral daemon")
+            elif message[0] == REQUEST:
+                with self._sending:
+                    self._transmit(unhandled(message[1], message[2]))
+            elif message[1] is None:
+                raise error_from(message[2])
+            else:
+                return message
+
+    def call(self, method: str, **params: object) -> "Any":
+        """Sends a request and returns its result, passing over whatever comes between."""
+        number = self.send(method, **params)
+        message = self.receive()
+        while message[:2] != [RESPONSE, number]:
+            message = self.receive()
+        if message[2] is not None:
+            raise error_from(message[2])
+        return message[3]
+
+    def wait_closed(self) -> None:
+        try:
+            while True:
+                self.receive()
+        except CorralError as error:
+            if error.code != "disconnected":
+                raise
+
+    def _transmit(self, frame: bytes) -> None:
+        try:
+            self.socket.sendall(frame, _socket.MSG_NOSIGNAL)
+        except OSError as error:
+            raise disconnected() from error
+
+    def _read(self) -> None:
+        try:
+            count = self.socket.recv_into(self.buffer)
+        except TimeoutError:
+            message = f"the daemon (pid {self.peer_pid}) does not answer"
+            raise CorralError("unresponsive", message) from None
+        except OSError as error:
+            raise disconnected() from error
+        if not count:
+            raise disconnected()
+        self.unpacker.feed(self.buffer[:count])

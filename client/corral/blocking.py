@@ -8,8 +8,8 @@ import os
 from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-from ._blocking_connection import BlockingConnection, complete
 from ._core import agent, client, process, session, step
+from ._core.blocking_connection import BlockingConnection, complete
 from ._core.connection import Handler, Listener, Params
 from ._core.resource import Resource
 from ._dial import dial
@@ -19,22 +19,26 @@ __all__ = ["Agent", "Client", "Process", "Session", "Step", "connect"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Face = TypeVar("Face")
+Wrapped = TypeVar("Wrapped")
 Core = TypeVar("Core", bound=Resource)
 
 
 def _blocking(
     method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate[Any, P], T]:
-    return _opening(method, lambda result: result)
+    @functools.wraps(method)
+    def wrapper(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return complete(method(self._core, *args, **kwargs))
+
+    return wrapper
 
 
 def _opening(
-    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]], face: Callable[[T], Face]
-) -> Callable[Concatenate[Any, P], Face]:
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]], wrap: Callable[[T], Wrapped]
+) -> Callable[Concatenate[Any, P], Wrapped]:
     @functools.wraps(method)
-    def wrapper(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Face:
-        return face(complete(method(self._core, *args, **kwargs)))
+    def wrapper(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Wrapped:
+        return wrap(complete(method(self._core, *args, **kwargs)))
 
     return wrapper
 
@@ -46,7 +50,7 @@ def _as_coroutine(handler: Callable[[Params], object]) -> Handler:
     return answer
 
 
-class _Face(Generic[Core]):
+class _Blocking(Generic[Core]):
     def __init__(self, core: Core) -> None:
         self._core = core
 
@@ -57,7 +61,7 @@ class _Face(Generic[Core]):
         complete(self._core.close())
 
 
-class Process(_Face[process.Process]):
+class Process(_Blocking[process.Process]):
     """A command and all its descendants. Leaving its `with` block kills them."""
 
     write = _blocking(process.Process.write)
@@ -76,7 +80,7 @@ class Process(_Face[process.Process]):
         return self._core.id
 
 
-class Step(_Face[step.Step]):
+class Step(_Blocking[step.Step]):
     """The frozen tools and settings behind one model request."""
 
     dispatch = _blocking(step.Step.dispatch)
@@ -97,7 +101,7 @@ class Step(_Face[step.Step]):
         return self._core.results
 
 
-class Session(_Face[session.Session]):
+class Session(_Blocking[session.Session]):
     """One agent's conversation: a workspace, its sandbox and its processes."""
 
     exec = _blocking(session.Session.exec)
@@ -160,7 +164,7 @@ class Agent:
         return complete(self._core.receive())
 
 
-class Client(_Face[client.Client]):
+class Client(_Blocking[client.Client]):
     """A connection to the daemon."""
 
     session = _opening(client.Client.session, Session)
@@ -186,5 +190,5 @@ def connect(
 
     With `private`, the client gets a daemon of its own, which ends with it.
     """
-    link = dial(None if socket is None else os.path.abspath(socket), private=private, start=start)
-    return Client(client.Client(BlockingConnection(link), on_event, Agent))
+    daemon = dial(None if socket is None else os.path.abspath(socket), private=private, start=start)
+    return Client(client.Client(BlockingConnection(daemon), on_event, Agent))

@@ -19,7 +19,7 @@ from agents import (
 )
 
 from . import aio, blocking
-from ._core.params import new_call_id
+from ._core.connection import new_call_id
 from .errors import CorralError
 from .results import CallResult, ExecResult
 

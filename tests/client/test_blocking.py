@@ -14,7 +14,7 @@ from queue import Queue
 import pytest
 
 import corral
-from corral._core.command import ARGUMENTS
+from corral._core.shell_command import ARGUMENTS
 from corral_daemon.handlers.shell.specs import ExecArguments
 
 STUBBORN = "echo begun; setsid sleep 600 & touch begun; wait"

@@ -6,7 +6,8 @@ import sys
 import pytest
 
 from corral._dial import dial
-from corral.cli.doctor import bench, checks, examine, namespaces
+from corral.cli import doctor
+from corral.cli.doctor import checks
 from corral_native.cell import PROGRAM
 from harness import NO_USER_NAMESPACES
 from sandbox.tools import HOSTS, put
@@ -40,26 +41,26 @@ def test_the_apparmor_profile_is_printed_where_that_is_the_obstacle(start_daemon
     daemon = start_daemon(NO_USER_NAMESPACES)
     setting = put(root / "sys/kernel/apparmor_restrict_unprivileged_userns", "1\n")
     source = f"""
-import pathlib, sys, corral.cli, corral.cli.doctor.checks as c, corral.cli.doctor.namespaces as n
+import pathlib, sys, corral.cli, corral.cli.doctor.checks as c, corral.cli.doctor as n
 del c.CHECKS[1:]
 n._SETTINGS = pathlib.Path({str(root / "sys")!r})
 sys.exit(corral.cli.main())
 """
 
-    def doctor():
+    def advice():
         env = {**daemon.env, "CORRAL_SOCKET": str(daemon.socket)}
         return subprocess.check_output([sys.executable, "-c", source, "doctor"], env=env, text=True)
 
     program = os.path.realpath(PROGRAM)
-    assert f'profile corral-cell "{program}" flags=(unconfined) {{\n  userns,\n}}\n' in doctor()
+    assert f'profile corral-cell "{program}" flags=(unconfined) {{\n  userns,\n}}\n' in advice()
     setting.write_text("0\n")
     put(root / "sys/user/max_user_namespaces", "0\n")
-    said = doctor()
+    said = advice()
     assert ("AppArmor" in said, "sysctl user.max_user_namespaces=" in said) == (False, True)
 
 
 def test_the_programs_path_is_no_pattern_to_apparmor():
-    assert r'"/a b/\*\{c\}\"/cell"' in namespaces._apparmor_profile('/a b/*{c}"/cell')
+    assert r'"/a b/\*\{c\}\"/cell"' in doctor._apparmor_profile('/a b/*{c}"/cell')
 
 
 def test_what_the_administrator_forbids_is_not_tried(start_daemon, root):
@@ -80,8 +81,8 @@ def test_a_breach_and_a_probe_that_never_ran_are_both_reported(daemon, monkeypat
 
     check = checks.Check("name", "text", writes_with_no_sandbox, False, False)
     with dial(str(daemon.socket), start=False) as link:
-        assert examine.examine(link, check, None).result == "FAILED"
+        assert doctor.examine(link, check, None).result == "FAILED"
         idle = check._replace(attempt=lambda on: bool(on.run("pass")))
-        assert examine.examine(link, idle, None).result == "unproven"
-        monkeypatch.setattr(bench, "PYTHON", ["false"])
-        assert examine.examine(link, check, None).result == "error"
+        assert doctor.examine(link, idle, None).result == "unproven"
+        monkeypatch.setattr(checks, "PYTHON", ["false"])
+        assert doctor.examine(link, check, None).result == "error"

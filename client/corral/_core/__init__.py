@@ -1,5 +1,5 @@
 """The SDK's logic, written once, as coroutines that do no I/O themselves.
 
-They await only their `Connection`. That of `corral.aio` suspends them on an event loop. The
+They await only their `Connection`. Under `corral.aio` it suspends them on an event loop. The
 blocking one never suspends, so `corral.blocking` runs each to its end with a single `send`.
 """

@@ -1,6 +1,5 @@
-"""A child agent, whose model this client runs one turn at a time."""
+"""Child agents, whose models this client runs one turn at a time."""
 
-import logging
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -9,22 +8,28 @@ from typing import Any
 from ..errors import CorralError
 from ..functions import describe_error
 from ..results import AgentMessage, Resumed
-from .connection import Connection, Params
-from .duties import Duties, OnAgent
+from .callbacks import Callbacks, OnAgent
+from .connection import Connection, Params, log
 from .session import Session
 
-log = logging.getLogger("corral")
+# Makes of an agent what `on_agent` is to get: the blocking SDK has a class of its own.
+Wrap = Callable[["Agent"], object]
 
 
 class Agent:
     """What `on_agent` gets: the same object for each of the agent's turns."""
 
     def __init__(
-        self, connection: Connection, fields: Params, duties: Duties, on_agent: OnAgent
+        self,
+        connection: Connection,
+        fields: Params,
+        callbacks: Callbacks,
+        on_agent: OnAgent,
+        wrap: Wrap,
     ) -> None:
         self._connection = connection
         self._cancel: Callable[[], object] | None = None
-        self.session = Session(connection, fields["agent"], duties)
+        self.session = Session(connection, fields["agent"], callbacks)
         self.parent: str = fields["session"]
         self.path: str = fields["path"]
         self.task: str = fields["task"]
@@ -33,7 +38,7 @@ class Agent:
         self.fork_turns: str | None = fields["fork_turns"]
         self.history: list[Any] = []  # The host's own, to keep from turn to turn.
         self.interrupted = False
-        self._run = partial(on_agent, duties.face(self))
+        self._run = partial(on_agent, wrap(self))
 
     async def receive(self) -> list[AgentMessage]:
         """The messages that have come. Raises `aborted` if the turn was interrupted."""
@@ -62,7 +67,7 @@ class Agent:
             except (Exception, SystemExit) as error:
                 ended = isinstance(error, CorralError) and error.code == "disconnected"
                 if not (self.interrupted or ended):
-                    log.exception("the agent %s failed", self.path)
+                    log().exception("the agent %s failed", self.path)
                 ending["error"] = describe_error(error)
             finally:
                 self._cancel = None
@@ -75,3 +80,45 @@ class Agent:
 
     async def _call(self, method: str, **fields: object) -> Any:
         return await self._connection.call(method, {"session": self.session.id, **fields})
+
+
+class Children:
+    """The agents that one session has spawned."""
+
+    def __init__(
+        self, connection: Connection, callbacks: Callbacks, on_agent: OnAgent, wrap: Wrap
+    ) -> None:
+        self._connection = connection
+        self._callbacks = callbacks
+        self._on_agent = on_agent
+        self._wrap = wrap
+        self._agents: dict[str, Agent] = {}
+
+    def start(self, request: Params) -> None:
+        self._adopt(request).begin_turn()
+
+    def take_event(self, event: Params) -> None:
+        child = self._agents.get(event["agent"])
+        match event["type"]:
+            case "agent.resume":
+                resumed = self._adopt(event)
+                if event["state"] == "running":
+                    resumed.begin_turn(resumed=True)
+            case "agent.followup" if child:
+                child.task = event["task"]
+                child.begin_turn()
+            case "agent.interrupt" if child:
+                child.interrupt()
+            case "agent.close" if child:
+                del self._agents[child.session.id]
+                child.interrupt()
+                self._connection.forget(child.session.id)
+
+    def _adopt(self, fields: Params) -> Agent:
+        connection, session = self._connection, fields["agent"]
+        callbacks = self._callbacks.for_child(fields["call_id"])
+        callbacks.agents = Children(connection, callbacks, self._on_agent, self._wrap)
+        connection.adopt(session, fields["session"])
+        connection.delegate(session, callbacks)
+        self._agents[session] = Agent(connection, fields, callbacks, self._on_agent, self._wrap)
+        return self._agents[session]

@@ -3,14 +3,17 @@
 import os
 from typing import Any
 
-from .. import _own_process
+from .. import _dial
 from ..results import ProcessInfo, Resumed, Status
-from . import params
-from .connection import Connection, Handler, Listener
-from .duties import Duties, Face, OnAgent, OnApproval, OnInput
+from .agent import Children, Wrap
+from .callbacks import Callbacks, OnAgent, OnApproval, OnInput, Tools, table_of
+from .connection import (
+    Connection,
+    Handler,
+    Listener,
+)
 from .resource import Resource, opening
-from .session import Session
-from .toolbox import Tools, table_of
+from .session import Environment, OsText, Session, wire_settings
 
 
 class Client(Resource):
@@ -18,10 +21,9 @@ class Client(Resource):
         self,
         connection: Connection,
         on_event: Listener | None = None,
-        face: Face = lambda agent: agent,
+        wrap_agent: Wrap = lambda agent: agent,
     ) -> None:
-        """`face` makes of an agent what `on_agent` is to get."""
-        self._face = face
+        self._wrap_agent = wrap_agent
         self._connection = connection
         self._listens = on_event is not None
         connection.listen(None, on_event)
@@ -30,9 +32,9 @@ class Client(Resource):
     async def session(
         self,
         /,
-        cwd: params.OsText = ".",
+        cwd: OsText = ".",
         *,
-        env: params.Environment | None = None,
+        env: Environment | None = None,
         umask: int | None = None,
         tools: Tools = (),
         on_event: Listener | None = None,
@@ -47,20 +49,23 @@ class Client(Resource):
         `on-request` the default policy. `on_input` answers the model's questions to the user,
         and `on_agent` runs one turn of an agent that the model has spawned.
         """
-        table = table_of(self._connection, tools)
-        duties = Duties(self._connection, table, on_approval, on_input, on_agent, self._face)
+        callbacks = self._callbacks(tools, on_approval, on_input, on_agent)
         settings["cwd"] = cwd
         settings["env"] = os.environb if env is None else env
-        settings["umask"] = _own_process.umask() if umask is None else umask
+        settings["umask"] = _dial.umask() if umask is None else umask
         settings["quiet"] = not (on_event or self._listens)
         opened = await self._connection.call(
             "session.open",
-            duties.declare(params.settings(settings), table or None, opening=True),
+            callbacks.declare(
+                wire_settings(settings), callbacks.toolbox.current or None, opening=True
+            ),
             undo=lambda opened: [("session.close", {"session": opened["session"]})],
         )
         self._connection.listen(opened["session"], on_event)
-        self._connection.delegate(opened["session"], duties if duties.any else None)
-        return Session(self._connection, opened["session"], duties, bool(settings.get("one_shot")))
+        self._connection.delegate(opened["session"], callbacks if callbacks.any else None)
+        return Session(
+            self._connection, opened["session"], callbacks, bool(settings.get("one_shot"))
+        )
 
     @opening
     async def resume(
@@ -74,10 +79,9 @@ class Client(Resource):
         on_agent: OnAgent | None = None,
     ) -> Session:
         """Takes over a lingering session. Its `resumed` says what happened meanwhile."""
-        table = table_of(self._connection, tools)
-        duties = Duties(self._connection, table, on_approval, on_input, on_agent, self._face)
+        callbacks = self._callbacks(tools, on_approval, on_input, on_agent)
         # Its events and requests may come before the answer.
-        relieved = self._connection.delegate(session, duties if duties.any else None)
+        relieved = self._connection.delegate(session, callbacks if callbacks.any else None)
         replaced = self._connection.listen(session, on_event)
         try:
             state = await self._connection.call("session.resume", {"session": session})
@@ -85,7 +89,7 @@ class Client(Resource):
             self._connection.listen(session, replaced)
             self._connection.delegate(session, relieved)
             raise
-        return Session(self._connection, session, duties, resumed=Resumed.from_wire(state))
+        return Session(self._connection, session, callbacks, resumed=Resumed.from_wire(state))
 
     async def status(self) -> Status:
         return Status.from_wire(await self._connection.call("daemon.status", {}))
@@ -106,3 +110,16 @@ class Client(Resource):
     async def close(self) -> None:
         """Disconnects. The daemon then closes the sessions that do not linger."""
         await self._connection.close()
+
+    def _callbacks(
+        self,
+        tools: Tools,
+        on_approval: OnApproval | None,
+        on_input: OnInput | None,
+        on_agent: OnAgent | None,
+    ) -> Callbacks:
+        connection = self._connection
+        callbacks = Callbacks(connection, table_of(connection, tools), on_approval, on_input)
+        if on_agent:
+            callbacks.agents = Children(connection, callbacks, on_agent, self._wrap_agent)
+        return callbacks

@@ -1,21 +1,47 @@
-"""Matches answers to requests, and routes the daemon's events and requests."""
+"""Matches answers to requests, and routes the daemon's events and requests.
+
+A caller that is cancelled or interrupted cannot simply stop waiting: the daemon would go on with
+its command, or would open a session that nobody knows of. So each call says how to stop its work
+and how to undo its result, and the interruption is held back until both are done.
+"""
 
 import itertools
+import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
-from typing import Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from .. import _wire
 from ..errors import CorralError
 from ..results import Event
 
+if TYPE_CHECKING:
+    import logging
+
 Params = dict[str, Any]
 Message = tuple[str, Params]
 Listener = Callable[[Event], object]
 Handler = Callable[[Params], Awaitable[object]]
+
+
+def given(**params: object) -> Params:
+    return {name: value for name, value in params.items() if value is not None}
+
+
+def new_call_id() -> str:
+    # Random, since a resumed session may have calls of an earlier client.
+    return f"call_{os.urandom(8).hex()}"
+
+
+def cancel_request(session: str, call_id: str) -> Message:
+    return "tool.cancel", {"session": session, "call_id": call_id}
+
+
+def kill_request(session: str, process_id: int) -> Message:
+    return "process.kill", {"session": session, "process_id": process_id}
 
 
 class Delegate(Protocol):
@@ -25,11 +51,11 @@ class Delegate(Protocol):
         self, method: str, request: Params, cancelled: threading.Event
     ) -> Handler | None: ...
 
-    def notice(self, event: Params) -> None:
+    def take_agent_event(self, event: Params) -> None:
         """Gets the events about agents."""
 
 
-class Asked:
+class IncomingRequest:
     """A request of the daemon's that is not answered yet."""
 
     def __init__(self) -> None:
@@ -38,7 +64,8 @@ class Asked:
 
     def withdraw(self) -> None:
         self.cancelled.set()
-        if stop := self.stop:
+        stop = self.stop  # Another thread may change it.
+        if stop:
             stop()
 
 
@@ -75,7 +102,7 @@ class Connection(ABC):
         self._handlers: dict[str | None, dict[str, Handler]] = {}
         self._delegates: dict[str, Delegate] = {}
         self._parents: dict[str, str] = {}
-        self._asked: dict[int, Asked] = {}
+        self._incoming: dict[int, IncomingRequest] = {}
         self._failure: CorralError | None = None
 
     @abstractmethod
@@ -105,7 +132,7 @@ class Connection(ABC):
         """Runs a function of the user's, from a spawned task, without holding up the others."""
 
     @abstractmethod
-    def _stay_attentive(self) -> None:
+    def _keep_reading(self) -> None:
         """From now on, messages must be routed even while no call is waiting."""
 
     @abstractmethod
@@ -155,19 +182,19 @@ class Connection(ABC):
         replaced = self._listeners.pop(session, None)
         if listener:
             self._listeners[session] = listener
-            self._stay_attentive()
+            self._keep_reading()
         return replaced
 
     def handle(self, session: str | None, method: str, handler: Handler) -> None:
         self._handlers.setdefault(session, {})[method] = handler
-        self._stay_attentive()
+        self._keep_reading()
 
     def delegate(self, session: str, delegate: Delegate | None) -> Delegate | None:
         """Sets or removes a session's delegate, and returns the one that it had."""
         replaced = self._delegates.get(session)
         if delegate:
             self._delegates[session] = delegate
-            self._stay_attentive()
+            self._keep_reading()
         else:
             self._delegates.pop(session, None)
         return replaced
@@ -206,8 +233,8 @@ class Connection(ABC):
         for number, request in self._pending.copy().items():
             request.finish(None, self._failure)
             self._pending.pop(number, None)
-        for asked in self._asked.copy().values():
-            asked.withdraw()
+        for incoming in self._incoming.copy().values():
+            incoming.withdraw()
 
     def _route(self, message: list[Any]) -> None:
         match message:
@@ -215,15 +242,15 @@ class Connection(ABC):
                 self._fail(_wire.error_from(error))
             case [_wire.RESPONSE, number, error, result]:
                 if request := self._pending.get(number):
-                    request.finish(result, error and _wire.error_from(error))
+                    request.finish(result, _wire.error_from(error) if error else None)
                     self._pending.pop(number, None)
             case [_wire.NOTIFICATION, "event", [fields]]:
                 self._take_event(fields)
             case [_wire.REQUEST, number, method, [params]]:
-                asked = Asked()
-                if handler := self._handler(method, params, asked):
-                    self._asked[number] = asked
-                    self.spawn(partial(self._answer, number, asked, handler, params))
+                incoming = IncomingRequest()
+                if handler := self._handler(method, params, incoming):
+                    self._incoming[number] = incoming
+                    self.spawn(partial(self._answer, number, incoming, handler, params))
                 else:
                     self._transmit(_wire.unhandled(number, method))
 
@@ -233,9 +260,10 @@ class Connection(ABC):
             session = self._parents.get(session)
         yield None
 
-    def _handler(self, method: str, params: Params, asked: Asked) -> Handler | None:
+    def _handler(self, method: str, params: Params, incoming: IncomingRequest) -> Handler | None:
         delegate = self._delegates.get(params.get("session", ""))
-        if delegate and (handler := delegate.handler(method, params, asked.cancelled)):
+        handler = delegate.handler(method, params, incoming.cancelled) if delegate else None
+        if handler:
             return handler
         for session in self._lineage(params.get("session")):
             if handler := self._handlers.get(session, {}).get(method):
@@ -243,10 +271,13 @@ class Connection(ABC):
         return None
 
     def _take_event(self, fields: Params) -> None:
-        if fields["type"] == "request.cancel" and (asked := self._asked.get(fields["request"])):
-            asked.withdraw()
-        elif "agent" in fields and (delegate := self._delegates.get(fields["session"])):
-            delegate.notice(fields)
+        if fields["type"] == "request.cancel":
+            if incoming := self._incoming.get(fields["request"]):
+                incoming.withdraw()
+        elif "agent" in fields:
+            delegate = self._delegates.get(fields["session"])
+            if delegate:
+                delegate.take_agent_event(fields)
         if self._listeners:
             self._announce(Event.from_wire(fields))
 
@@ -257,18 +288,20 @@ class Connection(ABC):
                     listener(event)
                 except Exception:
                     # Raising would fail whichever call happens to be reading.
-                    _log_exception("on_event failed")
+                    log().exception("on_event failed")
 
-    async def _answer(self, number: int, asked: Asked, handler: Handler, params: Params) -> None:
+    async def _answer(
+        self, number: int, incoming: IncomingRequest, handler: Handler, params: Params
+    ) -> None:
         try:
-            with self.cancellable() as asked.stop:
-                if not asked.cancelled.is_set():
+            with self.cancellable() as incoming.stop:
+                if not incoming.cancelled.is_set():
                     frame = await self._response(number, handler, params)
                     # What a thread returns on being told to stop is not the call's result.
-                    if not asked.cancelled.is_set():
+                    if not incoming.cancelled.is_set():
                         self._transmit(frame)
         finally:
-            self._asked.pop(number, None)
+            self._incoming.pop(number, None)
 
     async def _response(self, number: int, handler: Handler, params: Params) -> bytes:
         try:
@@ -276,11 +309,11 @@ class Connection(ABC):
         except CorralError as error:
             return _wire.refusal(number, error)
         except Exception as error:
-            _log_exception("a request handler failed")
+            log().exception("a request handler failed")
             return _wire.refusal(number, CorralError("handler_failed", repr(error)))
 
 
-def _log_exception(message: str) -> None:
-    import logging
+def log() -> "logging.Logger":
+    import logging  # It is slow to import, and most programs never get here.
 
-    logging.getLogger("corral").exception(message)
+    return logging.getLogger("corral")

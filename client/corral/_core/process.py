@@ -4,8 +4,7 @@ import time
 from typing import Any
 
 from ..results import Chunk, Exit, Reply, Screen, Stream
-from . import params
-from .connection import Connection
+from .connection import Connection, given, kill_request
 from .resource import Resource
 
 WRITE_SIZE = 1 << 20
@@ -111,10 +110,10 @@ class Process(Resource):
     async def close(self) -> None:
         """Kills what is left of the tree, if anything."""
         await self._connection.clean_up(
-            *params.killing(self._session, self.id), unless="unknown_process"
+            *kill_request(self._session, self.id), unless="unknown_process"
         )
 
     async def _call(self, method: str, **fields: object) -> Any:
         return await self._connection.call(
-            method, params.given(session=self._session, process_id=self.id, **fields)
+            method, given(session=self._session, process_id=self.id, **fields)
         )

@@ -1,5 +1,6 @@
 """One agent's conversation."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -15,14 +16,24 @@ from ..results import (
     Resumed,
     ToolInfo,
 )
-from . import params
-from .command import Command, check_arguments
-from .connection import Connection, Handler, Message, Params
-from .duties import Duties
+from .callbacks import Callbacks, Tools, table_of
+from .connection import (
+    Connection,
+    Handler,
+    Message,
+    Params,
+    cancel_request,
+    given,
+    kill_request,
+    new_call_id,
+)
 from .process import Process
 from .resource import Resource, opening
+from .shell_command import ShellCommand, check_arguments
 from .step import Step
-from .toolbox import Tools, table_of
+
+OsText = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+Environment = Mapping[str, str] | Mapping[bytes, bytes]
 
 
 class Session(Resource):
@@ -32,15 +43,15 @@ class Session(Resource):
         self,
         connection: Connection,
         id: str,
-        duties: Duties,
+        callbacks: Callbacks,
         one_shot: bool | None = None,
         resumed: Resumed | None = None,
     ) -> None:
         self._connection = connection
-        self._duties = duties
+        self._callbacks = callbacks
         self._unread: list[Params] = []
         self._one_shot = one_shot
-        self._commands: dict[str, Command] = {}
+        self._commands: dict[str, ShellCommand] = {}
         self.id = id
         self.resumed = resumed
 
@@ -62,13 +73,13 @@ class Session(Resource):
         if self._one_shot is None:
             async with self.step() as step:
                 self._one_shot = all(tool.get("name") != "write_stdin" for tool in step.tools)
-        call_id = call_id or params.new_call_id()
-        command = Command(self._connection, self.id, call_id, self._duties.asks)
+        call_id = call_id or new_call_id()
+        command = ShellCommand(self._connection, self.id, call_id, self._callbacks.asks)
         if self._commands.setdefault(call_id, command) is not command:
             raise CorralError("duplicate_call", f"the call {call_id} is still running")
         try:
             run = command.run_one_shot if self._one_shot else command.run
-            return await run(params.given(cmd=cmd, **arguments), timeout)
+            return await run(given(cmd=cmd, **arguments), timeout)
         finally:
             del self._commands[call_id]
 
@@ -84,18 +95,18 @@ class Session(Resource):
         stream: bool = False,
     ) -> CallResult:
         """Calls a tool with `arguments` (a map or JSON text), or a freeform one with `input`."""
-        call_id = call_id or params.new_call_id()
+        call_id = call_id or new_call_id()
         fields: Params = {"session": self.id, "call_id": call_id, "name": name}
         if arguments is not None:
             fields["arguments"] = arguments
         if stream or (input, namespace, step) != (None, None, None):
-            fields |= params.given(input=input, namespace=namespace, step=step, stream=stream)
-        stop = [params.cancellation(self.id, call_id)]
-        begun = self._duties.toolbox.begin(step, [call_id])
+            fields |= given(input=input, namespace=namespace, step=step, stream=stream)
+        stop = [cancel_request(self.id, call_id)]
+        begun = self._callbacks.toolbox.begin(step, [call_id])
         try:
             return CallResult.from_wire(await self._connection.call("tool.call", fields, stop=stop))
         finally:
-            self._duties.toolbox.end(begun)
+            self._callbacks.toolbox.end(begun)
 
     async def explain(self, name: str | None = None) -> list[ToolInfo]:
         """Why each tool is in the next step or is not, or only those with this name."""
@@ -107,15 +118,15 @@ class Session(Resource):
         if command := self._commands.get(call_id):
             await command.cancel()
         else:
-            await self._connection.call(*params.cancellation(self.id, call_id))
+            await self._connection.call(*cancel_request(self.id, call_id))
 
     @opening
     async def start(
         self,
-        argv: Sequence[params.OsText],
+        argv: Sequence[OsText],
         *,
-        cwd: params.OsText | None = None,
-        env: params.Environment | None = None,
+        cwd: OsText | None = None,
+        env: Environment | None = None,
         stdin: bool = True,
         tty: bool = False,
         rows: int | None = None,
@@ -128,15 +139,15 @@ class Session(Resource):
         """Starts a program, with no shell. `env` adds to the session's variables."""
         if isinstance(argv, str | bytes):
             raise TypeError("argv is a list of arguments; use exec() for a shell command")
-        call_id = call_id or params.new_call_id()
+        call_id = call_id or new_call_id()
         started = await self._connection.call(
             "process.start",
-            params.given(
+            given(
                 session=self.id,
                 call_id=call_id,
                 argv=[os_text(argument) for argument in argv],
                 cwd=None if cwd is None else os_text(cwd),
-                env=None if env is None else params.environment(env),
+                env=None if env is None else _wire_environment(env),
                 stdin=stdin,
                 tty=tty,
                 rows=rows,
@@ -145,8 +156,8 @@ class Session(Resource):
                 environment_id=environment_id,
                 stream=stream,
             ),
-            stop=[params.cancellation(self.id, call_id)],
-            undo=lambda started: [params.killing(self.id, started["process_id"])],
+            stop=[cancel_request(self.id, call_id)],
+            undo=lambda started: [kill_request(self.id, started["process_id"])],
         )
         return self.process(started["process_id"])
 
@@ -165,19 +176,19 @@ class Session(Resource):
         """Freezes the tools and settings for one model request, in the shape of that API."""
         opened = await self._connection.call("step.open", {"session": self.id, "format": format})
         return Step(
-            self._connection, self.id, opened["step"], opened["tools"], self._duties.toolbox
+            self._connection, self.id, opened["step"], opened["tools"], self._callbacks.toolbox
         )
 
     async def update(self, /, *, tools: Tools | None = None, **settings: Any) -> None:
         """Changes settings, from the next step on. `tools` replaces all the dynamic tools."""
         table = None if tools is None else table_of(self._connection, tools)
-        fields = {**self._duties.declare(params.settings(settings), table), "session": self.id}
-        if self._duties.any or table:
-            self._connection.delegate(self.id, self._duties)
+        fields = {**self._callbacks.declare(wire_settings(settings), table), "session": self.id}
+        if self._callbacks.any or table:
+            self._connection.delegate(self.id, self._callbacks)
 
         def keep(answer: object) -> list[Message]:
             if "dynamic_tools" in fields:
-                self._duties.toolbox.current = table or {}
+                self._callbacks.toolbox.current = table or {}
             return []
 
         keep(await self._connection.call("session.update", fields, undo=keep))
@@ -185,7 +196,7 @@ class Session(Resource):
 
     async def grant(self, grant: Mapping[str, Any], *, environment_id: str | None = None) -> None:
         """Widens the sandbox for every later command, as in `{"files": {"write": ["/data"]}}`."""
-        fields = params.given(session=self.id, grant=dict(grant), environment_id=environment_id)
+        fields = given(session=self.id, grant=dict(grant), environment_id=environment_id)
         await self._connection.call("session.grant", fields)
 
     async def patch_mark(self) -> int:
@@ -195,7 +206,7 @@ class Session(Resource):
 
     async def patch_diff(self, mark: int = 0, *, environment_id: str | None = None) -> PatchDiff:
         """The net diff of the patches since `mark`, by default the session's start."""
-        fields = params.given(session=self.id, mark=mark, environment_id=environment_id)
+        fields = given(session=self.id, mark=mark, environment_id=environment_id)
         return PatchDiff.from_wire(await self._connection.call("patch.diff", fields))
 
     async def agents(self) -> list[AgentInfo]:
@@ -223,3 +234,19 @@ class Session(Resource):
         closing = {"session": self.id}
         await self._connection.clean_up("session.close", closing, unless="unknown_session")
         self._connection.forget(self.id)
+
+
+def wire_settings(values: Mapping[str, Any]) -> Params:
+    """The daemon has another working folder, so paths are made absolute."""
+    params = given(**values)
+    if "cwd" in params:
+        params["cwd"] = os_text(os.path.abspath(params["cwd"]))
+    if "env" in params:
+        params["env"] = _wire_environment(params["env"])
+    if isinstance(params.get("profile"), os.PathLike):
+        params["profile"] = os_text(os.path.abspath(params["profile"]))
+    return params
+
+
+def _wire_environment(env: Environment) -> dict[str | bytes, str | bytes]:
+    return {os_text(name): os_text(value) for name, value in env.items()}

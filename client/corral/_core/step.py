@@ -5,10 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ..results import CallResult
-from . import params
-from .connection import Connection, Params
+from .callbacks import Toolbox
+from .connection import Connection, Params, cancel_request
 from .resource import Resource
-from .toolbox import Toolbox
 
 _STREAMED = ("chat.completion.chunk", "response.", "message_start", "content_block_")
 
@@ -35,10 +34,10 @@ class Step(Resource):
         context that hooks added. That is nothing if the model made no call.
         """
         items = list(_items(response))
-        call_ids = [id for item in items if (id := _call_id(item))]
+        call_ids = list(filter(None, map(_call_id, items)))
         fields = {"session": self._session, "step": self.id, "items": items, "stream": stream}
         # Last first, or ending one call would let the next through the gate.
-        stop = [params.cancellation(self._session, call_id) for call_id in reversed(call_ids)]
+        stop = [cancel_request(self._session, call_id) for call_id in reversed(call_ids)]
         begun = self._toolbox.begin(self.id, call_ids)
         try:
             answer = await self._connection.call("step.dispatch", fields, stop=stop)
@@ -77,8 +76,8 @@ def _items(value: Any) -> Iterator[Params]:
             yield from _items(inner)
         case {"role": "assistant", "content": list(inner)}:
             blocks = list(_items(inner))
-            if blocks and (reason := value.get("stop_reason")):
-                blocks[-1]["stop_reason"] = reason  # It may have been cut short.
+            if blocks and value.get("stop_reason"):
+                blocks[-1]["stop_reason"] = value["stop_reason"]  # It may have been cut short.
             yield from blocks
         case {"type": "tool_use", "input": Mapping() as arguments}:
             # As text, since a model's JSON can hold what MessagePack cannot.

@@ -1,6 +1,7 @@
 """The SDK for trio and asyncio. Cancelling a task cancels its call in the daemon."""
 
 import os
+import sys
 from functools import partial
 
 from .._core.agent import Agent
@@ -12,7 +13,6 @@ from .._core.session import Session
 from .._core.step import Step
 from .._dial import dial
 from ._connection import AsyncConnection
-from ._runtime import current_runtime
 
 __all__ = ["Agent", "Client", "Process", "Session", "Step", "connect"]
 
@@ -29,7 +29,18 @@ async def connect(
 
     With `private`, the client gets a daemon of its own, which ends with it.
     """
-    runtime = current_runtime()
+    kind = _connection_class()
     path = None if socket is None else os.path.abspath(socket)
-    link = await runtime.in_thread(partial(dial, path, private=private, start=start))
-    return Client(AsyncConnection(link, runtime), on_event)
+    daemon = await kind.in_thread(partial(dial, path, private=private, start=start))
+    return Client(kind(daemon), on_event)
+
+
+def _connection_class() -> type[AsyncConnection]:
+    """Only the event loop that is in use is imported."""
+    if "trio" in sys.modules and sys.modules["trio"].lowlevel.in_trio_task():
+        from ._trio import TrioConnection
+
+        return TrioConnection
+    from ._asyncio import AsyncioConnection
+
+    return AsyncioConnection

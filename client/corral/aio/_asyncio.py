@@ -1,33 +1,36 @@
-"""The runtime under asyncio."""
+"""The connection under asyncio."""
 
 import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from ._runtime import Flag, T, Work
+from .._wire import SimpleConnection
+from ._connection import AsyncConnection, Flag, T, Work
 
 
-class AsyncioRuntime:
-    def __init__(self) -> None:
+class AsyncioConnection(AsyncConnection):
+    def __init__(self, daemon: SimpleConnection) -> None:
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
+        super().__init__(daemon)
 
-    def flag(self) -> Flag:
+    def _new_flag(self) -> Flag:
         return asyncio.Event()
 
-    async def checkpoint(self) -> None:
+    async def _checkpoint(self) -> None:
         pass  # A running task has already been given any cancellation.
 
-    async def readable(self, descriptor: int) -> None:
-        await _ready(descriptor, self._loop.add_reader, self._loop.remove_reader)
+    async def _readable(self) -> None:
+        await _ready(self._socket.fileno(), self._loop.add_reader, self._loop.remove_reader)
 
-    async def writable(self, descriptor: int) -> None:
-        await _ready(descriptor, self._loop.add_writer, self._loop.remove_writer)
+    async def _writable(self) -> None:
+        await _ready(self._socket.fileno(), self._loop.add_writer, self._loop.remove_writer)
 
-    async def in_thread(self, function: Callable[[], T]) -> T:
+    @staticmethod
+    async def in_thread(function: Callable[[], T]) -> T:
         return await asyncio.to_thread(function)
 
-    def shield(self) -> AbstractContextManager[object]:
+    def _shield(self) -> AbstractContextManager[object]:
         return nullcontext()  # A cancellation strikes once, and a second gives up on the cleanup.
 
     @contextmanager
@@ -38,7 +41,8 @@ class AsyncioRuntime:
 
         def cancel() -> None:
             nonlocal cancelled
-            cancelled = cancelled or task.cancel()
+            if not cancelled:
+                cancelled = task.cancel()
 
         try:
             yield cancel
@@ -51,8 +55,9 @@ class AsyncioRuntime:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def stop(self) -> None:
-        if tasks := {task for task in self._tasks if task is not asyncio.current_task()}:
+    async def _stop_tasks(self) -> None:
+        tasks = self._tasks - {asyncio.current_task()}
+        if tasks:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)

@@ -5,47 +5,74 @@ Only the connection's own tasks wait on the socket, so no cancelled caller leave
 
 import inspect
 import socket
+from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
-from typing import Any
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any, Protocol, TypeVar
 
 from .. import _wire
 from .._core.connection import Connection, Request
-from .._link import Link
+from .._wire import SimpleConnection
 from ..errors import CorralError
-from ._runtime import Runtime, Work
+
+T = TypeVar("T")
+Work = Callable[[], Coroutine[Any, Any, None]]
+
+
+class Flag(Protocol):
+    def set(self) -> None: ...
+    async def wait(self) -> object: ...
 
 
 class AsyncConnection(Connection):
+    """A subclass for each event loop supplies the waiting, and the tasks."""
+
     is_async = True
 
-    def __init__(self, link: Link, runtime: Runtime) -> None:
+    def __init__(self, daemon: SimpleConnection) -> None:
         super().__init__()
-        self._socket = link.socket
+        self._socket = daemon.socket
         self._socket.setblocking(False)
-        self._unpacker = link.unpacker
-        self._buffer = link.buffer
-        self._runtime = runtime
+        self._unpacker = daemon.unpacker
+        self._buffer = daemon.buffer
         self._outbox: deque[memoryview] = deque()
-        runtime.spawn(self._read)
+        self.spawn(self._read)
+
+    @staticmethod
+    @abstractmethod
+    async def in_thread(function: Callable[[], T]) -> T: ...
+
+    @abstractmethod
+    def _new_flag(self) -> Flag: ...
+
+    @abstractmethod
+    async def _readable(self) -> None: ...
+
+    @abstractmethod
+    async def _writable(self) -> None: ...
+
+    @abstractmethod
+    async def _stop_tasks(self) -> None:
+        """Cancels what `spawn` started, and waits for all but the current task."""
 
     async def close(self) -> None:
         self._fail(CorralError("disconnected", "the client is closed"))
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         try:
-            with self._runtime.shield():
-                await self._runtime.stop()
+            with self._shield():
+                await self._stop_tasks()
         finally:
             self._socket.close()
 
     async def _read(self) -> None:
         try:
             while True:
-                await self._runtime.readable(self._socket.fileno())
+                await self._readable()
                 with suppress(BlockingIOError):
-                    if not (count := self._socket.recv_into(self._buffer)):
+                    count = self._socket.recv_into(self._buffer)
+                    if not count:
                         return
                     self._unpacker.feed(self._buffer[:count])
                 for message in self._unpacker:
@@ -60,7 +87,7 @@ class AsyncConnection(Connection):
         if len(self._outbox) == 1:
             self._send_what_fits()
             if self._outbox:
-                self._runtime.spawn(self._send_the_rest)
+                self.spawn(self._send_the_rest)
 
     def _send_what_fits(self) -> None:
         try:
@@ -76,32 +103,20 @@ class AsyncConnection(Connection):
 
     async def _send_the_rest(self) -> None:
         while self._outbox and self._failure is None:
-            await self._runtime.writable(self._socket.fileno())
+            await self._writable()
             self._send_what_fits()
 
     async def _wait(self, request: Request) -> None:
         if not request.done:
-            answered = self._runtime.flag()
+            answered = self._new_flag()
             request.wake = answered.set
             await answered.wait()
-
-    async def _checkpoint(self) -> None:
-        await self._runtime.checkpoint()
-
-    def _shield(self) -> AbstractContextManager[object]:
-        return self._runtime.shield()
-
-    def cancellable(self) -> AbstractContextManager[Callable[[], object]]:
-        return self._runtime.cancellable()
 
     async def run(self, function: Callable[[], Any]) -> Any:
         if inspect.iscoroutinefunction(function):
             return await function()
-        result = await self._runtime.in_thread(function)
+        result = await self.in_thread(function)
         return await result if inspect.isawaitable(result) else result
 
-    def spawn(self, work: Work) -> None:
-        self._runtime.spawn(work)
-
-    def _stay_attentive(self) -> None:
-        pass  # The reader always is.
+    def _keep_reading(self) -> None:
+        pass  # The reader always does.

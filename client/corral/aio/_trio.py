@@ -1,4 +1,4 @@
-"""The runtime under trio."""
+"""The connection under trio."""
 
 import contextvars
 from collections.abc import Callable, Iterator
@@ -6,33 +6,36 @@ from contextlib import AbstractContextManager, contextmanager
 
 import trio
 
-from ._runtime import Flag, T, Work
+from .._wire import SimpleConnection
+from ._connection import AsyncConnection, Flag, T, Work
 
 # A daemon that hangs must not make a task uncancellable.
 CLEANUP_SECONDS = 30
 
 
-class TrioRuntime:
-    def __init__(self) -> None:
+class TrioConnection(AsyncConnection):
+    def __init__(self, daemon: SimpleConnection) -> None:
         self._context = contextvars.copy_context()
         self._tasks: dict[trio.lowlevel.Task, tuple[trio.CancelScope, trio.Event]] = {}
+        super().__init__(daemon)
 
-    def flag(self) -> Flag:
+    def _new_flag(self) -> Flag:
         return trio.Event()
 
-    async def checkpoint(self) -> None:
+    async def _checkpoint(self) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
 
-    async def readable(self, descriptor: int) -> None:
-        await trio.lowlevel.wait_readable(descriptor)
+    async def _readable(self) -> None:
+        await trio.lowlevel.wait_readable(self._socket.fileno())
 
-    async def writable(self, descriptor: int) -> None:
-        await trio.lowlevel.wait_writable(descriptor)
+    async def _writable(self) -> None:
+        await trio.lowlevel.wait_writable(self._socket.fileno())
 
-    async def in_thread(self, function: Callable[[], T]) -> T:
+    @staticmethod
+    async def in_thread(function: Callable[[], T]) -> T:
         return await trio.to_thread.run_sync(function, abandon_on_cancel=True)
 
-    def shield(self) -> AbstractContextManager[object]:
+    def _shield(self) -> AbstractContextManager[object]:
         return trio.move_on_after(CLEANUP_SECONDS, shield=True)
 
     @contextmanager
@@ -55,7 +58,7 @@ class TrioRuntime:
         task = trio.lowlevel.spawn_system_task(run, name=work, context=self._context.copy())
         self._tasks[task] = scope, ended
 
-    async def stop(self) -> None:
+    async def _stop_tasks(self) -> None:
         tasks = self._tasks.copy()
         tasks.pop(trio.lowlevel.current_task(), None)
         for scope, _ in tasks.values():

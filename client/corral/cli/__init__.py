@@ -4,16 +4,14 @@ import io
 import os
 import sys
 
+from .._display import complain
 from ..errors import CorralError
 from . import run
-from ._signals import signal
-from ._text import complain
+from ._relay import BROKEN_PIPE, die_on_ctrl_c
 
 
 def main() -> int:
-    # Ctrl-C ends the command as it does any other, with no traceback.
-    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    die_on_ctrl_c()
     _fill_standard_streams()
     arguments = sys.argv[1:]
     failure = run.OWN_FAILURE
@@ -21,18 +19,18 @@ def main() -> int:
         # The commonest form has nothing to parse, and argparse takes as long as the sandbox.
         if len(arguments) > 2 and arguments[:2] == ["run", "--"]:
             run.run(arguments[2:])
-        from ._parser import parse
+        from ._parser import execute, parse
 
         options = parse(arguments)
         failure = options.failure
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
-        status: int = options.main(options)
+        status = execute(options)
         if sys.stdout:
             sys.stdout.flush()
         return status
     except BrokenPipeError:
-        os._exit(128 + signal.SIGPIPE)
+        os._exit(BROKEN_PIPE)
     except (CorralError, OSError) as error:
         complain(str(error))
         return failure
@@ -40,6 +38,8 @@ def main() -> int:
 
 def _fill_standard_streams() -> None:
     """Else the socket could take the number of a closed one, and be sent a command's output."""
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+    descriptor = os.open(os.devnull, os.O_RDWR)
+    while descriptor <= 2:
         os.set_inheritable(descriptor, True)
+        descriptor = os.open(os.devnull, os.O_RDWR)
     os.close(descriptor)

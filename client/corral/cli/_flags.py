@@ -1,74 +1,24 @@
-"""The flags that choose a profile and widen it: from flags to a grant, and back."""
+"""The flags that choose a profile and widen it: from flags to a grant, and from denials back."""
 
 import os
 import re
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
+from .._display import printable, quoted
 from .._wire import os_text
 from ..errors import CorralError
 from ._session import current_folder
-from ._text import printable, quoted
 
 # By the place of each in a grant.
-_LISTS = {
+LIST_FLAGS = {
     ("files", "write"): ("--write", "PATH", "also allow writing there"),
     ("files", "read"): ("--read", "PATH", "also allow reading there"),
     ("files", "devices"): ("--device", "PATH", "also allow using that device"),
     ("network", "allow"): ("--allow-host", "HOST", "also allow connecting to HOST or HOST:PORT"),
     ("network", "unix_sockets"): ("--unix-socket", "PATH", "also allow connecting to that socket"),
 }
-
-
-def filled(text: str) -> str:
-    """An unset shell variable must not turn into the current folder or the default profile."""
-    if not text:
-        raise ArgumentTypeError("it cannot be empty")
-    return text
-
-
-def seconds(text: str) -> float:
-    value = float(text)
-    if not 0 < value < float("inf"):
-        raise ValueError(text)
-    return value
-
-
-def port(text: str) -> int:
-    if not (text.isdecimal() and 0 < int(text) < 1 << 16):
-        raise ArgumentTypeError(f"{text!r} is not a port number from 1 to 65535")
-    return int(text)
-
-
-def command(parser: ArgumentParser, options: Namespace) -> list[str]:
-    argv: list[str] = options.argv[1:] if options.argv[:1] == ["--"] else options.argv
-    if not argv:
-        parser.error("a command is required")
-    return argv
-
-
-def add_command_to(parser: ArgumentParser) -> None:
-    parser.add_argument("--timeout", metavar="S", type=seconds, help="end it after S seconds")
-    parser.add_argument("argv", metavar="ARGV", nargs="...", help="the program and its arguments")
-
-
-def add_to(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--profile", metavar="NAME|FILE", type=filled, help="a FILE has a slash or ends in .toml"
-    )
-    for (_, key), (flag, metavar, help) in _LISTS.items():
-        parser.add_argument(
-            flag, dest=key, metavar=metavar, type=filled, action="append", default=[], help=help
-        )
-    parser.add_argument(
-        "--publish",
-        metavar="PORT",
-        type=port,
-        action="append",
-        help="show the sandbox's PORT on the host's loopback",
-    )
-    parser.add_argument("--git-commit", action="store_true", help="also allow `git commit`")
 
 
 def profile_name(name: str, folder: str = "") -> str | bytes:
@@ -92,8 +42,9 @@ def written(options: Namespace) -> list[str | bytes]:
 def grant(options: Namespace) -> dict[str, Any]:
     """The other flags. In a profile, `files.read` would take away the reading of all else."""
     made: dict[str, Any] = {"git": "commit"} if options.git_commit else {}
-    for (section, key), (flag, metavar, _) in _LISTS.items():
-        if key != "write" and (values := getattr(options, key)):
+    for (section, key), (flag, metavar, _) in LIST_FLAGS.items():
+        values = getattr(options, key)
+        if values and key != "write":
             values = [_granted_path(flag, path) for path in values] if metavar == "PATH" else values
             made.setdefault(section, {})[key] = list(map(os_text, values))
     if options.publish:
@@ -105,7 +56,8 @@ def _absolute(path: str, folder: str = "") -> str:
     path = os.path.join(folder, os.path.expanduser(path))
     path = path if os.path.isabs(path) else os.path.join(current_folder(), path)
     short = os.path.normpath(path)
-    if ".." in path and (real := os.path.realpath(path)) != os.path.realpath(short):
+    real = os.path.realpath(path)
+    if real != os.path.realpath(short):
         message = f"{path} has .. after a link. Name {real} or {short}, whichever you mean"
         raise CorralError("invalid_params", message)
     return short
@@ -133,7 +85,7 @@ def _exact(sent: str) -> str:
 def spelled(wanted: dict[str, Any]) -> str:
     """The flags that give this grant, ready for a shell."""
     words = ["--git-commit"] if wanted.get("git") else []
-    for (section, key), (flag, _, _) in _LISTS.items():
+    for (section, key), (flag, _, _) in LIST_FLAGS.items():
         values = wanted.get(section, {}).get(key, ())
         words += (f"{flag} {quoted(_exact(value))}" for value in values)
     return " ".join(words)

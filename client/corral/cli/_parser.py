@@ -1,33 +1,292 @@
-"""The command line. Each module of `FAMILIES` registers its own commands."""
+"""The whole command line. A command's module is imported only when the command runs.
 
-import argparse
+Each command sets the default `main`, as MODULE.FUNCTION. It may also set `check`, for what
+argparse cannot express, and the exit statuses `failure` and `misuse`.
+"""
+
+import re
 import sys
+from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from importlib import import_module
 from typing import NoReturn
 
 from ..version import VERSION
-from . import attach, audit, daemon, doctor, mcp, policy, processes, rules, run, tools
+from ._flags import LIST_FLAGS
+from .run import OWN_FAILURE
 
-FAMILIES = [run, daemon, processes, attach, tools, doctor, policy, rules, audit, mcp]
+AddCommand = Callable[..., ArgumentParser]
+
+CANNOT_TEST = 2
+_POLICIES = ["on-request", "on-failure", "untrusted", "never"]
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 
 
-class Parser(argparse.ArgumentParser):
-    """A command sets the default `main`, and may set the statuses `failure` and `misuse`."""
-
+class Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.print_usage(sys.stderr)
         self.exit(self.get_default("misuse") or 2, f"{self.prog}: error: {message}\n")
 
 
-def parse(arguments: list[str]) -> argparse.Namespace:
+def parse(arguments: list[str]) -> Namespace:
     parser = Parser(prog="corral", description="Run commands in a sandbox, and manage the daemon.")
     parser.add_argument("--version", action="version", version=f"corral {VERSION}")
-    parser.set_defaults(failure=1)
+    parser.set_defaults(failure=1, check=None)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for family in FAMILIES:
-        family.register(commands)
+    for family in (_run, _daemon, _processes, _tools, _doctor, _policy, _rules, _audit, _mcp):
+        family(commands.add_parser)
     if not arguments:
         parser.exit(2, parser.format_help())
     options, unknown = parser.parse_known_args(arguments)
     if unknown:
         commands.choices[options.command].error(f"unrecognized arguments: {' '.join(unknown)}")
+    if "argv" in options and options.argv[:1] == ["--"]:
+        del options.argv[0]
     return options
+
+
+def execute(options: Namespace) -> int:
+    """Runs the command, and returns its exit status."""
+    if options.check:
+        options.check(options)
+    module, function = options.main.split(".")
+    status: int = getattr(import_module(f".{module}", __package__), function)(options)
+    return status
+
+
+def _run(add: AddCommand) -> None:
+    parser = add(
+        "run",
+        help="run a command in the sandbox",
+        usage="%(prog)s [options] -- ARGV...",
+        description="Run a command in the sandbox, with the current folder as its workspace.",
+        allow_abbrev=False,
+    )
+    _add_profile_flags(parser)
+    parser.add_argument("--tty", action="store_true", help="give the command a terminal")
+    parser.add_argument(
+        "--trace", action="store_true", help="report every denial, also those that it hides"
+    )
+    _add_command(parser)
+    parser.set_defaults(main="run.main", failure=OWN_FAILURE, misuse=OWN_FAILURE)
+
+
+def _daemon(add: AddCommand) -> None:
+    add("serve", help="run the daemon in the foreground").set_defaults(main="daemon.serve")
+
+    parser = add("stop", help="stop the daemon and all that it runs")
+    parser.add_argument(
+        "--drain", action="store_true", help="first give what runs some time to finish"
+    )
+    _add_json_flag(parser)
+    parser.set_defaults(main="daemon.stop")
+
+    parser = add("status", help="show the daemon, its sessions and its tools")
+    _add_json_flag(parser)
+    parser.set_defaults(main="daemon.status")
+
+
+def _processes(add: AddCommand) -> None:
+    parser = add("ps", help="list the processes of all sessions")
+    parser.add_argument("-a", "--all", action="store_true", help="include those that have exited")
+    _add_json_flag(parser)
+    parser.set_defaults(main="daemon.ps")
+
+    parser = add("kill", help="end a process and all its descendants")
+    parser.add_argument("id", metavar="ID", type=int, help="as shown by `corral ps`")
+    _add_json_flag(parser)
+    parser.set_defaults(main="daemon.kill")
+
+    parser = add(
+        "attach",
+        help="watch or take over a process's terminal",
+        description="Show a process's terminal. Typing takes it over, and Ctrl-] detaches.",
+    )
+    parser.add_argument("id", metavar="ID", type=int, help="as shown by `corral ps`")
+    parser.add_argument("--watch", action="store_true", help="never send it a key")
+    parser.set_defaults(main="attach.main")
+
+
+def _tools(add: AddCommand) -> None:
+    parser = add("tools", help="list the tools, and why each is there or not")
+    parser.add_argument("--explain", metavar="NAME", help="only this tool or namespace, in full")
+    parser.add_argument(
+        "--session", metavar="ID", help="default: a temporary one in the current folder"
+    )
+    _add_json_flag(parser)
+    parser.set_defaults(main="daemon.tools")
+
+
+def _doctor(add: AddCommand) -> None:
+    parser = add("doctor", help="try each guarantee of the sandbox on this host")
+    _add_json_flag(parser)
+    parser.set_defaults(main="doctor.main", failure=CANNOT_TEST)
+
+
+def _policy(add: AddCommand) -> None:
+    family = add("policy", help="show, explain, test and learn a profile")
+    actions = family.add_subparsers(dest="action", metavar="ACTION", required=True)
+
+    def action(name: str, help: str) -> ArgumentParser:
+        parser = actions.add_parser(name, help=help, allow_abbrev=False)
+        _add_profile_flags(parser)
+        _add_json_flag(parser)
+        return parser
+
+    action("show", "the resolved profile and the system calls").set_defaults(main="policy.show")
+
+    parser = action("explain", "whether one operation is allowed, and why")
+    parser.add_argument("operation", choices=["read", "write", "connect"])
+    parser.add_argument("target", metavar="TARGET", type=filled, help="a path or HOST:PORT")
+    parser.set_defaults(main="policy.explain")
+
+    parser = action("test", "run commands under a profile, and check their outcomes")
+    parser.add_argument("file", metavar="FILE", help="the tests, in TOML")
+    parser.add_argument("--junit", metavar="XML", help="also write a JUnit report there")
+    parser.set_defaults(main="policy_test.main", failure=CANNOT_TEST)
+
+    parser = action("learn", "trace a command, and print the profile that it would need")
+    parser.usage = "%(prog)s [options] -- ARGV..."
+    _add_command(parser)
+    parser.set_defaults(main="learn.main", failure=CANNOT_TEST)
+
+
+def _rules(add: AddCommand) -> None:
+    family = add("rules", help="check a command against the rules")
+    actions = family.add_subparsers(dest="action", metavar="ACTION", required=True)
+    parser = actions.add_parser(
+        "check",
+        help="what the rules make of a command, which is not run",
+        usage="%(prog)s [options] (--script TEXT | -- ARGV...)",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--rules",
+        metavar="FILE",
+        type=filled,
+        action="append",
+        help="only these files, and not yours and the administrator's",
+    )
+    parser.add_argument("--script", metavar="TEXT", help="a shell script, as a model would send it")
+    _add_json_flag(parser)
+    parser.add_argument(
+        "argv", metavar="ARGV", nargs=REMAINDER, help="the program and its arguments"
+    )
+
+    def check(options: Namespace) -> None:
+        if bool(options.argv) == (options.script is not None):
+            parser.error("give either a command or --script")
+
+    parser.set_defaults(main="policy.check_rules", check=check)
+
+
+def _audit(add: AddCommand) -> None:
+    parser = add("audit", help="read the audit log")
+    parser.add_argument("--session", metavar="ID", help="only this session")
+    parser.add_argument("--call", metavar="ID", help="only this call")
+    parser.add_argument("--type", action="append", help="only records of this type; repeatable")
+    parser.add_argument(
+        "--since", metavar="WHEN", type=moment, help="30s, 10m, 2h, 7d, or an ISO 8601 date or time"
+    )
+    parser.add_argument("-n", "--last", metavar="N", type=count, help="only the last N that match")
+    parser.add_argument("-f", "--follow", action="store_true", help="go on as the log grows")
+    parser.add_argument("--file", metavar="PATH", type=filled, help="a log other than your own")
+    parser.add_argument("--json", action="store_true", help="print a JSON object a line")
+    parser.set_defaults(main="audit.main")
+
+
+def _mcp(add: AddCommand) -> None:
+    parser = add(
+        "mcp", help="serve the tools to an MCP client, on stdin and stdout", allow_abbrev=False
+    )
+    _add_profile_flags(parser)
+    parser.add_argument(
+        "--cwd",
+        metavar="DIR",
+        type=filled,
+        help="the workspace; default: the current folder",
+    )
+    parser.add_argument(
+        "--approval",
+        metavar="POLICY",
+        choices=_POLICIES,
+        default=_POLICIES[0],
+        help="when to ask the user: %(choices)s; default: %(default)s",
+    )
+    parser.set_defaults(main="mcp.main")
+
+
+def _add_command(parser: ArgumentParser) -> None:
+    parser.add_argument("--timeout", metavar="S", type=seconds, help="end it after S seconds")
+    parser.add_argument(
+        "argv", metavar="ARGV", nargs=REMAINDER, help="the program and its arguments"
+    )
+
+    def check(options: Namespace) -> None:
+        if not options.argv:
+            parser.error("a command is required")
+
+    parser.set_defaults(check=check)
+
+
+def _add_profile_flags(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--profile", metavar="NAME|FILE", type=filled, help="a FILE has a slash or ends in .toml"
+    )
+    for (_, key), (flag, metavar, help) in LIST_FLAGS.items():
+        parser.add_argument(
+            flag, dest=key, metavar=metavar, type=filled, action="append", default=[], help=help
+        )
+    parser.add_argument(
+        "--publish",
+        metavar="PORT",
+        type=port,
+        action="append",
+        help="show the sandbox's PORT on the host's loopback",
+    )
+    parser.add_argument("--git-commit", action="store_true", help="also allow `git commit`")
+
+
+def _add_json_flag(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+# The types of values. argparse shows a function's name in its error message.
+
+
+def filled(text: str) -> str:
+    """An unset shell variable must not turn into the current folder or the default profile."""
+    if not text:
+        raise ArgumentTypeError("it cannot be empty")
+    return text
+
+
+def seconds(text: str) -> float:
+    value = float(text)
+    if not 0 < value < float("inf"):
+        raise ValueError(text)
+    return value
+
+
+def port(text: str) -> int:
+    if not (text.isdecimal() and 0 < int(text) < 1 << 16):
+        raise ArgumentTypeError(f"{text!r} is not a port number from 1 to 65535")
+    return int(text)
+
+
+def moment(text: str) -> datetime:
+    try:
+        if ago := re.fullmatch(r"(\d+(?:\.\d+)?)([smhd])", text):
+            return datetime.now(UTC) - timedelta(**{_UNITS[ago[2]]: float(ago[1])})
+        return datetime.fromisoformat(text).astimezone()
+    except (ValueError, OverflowError):
+        message = f"{text!r} is not a span such as 10m, or a time such as 2030-01-31T09:00"
+        raise ArgumentTypeError(message) from None
+
+
+def count(text: str) -> int:
+    value = int(text)
+    if not 0 <= value <= sys.maxsize:
+        raise ValueError(text)
+    return value

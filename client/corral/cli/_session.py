@@ -1,18 +1,14 @@
-"""Opens a session on the caller's behalf. It is on the fast path of `corral run`."""
-
-from __future__ import annotations
+"""Opens a session on the caller's behalf. Every `corral run` imports this."""
 
 import os
 
-from .. import _own_process
-from .._wire import os_text
+from .._dial import umask
+from .._wire import SimpleConnection, os_text
 from ..errors import CorralError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
-
-    from .._link import Link
 
 
 def current_folder() -> str:
@@ -22,25 +18,32 @@ def current_folder() -> str:
         raise CorralError("invalid_params", "the current folder no longer exists") from None
 
 
-def settings(profile: object, workspace: str | None = None) -> dict[str, Any]:
+def settings(profile: object, workspace: str | None = None) -> "dict[str, Any]":
     """With the caller's variables and umask."""
-    variables = _own_process.initial_environment()
+    variables = _initial_environment()
     given: dict[str, Any] = {
         "cwd": os_text(workspace or current_folder()),
         "env": {os_text(name): os_text(value) for name, value in variables.items()},
-        "umask": _own_process.umask(),
+        "umask": umask(),
     }
     if profile:
         given["profile"] = profile
     return given
 
 
-def begin(link: Link, given: dict[str, Any], grant: object) -> str:
-    session: str = link.call("session.open", **given)["session"]
+def open_session(daemon: SimpleConnection, given: "dict[str, Any]", grant: object) -> str:
+    session: str = daemon.call("session.open", **given)["session"]
     if grant:
         try:
-            link.call("session.grant", session=session, grant=grant)
+            daemon.call("session.grant", session=session, grant=grant)
         except CorralError:
-            link.call("session.close", session=session)
+            daemon.call("session.close", session=session)
             raise
     return session
+
+
+def _initial_environment() -> dict[bytes, bytes]:
+    """The variables as they were passed in: in the C locale, Python adds one of its own."""
+    with open("/proc/self/environ", "rb", buffering=0) as file:
+        entries = (entry.partition(b"=") for entry in file.read().split(b"\0"))
+    return {name: value for name, equals, value in entries if name and equals}

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import _wire, paths
-from .._link import Link
+from .._wire import SimpleConnection
 from ..errors import CorralError
 from . import _session
 
@@ -21,7 +21,7 @@ _IN_THE_HOME = ("XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME", "XDG_CACHE
 
 
 @dataclass
-class Ran:
+class Outcome:
     exit_code: int
     timed_out: bool
     stdout: str
@@ -47,7 +47,7 @@ class Scratch:
     @contextmanager
     def session(
         self,
-        link: Link,
+        daemon: SimpleConnection,
         profile: object,
         grant: object = None,
         *,
@@ -59,13 +59,13 @@ class Scratch:
         settings = _session.settings(profile, str(workspace or self.workspace))
         env = {k: v for k, v in settings["env"].items() if home or k not in _IN_THE_HOME}
         settings["env"] = env | {"HOME": _wire.os_text(home or self.home)} | (variables or {})
-        session = _session.begin(link, settings, grant)
+        session = _session.open_session(daemon, settings, grant)
         # A workspace's cache is meant to last, but nobody will see this workspace again.
-        cache = None if workspace else link.call("policy.show", session=session)["cache"]
+        cache = None if workspace else daemon.call("policy.show", session=session)["cache"]
         try:
             yield session
         finally:
-            link.call("session.close", session=session)
+            daemon.call("session.close", session=session)
             if cache:
                 _remove(cache)
 
@@ -92,18 +92,19 @@ def _remove(top: str) -> None:
     shutil.rmtree(top, ignore_errors=True)
 
 
-def run(link: Link, session: str, argv: Sequence[str], timeout: float) -> Ran:
+def run(daemon: SimpleConnection, session: str, argv: Sequence[str], timeout: float) -> Outcome:
     words = list(map(_wire.os_text, argv))
-    start = link.send("process.start", session=session, argv=words, timeout=timeout, stream=True)
+    start = daemon.send("process.start", session=session, argv=words, timeout=timeout, stream=True)
     output = {"stdout": bytearray(), "stderr": bytearray()}
     started, end = False, None
     while not (started and end):
-        message = link.receive()
+        message = daemon.receive()
         if message[:2] == [_wire.RESPONSE, start]:
             if message[2] is not None:
                 raise _wire.error_from(message[2])
             started = True
-        elif message[1] == "event" and (event := message[2][0])["session"] == session:
+        elif message[1] == "event" and message[2][0]["session"] == session:
+            event = message[2][0]
             if event["type"] == "exec.end":
                 end = event
             elif event["type"] == "exec.output":
@@ -111,4 +112,4 @@ def run(link: Link, session: str, argv: Sequence[str], timeout: float) -> Ran:
                 if sum(map(len, output.values())) > MAX_OUTPUT:
                     raise CorralError("limit", f"the output is over {MAX_OUTPUT >> 20} MiB")
     stdout, stderr = (data.decode(errors="surrogateescape") for data in output.values())
-    return Ran(end["exit_code"], end["timed_out"], stdout, stderr, end["denials"])
+    return Outcome(end["exit_code"], end["timed_out"], stdout, stderr, end["denials"])

@@ -1,4 +1,8 @@
-"""`corral attach`: watch a process's terminal, or take it over."""
+"""`corral attach`: watch a process's terminal, or take it over.
+
+It draws the daemon's emulated screen, and never relays the command's own bytes: with those, the
+command could query the user's terminal or reach its clipboard.
+"""
 
 import os
 import queue
@@ -11,39 +15,30 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from .. import _dial, _wire
-from .._link import Link
+from .. import _wire
+from .._dial import require_daemon
+from .._display import complain
+from .._wire import SimpleConnection
 from ..errors import CorralError
-from ._painter import Painter
-from ._relay import ENDING
-from ._report import Commands, running_daemon
+from ._relay import ENDING, write_all
 from ._terminal import Terminal
-from ._text import complain
 
 DETACH = b"\x1d"  # Ctrl-]
 INTERRUPT = b"\x03"
 FRAME_SECONDS = 1 / 60
 
-
-def register(commands: Commands) -> None:
-    parser = commands.add_parser(
-        "attach",
-        help="watch or take over a process's terminal",
-        description="Show a process's terminal. Typing takes it over, and Ctrl-] detaches.",
-    )
-    parser.add_argument("id", metavar="ID", type=int, help="as shown by `corral ps`")
-    parser.add_argument("--watch", action="store_true", help="never send it a key")
-    parser.set_defaults(main=attach)
+CSI = "\x1b["
+CURSOR_VISIBLE = 25
+KEY_MODES = {1, 2004}
+MOUSE_MODES = {1000, 1002, 1003, 1006}
 
 
-def attach(options: Namespace) -> int:
-    if (link := running_daemon()) is None:
-        raise _dial.not_running()
-    with link:
-        picture = link.call("terminal.watch", process_id=options.id)
+def main(options: Namespace) -> int:
+    with require_daemon() as daemon:
+        picture = daemon.call("terminal.watch", process_id=options.id)
         if not (os.isatty(0) and os.isatty(1)):
             raise CorralError("not_a_terminal", "attach needs a terminal as its stdin and stdout")
-        farewell = Attachment(link, options.id, picture, may_type=not options.watch).run()
+        farewell = Attachment(daemon, options.id, picture, may_type=not options.watch).run()
     complain(farewell)
     return 0
 
@@ -51,8 +46,10 @@ def attach(options: Namespace) -> int:
 class Attachment:
     """Keys, answers and signals all become jobs for the main thread."""
 
-    def __init__(self, link: Link, id: int, picture: dict[str, Any], *, may_type: bool) -> None:
-        self._link = link
+    def __init__(
+        self, daemon: SimpleConnection, id: int, picture: dict[str, Any], *, may_type: bool
+    ) -> None:
+        self._daemon = daemon
         self._id = id
         self._picture = picture
         self._may_type = may_type
@@ -92,7 +89,8 @@ class Attachment:
     def _read_answers(self) -> None:
         try:
             while True:
-                if (message := self._link.receive())[0] == _wire.RESPONSE:
+                message = self._daemon.receive()
+                if message[0] == _wire.RESPONSE:
                     self._jobs.put(partial(self._hear, *message[1:]))
                     if "lines" in (message[3] or ()):
                         time.sleep(FRAME_SECONDS)
@@ -100,7 +98,7 @@ class Attachment:
             self._jobs.put(partial(_fail, error))
 
     def _ask(self, method: str, **params: object) -> None:
-        self._asked[self._link.send(method, process_id=self._id, **params)] = method
+        self._asked[self._daemon.send(method, process_id=self._id, **params)] = method
 
     def _hear(self, number: int, error: dict[str, str] | None, result: Any) -> None:
         method = self._asked.pop(number)
@@ -138,7 +136,7 @@ class Attachment:
                 self._fit()
             self._ask("terminal.type", data=keys)
         if detach:  # Not at once: the daemon must first get to the keys before it.
-            self._asked[self._link.send("hello")] = "hello"
+            self._asked[self._daemon.send("hello")] = "hello"
 
     def _fit(self) -> None:
         if self._in_control:
@@ -162,3 +160,52 @@ class Attachment:
 
 def _fail(error: CorralError) -> None:
     raise error
+
+
+class Painter:
+    """Draws a screen on the user's terminal, above a status line."""
+
+    def __init__(self) -> None:
+        self._drawn: dict[int, str] = {}
+        self._modes: set[int] = set()
+        self._top = 0  # The first row in view, of a screen that is too tall.
+
+    def open(self) -> None:
+        _write(f"{CSI}?1049h{CSI}?7l")  # The alternate screen, with long lines cut off.
+
+    def forget(self) -> None:
+        self._drawn.clear()
+
+    def paint(
+        self, picture: dict[str, Any], rows: int, cols: int, status: str, *, in_control: bool
+    ) -> None:
+        row, column = picture["cursor"]
+        self._top = max(min(self._top, row, picture["rows"] - rows), row - rows + 1, 0)
+        lines = picture["lines"][self._top : self._top + rows]
+        lines += [""] * (rows - len(lines)) + [f"{CSI}7m{status[:cols].ljust(cols)}"]
+        parts = [f"{CSI}?{CURSOR_VISIBLE}l"]
+        for number, line in enumerate(lines):
+            if self._drawn.get(number) != line:
+                self._drawn[number] = line
+                parts.append(f"{CSI}{number + 1}H{CSI}2K{line}{CSI}m")
+        # A click or a turn of the wheel must not take the terminal over.
+        shared = KEY_MODES | MOUSE_MODES if in_control else KEY_MODES
+        parts.append(self._switch_to(shared.intersection(picture["modes"])))
+        parts.append(f"{CSI}{row - self._top + 1};{column + 1}H")
+        if CURSOR_VISIBLE in picture["modes"]:
+            parts.append(f"{CSI}?{CURSOR_VISIBLE}h")
+        _write("".join(parts))
+
+    def close(self, keep: list[str]) -> None:
+        """Puts the terminal back as it was, and leaves the lines of `keep` on it."""
+        restore = f"{self._switch_to(set())}{CSI}?7h{CSI}?{CURSOR_VISIBLE}h{CSI}?1049l"
+        _write(restore + "".join(f"{line}{CSI}m\r\n" for line in keep))
+
+    def _switch_to(self, modes: set[int]) -> str:
+        old, self._modes = self._modes, modes
+        off = [f"{CSI}?{mode}l" for mode in sorted(old - modes)]
+        return "".join(off + [f"{CSI}?{mode}h" for mode in sorted(modes - old)])
+
+
+def _write(text: str) -> None:
+    write_all(1, text.encode())

@@ -1,63 +1,29 @@
-"""`corral audit`."""
+"""`corral audit`: reads the log and its rotated files, while daemons write and rotate them."""
 
+import json
 import os
-import re
 import sys
 import time
-from argparse import ArgumentTypeError, Namespace
+from argparse import Namespace
 from collections import deque
-from collections.abc import Iterable
-from contextlib import closing
-from datetime import UTC, datetime, timedelta
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, BinaryIO
+
+import msgspec
 
 from .. import paths
+from .._display import complain, printable, quoted
 from ..errors import CorralError
-from ._flags import filled
-from ._report import Commands
-from ._text import complain, printable, quoted
 
 POLL_SECONDS = 0.2
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 _HEAD = ("time", "session", "call_id", "type")
+_decode = msgspec.json.Decoder(dict[str, Any]).decode
 
 
-def register(commands: Commands) -> None:
-    parser = commands.add_parser("audit", help="read the audit log")
-    parser.add_argument("--session", metavar="ID", help="only this session")
-    parser.add_argument("--call", metavar="ID", help="only this call")
-    parser.add_argument("--type", action="append", help="only records of this type; repeatable")
-    parser.add_argument(
-        "--since", metavar="WHEN", type=moment, help="30s, 10m, 2h, 7d, or an ISO 8601 date or time"
-    )
-    parser.add_argument("-n", "--last", metavar="N", type=count, help="only the last N that match")
-    parser.add_argument("-f", "--follow", action="store_true", help="go on as the log grows")
-    parser.add_argument("--file", metavar="PATH", type=filled, help="a log other than your own")
-    parser.add_argument("--json", action="store_true", help="print a JSON object a line")
-    parser.set_defaults(main=audit)
-
-
-def moment(text: str) -> datetime:
-    try:
-        if ago := re.fullmatch(r"(\d+(?:\.\d+)?)([smhd])", text):
-            return datetime.now(UTC) - timedelta(**{_UNITS[ago[2]]: float(ago[1])})
-        return datetime.fromisoformat(text).astimezone()
-    except (ValueError, OverflowError):
-        message = f"{text!r} is not a span such as 10m, or a time such as 2030-01-31T09:00"
-        raise ArgumentTypeError(message) from None
-
-
-def count(text: str) -> int:
-    if not 0 <= (value := int(text)) <= sys.maxsize:
-        raise ValueError(text)
-    return value
-
-
-def audit(options: Namespace) -> int:
-    import json
-
-    from ._audit_log import AuditReader
-
+def main(options: Namespace) -> int:
     def show(records: Iterable[dict[str, Any]], last: int | None = None) -> None:
         wanted = (record for record in records if _matches(record, options))
         for record in wanted if last is None else deque(wanted, last):
@@ -103,8 +69,76 @@ def _line(record: dict[str, Any]) -> str:
 
 def _value(value: object) -> str:
     """Quoted, so that no text can pass for another field or another record."""
-    import json
-
     if isinstance(value, str):
         return quoted(value)
     return printable(json.dumps(value, ensure_ascii=False, separators=(",", ":")))
+
+
+@dataclass
+class _File:
+    stream: BinaryIO
+    line: int = 0
+
+
+class AuditReader:
+    """A file is known by its inode and kept open, so its name may change at any time."""
+
+    def __init__(self, path: str, warn: Callable[[str], None]) -> None:
+        self._path = path
+        self._warn = warn
+        self._files: dict[tuple[int, int], _File] = {}  # Oldest first.
+
+    @property
+    def has_files(self) -> bool:
+        return bool(self._files)
+
+    def read(self, *, final: bool) -> Iterator[dict[str, Any]]:
+        """The records since the last call. Unless `final`, half a line waits for its rest."""
+        present = self._open_new()
+        for identity, file in list(self._files.items()):
+            yield from self._records(file, final or identity not in present)
+            if identity not in present and not os.fstat(file.stream.fileno()).st_nlink:
+                self._files.pop(identity).stream.close()
+
+    def close(self) -> None:
+        for file in self._files.values():
+            file.stream.close()
+
+    def _open_new(self) -> set[tuple[int, int]]:
+        """Looks at the newest first: rotation moves files the same way, so none is missed."""
+        found: dict[tuple[int, int], _File] = {}
+        for name in self._names():
+            with suppress(FileNotFoundError):
+                stream = open(name, "rb")  # noqa: SIM115
+                status = os.fstat(stream.fileno())
+                identity = status.st_dev, status.st_ino
+                file = found.setdefault(identity, self._files.get(identity) or _File(stream))
+                if file.stream is not stream:
+                    stream.close()
+        self._files.update(reversed(found.items()))
+        return set(found)
+
+    def _names(self) -> list[str]:
+        folder, name = os.path.split(self._path)
+        numbers = set()
+        with suppress(FileNotFoundError):
+            for entry in os.listdir(folder):
+                stem, _, number = entry.rpartition(".")
+                if stem == name and number.isdecimal():
+                    numbers |= {int(number), int(number) + 1}
+        return [self._path, *(f"{self._path}.{number}" for number in sorted({1, *numbers}))]
+
+    def _records(self, file: _File, final: bool) -> Iterator[dict[str, Any]]:
+        stream = file.stream
+        if os.fstat(stream.fileno()).st_size < stream.tell():  # Someone has emptied it.
+            file.line = stream.seek(0)
+        for line in stream:
+            if not (final or line.endswith(b"\n")):
+                stream.seek(-len(line), os.SEEK_CUR)
+                return
+            file.line += 1
+            try:
+                if line.strip():
+                    yield _decode(line)
+            except (ValueError, RecursionError, msgspec.DecodeError):
+                self._warn(f"{stream.name}:{file.line}: skipped, as it is not a whole record")

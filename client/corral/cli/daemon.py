@@ -1,46 +1,31 @@
-"""`corral serve`, `stop` and `status`."""
+"""The commands that manage the daemon: `serve`, `stop`, `status`, `ps`, `kill` and `tools`."""
 
 import os
+import shlex
 import time
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
-from .. import _dial, _own_process
+from .. import _dial
+from .._dial import require_daemon, running_daemon
+from .._display import duration, print_json, print_table, printable
 from ..errors import CorralError
 from ..version import VERSION
-from ._report import Commands, add_json_flag, duration, print_json, print_table, running_daemon
-from ._text import printable
+from . import _session
 
 NOT_RUNNING = 3  # As for systemctl and init scripts.
 
 
-def register(commands: Commands) -> None:
-    commands.add_parser("serve", help="run the daemon in the foreground").set_defaults(main=serve)
-
-    parser = commands.add_parser("stop", help="stop the daemon and all that it runs")
-    parser.add_argument(
-        "--drain", action="store_true", help="first give what runs some time to finish"
-    )
-    add_json_flag(parser)
-    parser.set_defaults(main=stop)
-
-    parser = commands.add_parser("status", help="show the daemon, its sessions and its tools")
-    add_json_flag(parser)
-    parser.set_defaults(main=status)
-
-
 def serve(options: Namespace) -> int:
-    from .._launch import daemon_command
-
-    if _own_process.is_confined() and not _dial.is_named():
+    if _dial.is_confined() and not _dial.is_named():
         raise CorralError(
             "confined",
             "this process is confined, and the shared daemon would pass that on to every client. "
             "Set CORRAL_SOCKET to serve another socket",
         )
-    command = daemon_command()
+    command = _dial.daemon_command()
     os.execv(command[0], command)
 
 
@@ -48,16 +33,16 @@ def stop(options: Namespace) -> int:
     """Uses only `hello` and `daemon.stop`, which every version has."""
     pid = None
     if found := _dial.find():
-        link, hello = found
+        daemon, hello = found
         pid = hello["pid"]
         # Across PID namespaces the two differ, and the number would mean another process here.
-        with link, _until_exit(pid) if pid == link.peer_pid else nullcontext():
+        with daemon, _until_exit(daemon.peer_pid) if pid == daemon.peer_pid else nullcontext():
             try:
-                link.call("daemon.stop", **({"drain": True} if options.drain else {}))
+                daemon.call("daemon.stop", **({"drain": True} if options.drain else {}))
             except CorralError as error:
                 if error.code not in _dial.EXITING:
                     raise
-            link.wait_closed()
+            daemon.wait_closed()
     if options.json:
         print_json({"stopped": found is not None, "pid": pid})
     else:
@@ -83,14 +68,15 @@ def _until_exit(pid: int) -> Iterator[None]:
 
 
 def status(options: Namespace) -> int:
-    if (link := running_daemon()) is None:
+    daemon = running_daemon()
+    if daemon is None:
         if options.json:
             print_json({"running": False})
         else:
             print(printable(str(_dial.not_running())))
         return NOT_RUNNING
-    with link:
-        report = link.call("daemon.status")
+    with daemon:
+        report = daemon.call("daemon.status")
     if options.json:
         print_json({"running": True, **report})
     else:
@@ -149,3 +135,76 @@ def _print_status(report: dict[str, Any]) -> None:
                 for name, use in sorted(report["tools"].items())
             ),
         )
+
+
+def ps(options: Namespace) -> int:
+    processes = []
+    if daemon := running_daemon():
+        with daemon:
+            listed = daemon.call("process.list")["processes"]
+        processes = [process for process in listed if options.all or process["state"] != "exited"]
+    if options.json:
+        print_json({"processes": processes})
+        return 0
+    print_table(
+        ["ID", "SESSION", "STATE", "TTY", "EXIT", "TIME", "COMMAND"],
+        (
+            [
+                process["process_id"],
+                process["session"],
+                process["state"],
+                "yes" if process["tty"] else None,
+                process["exit_code"],
+                duration(process["wall_time"]),
+                shlex.join(map(os.fsdecode, process["command"])),
+            ]
+            for process in processes
+        ),
+    )
+    return 0
+
+
+def kill(options: Namespace) -> int:
+    with require_daemon() as daemon:
+        killed = daemon.call("process.kill", process_id=options.id)
+    if options.json:
+        print_json({"process_id": options.id, **killed})
+    return 0
+
+
+def tools(options: Namespace) -> int:
+    found = _explain(options.session, options.explain)
+    if options.json:
+        print_json({"tools": found})
+    elif options.explain is not None:
+        print("\n\n".join(map(_in_full, found)))
+    else:
+        print_table(
+            ["TOOL", "STATE", "ORIGIN", "REASON"],
+            ([_name(tool), tool["state"], tool["origin"], tool["reason"]] for tool in found),
+        )
+    return 0
+
+
+def _explain(session: str | None, name: str | None) -> Any:
+    if session is not None:
+        with require_daemon() as daemon:
+            return daemon.call("tool.explain", session=session, name=name)["tools"]
+    with _dial.dial() as daemon:
+        # It runs no command, and a writable workspace is refused in the home folder.
+        session = _session.open_session(daemon, _session.settings("read-only"), None)
+        found = daemon.call("tool.explain", session=session, name=name)["tools"]
+        daemon.call("session.close", session=session)
+        return found
+
+
+def _name(tool: dict[str, Any]) -> str:
+    return ".".join(filter(None, (tool["namespace"], tool["name"])))
+
+
+def _in_full(tool: dict[str, Any]) -> str:
+    lines = [printable(_name(tool))]
+    for field in ("state", "reason", "origin", "exposure", "description"):
+        for index, line in enumerate((tool[field] or "").splitlines()):
+            lines.append(f"  {'' if index else field:13}{printable(line)}".rstrip())
+    return "\n".join(lines)

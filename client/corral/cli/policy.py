@@ -1,62 +1,25 @@
-"""`corral policy show`, `explain`, `test` and `learn`."""
+"""What the policy says, with nothing run: `corral policy show`, `explain`, and `rules check`."""
 
 import os
 import textwrap
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from typing import Any
 
 from .._dial import dial
+from .._display import print_json, print_table, printable, quoted
 from .._wire import os_text
 from . import _flags, _session
-from ._report import Commands, add_json_flag, print_json, print_table
-from ._text import printable
 
-CANNOT_TEST = 2
 _BUILT_IN_DENIALS = ("credentials", "corral")
-
-
-def register(commands: Commands) -> None:
-    family = commands.add_parser("policy", help="show, explain, test and learn a profile")
-    actions = family.add_subparsers(dest="action", metavar="ACTION", required=True)
-
-    def add(name: str, help: str) -> ArgumentParser:
-        parser: ArgumentParser = actions.add_parser(name, help=help, allow_abbrev=False)
-        _flags.add_to(parser)
-        add_json_flag(parser)
-        return parser
-
-    add("show", "the resolved profile and the system calls").set_defaults(main=show)
-
-    parser = add("explain", "whether one operation is allowed, and why")
-    parser.add_argument("operation", choices=["read", "write", "connect"])
-    parser.add_argument("target", metavar="TARGET", type=_flags.filled, help="a path or HOST:PORT")
-    parser.set_defaults(main=explain)
-
-    parser = add("test", "run commands under a profile, and check their outcomes")
-    parser.add_argument("file", metavar="FILE", help="the tests, in TOML")
-    parser.add_argument("--junit", metavar="XML", help="also write a JUnit report there")
-    parser.set_defaults(main=test, failure=CANNOT_TEST)
-
-    learner = add("learn", "trace a command, and print the profile that it would need")
-    learner.usage = "%(prog)s [options] -- ARGV..."
-    _flags.add_command_to(learner)
-
-    def learn(options: Namespace) -> int:
-        from .learn import learn
-
-        options.argv = _flags.command(learner, options)
-        learn(options)
-
-    learner.set_defaults(main=learn, failure=CANNOT_TEST)
 
 
 def _ask(options: Namespace, method: str, **params: object) -> Any:
     """Asks about the very session that `corral run` would open with these flags."""
     settings, grant = _session.settings(_flags.profile(options)), _flags.grant(options)
-    with dial() as link:
-        session = _session.begin(link, settings, grant)
-        answer = link.call(method, session=session, **params)
-        link.call("session.close", session=session)
+    with dial() as daemon:
+        session = _session.open_session(daemon, settings, grant)
+        answer = daemon.call(method, session=session, **params)
+        daemon.call("session.close", session=session)
         return answer
 
 
@@ -72,19 +35,16 @@ def show(options: Namespace) -> int:
         print_json(shown)
         return 0
     calls = shown["syscalls"]
-    _print_facts(
-        {
-            "profile": shown["profile"],
-            "extends": shown["base"] != shown["profile"] and shown["base"],
-            "workspace": shown["workspace"],
-            "sandbox": f"{shown['tier']}, Landlock ABI {shown['landlock_abi']}"
-            if calls
-            else "none",
-            "requirements": ", ".join(shown["requirements"]),
-            "cgroup": (cgroup := shown["cgroup"])
-            and f"{cgroup['path']} ({', '.join(cgroup['controllers']) or 'no controllers'})",
-        }
-    )
+    facts = {"profile": shown["profile"]}
+    if shown["base"] != shown["profile"]:
+        facts["extends"] = shown["base"]
+    facts["workspace"] = shown["workspace"]
+    facts["sandbox"] = f"{shown['tier']}, Landlock ABI {shown['landlock_abi']}" if calls else "none"
+    facts["requirements"] = ", ".join(shown["requirements"])
+    if cgroup := shown["cgroup"]:
+        controllers = ", ".join(cgroup["controllers"]) or "no controllers"
+        facts["cgroup"] = f"{cgroup['path']} ({controllers})"
+    _print_facts(facts)
     rules = shown["rules"] + shown["limits"]
     listed = [r for r in rules if r["key"] not in _BUILT_IN_DENIALS or r["state"] != "absent"]
     if listed:
@@ -127,7 +87,33 @@ def explain(options: Namespace) -> int:
     return 0
 
 
-def test(options: Namespace) -> int:
-    from .policy_test import main
-
-    return main(options)
+def check_rules(options: Namespace) -> int:
+    argv = options.argv
+    command = {"argv": list(map(os_text, argv))} if argv else {"script": os_text(options.script)}
+    files = [os_text(os.path.abspath(path)) for path in options.rules] if options.rules else None
+    with dial() as daemon:
+        judged = daemon.call("rules.check", files=files, **command)
+    if options.json:
+        print_json(judged)
+        return 0
+    undecided = "not every command is certainly allowed" if judged["matches"] else "no rule matches"
+    print(f"{judged['decision'] or 'undecided'}: {printable(judged['reason'] or undecided)}")
+    if judged["dangerous"]:
+        print("dangerous: from a model, it needs an approval")
+    if judged["unsandboxed"]:
+        print("unsandboxed: it may leave the sandbox with no question")
+    if judged["matches"]:
+        print()
+        print_table(
+            ["DECISION", "PREFIX", "ORIGIN", "JUSTIFICATION"],
+            (
+                [
+                    match["decision"],
+                    " ".join(map(quoted, match["prefix"])),
+                    match["origin"],
+                    match["justification"] or None,
+                ]
+                for match in judged["matches"]
+            ),
+        )
+    return 0

@@ -20,7 +20,7 @@ _LOST = ("disconnected", "stopping")
 
 
 @dataclass
-class _Open:
+class _Opened:
     client: aio.Client
     session: aio.Session
     step: aio.Step | None = None
@@ -32,10 +32,10 @@ class Backend:
     ) -> None:
         self._settings: dict[str, Any] = settings | _FIXED | handlers
         self._grant = grant
-        self._open: _Open | None = None
+        self._open: _Opened | None = None
         self._lock = trio.Lock()
 
-    async def open(self) -> _Open:
+    async def open(self) -> _Opened:
         async with self._lock:
             if self._open and not await _answers(self._open.client):
                 await self.close()
@@ -45,7 +45,7 @@ class Backend:
                     session = await client.session(**self._settings)
                     if self._grant:
                         await session.grant(self._grant)
-                    self._open = _Open(client, session)
+                    self._open = _Opened(client, session)
                     unless_opened.pop_all()
             return self._open
 
@@ -90,7 +90,7 @@ class Backend:
                 await self._open.session.process(process_id).kill()
 
 
-async def _new_step(opened: _Open) -> aio.Step:
+async def _new_step(opened: _Opened) -> aio.Step:
     opened.step = await opened.session.step(format="mcp")
     return opened.step
 

@@ -1,4 +1,4 @@
-"""The calls in flight, and the questions that they raise.
+"""The calls in flight, and the approvals that they ask for through elicitation forms.
 
 A call runs in a task of its own: under 2026-07-28 a question ends the request, and the client
 brings the answer with a new one. The call must wait meanwhile, and never run a second time.
@@ -9,22 +9,75 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import trio
+from mcp import types
 
-from .._core.params import new_call_id
+from .._core.connection import new_call_id
 from ..errors import CorralError
-from ..results import ApprovalRequest, Event
-from . import approvals
+from ..results import ApprovalRequest, Decision, Event
 from .backend import Backend
+
+Answer = tuple[Decision, str]
+
+CANNOT_ASK: Answer = (
+    "denied",
+    "this MCP client cannot show a question. The user can allow it with the flags of `corral mcp`",
+)
+NOBODY_TO_ASK: Answer = "denied", "no tool call was open to ask the user through"
+DISMISSED: Answer = "denied", "the question was dismissed, or nobody was there to answer it"
+UNREADABLE: Answer = "denied", "the MCP client gave no valid answer"
+
+# Not `abort`, which ends a response's other calls: those are the client's to end.
+_TITLES: dict[Decision, str] = {
+    "approved": "Allow once",
+    "approved_for_session": "Allow for this session",
+    "approved_always": "Always allow",
+    "denied": "Deny",
+}
+
+
+def can_ask(capabilities: types.ClientCapabilities | None) -> bool:
+    """A client that names no mode has forms."""
+    modes = capabilities.elicitation if capabilities else None
+    return modes is not None and (modes.form is not None or modes.url is None)
+
+
+def form_of(request: ApprovalRequest) -> dict[str, Any]:
+    """It has no default, so a client that accepts forms unseen approves nothing."""
+    offered = _offered(request)
+    choice = {"title": "Decision", "enum": offered, "enumNames": [_TITLES[d] for d in offered]}
+    return {
+        "type": "object",
+        "properties": {"decision": {"type": "string", **choice}},
+        "required": ["decision"],
+    }
+
+
+def answer_of(request: ApprovalRequest, result: object) -> Answer:
+    if not isinstance(result, types.ElicitResult):
+        return UNREADABLE
+    if result.action == "cancel":
+        return DISMISSED
+    if result.action != "accept":
+        return "denied", ""
+    chosen = (result.content or {}).get("decision")
+    for decision in _offered(request):
+        if decision == chosen:
+            return decision, ""
+    return UNREADABLE
+
+
+def _offered(request: ApprovalRequest) -> list[Decision]:
+    return [decision for decision in request.decisions if decision in _TITLES]
 
 
 @dataclass(eq=False)
 class Question:
     request: ApprovalRequest
-    answer: approvals.Answer = approvals.NOBODY_TO_ASK
+    answer: Answer = NOBODY_TO_ASK
     # Set when it is answered, and when the daemon withdraws it.
     closed: trio.Event = field(default_factory=trio.Event)
 
-    def settle(self, answer: approvals.Answer) -> None:
+    def settle(self, answer: Answer) -> None:
         if not self.closed.is_set():
             self.answer = answer
             self.closed.set()
@@ -64,7 +117,7 @@ class Call:
 
     def refuse_questions(self) -> None:
         for question in self._questions:
-            question.settle(approvals.NOBODY_TO_ASK)
+            question.settle(NOBODY_TO_ASK)
 
     async def cancel(self, backend: Backend) -> None:
         """Returns after its teardown."""
@@ -86,10 +139,11 @@ class Calls:
         nursery.start_soon(self._run, backend, call)
 
     def on_event(self, event: Event) -> None:
-        if event.type == "exec.begin" and (call := self._running.get(event.call_id)):
+        call = self._running.get(event.call_id)
+        if call and event.type == "exec.begin":
             call.process_id = event.process_id
 
-    async def on_approval(self, request: ApprovalRequest) -> approvals.Answer:
+    async def on_approval(self, request: ApprovalRequest) -> Answer:
         """A process may want a host after its own call has yielded. Then any open call will do."""
         call = self._running.get(request.call_id) or next(reversed(self._running.values()), None)
         question = Question(request)

@@ -9,17 +9,20 @@ import trio
 from mcp import MCPError, types
 from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel.server import NotificationOptions, Server
+from mcp.server.session import ServerSession
 from mcp.server.stdio import stdio_server
 from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler
 from mcp.shared.subscriptions import ToolsListChanged
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
+from rich.text import Text
 
+from .._display import printable
 from ..errors import CorralError
 from ..version import VERSION
-from . import approvals, nesting, progress
+from . import nesting
 from .backend import Backend
-from .calls import Call, Calls, Question
+from .calls import CANNOT_ASK, UNREADABLE, Call, Calls, Question, answer_of, can_ask, form_of
 
 Context = ServerRequestContext[Any]
 Reply = types.CallToolResult | types.InputRequiredResult
@@ -32,6 +35,9 @@ _FORM = "approval"
 # No message says that a client has given up on a question that it took away.
 _ABANDONED_SECONDS = 3600
 _STARTING_POLL_SECONDS = 1
+_PROGRESS_SECONDS = 0.5
+_TAIL_BYTES = 2048
+_LINE_LENGTH = 200
 
 
 @dataclass
@@ -113,7 +119,7 @@ class _Handlers:
         try:
             async with trio.open_nursery() as nursery:
                 if (context.meta or {}).get("progress_token") is not None:
-                    nursery.start_soon(progress.report, context.session, self._backend, call)
+                    nursery.start_soon(_report_progress, context.session, self._backend, call)
                 reply = await self._attend(context, call)
                 nursery.cancel_scope.cancel()
         except BaseException:
@@ -126,8 +132,8 @@ class _Handlers:
 
     async def _attend(self, context: Context, call: Call) -> Reply:
         while question := await call.next_question():
-            if not approvals.can_ask(context.session.client_capabilities):
-                question.settle(approvals.CANNOT_ASK)
+            if not can_ask(context.session.client_capabilities):
+                question.settle(CANNOT_ASK)
             elif context.protocol_version in MODERN_PROTOCOL_VERSIONS:
                 return self._park(call, question)
             else:
@@ -140,7 +146,7 @@ class _Handlers:
         self._parked[state] = _Parked(call, question)
         self._nursery.start_soon(self._expire, state, self._parked[state])
         form = types.ElicitRequestFormParams(
-            message=question.request.summary, requested_schema=approvals.schema_of(question.request)
+            message=question.request.summary, requested_schema=form_of(question.request)
         )
         return types.InputRequiredResult(
             input_requests={_FORM: types.ElicitRequest(params=form)}, request_state=state
@@ -155,7 +161,7 @@ class _Handlers:
             raise MCPError(types.INVALID_PARAMS, message)
         self._parked.pop(state).resumed.set()
         if response := (params.input_responses or {}).get(_FORM):
-            parked.question.settle(approvals.answer_of(parked.question.request, response))
+            parked.question.settle(answer_of(parked.question.request, response))
         return parked.call
 
     async def _expire(self, state: str, parked: _Parked) -> None:
@@ -171,14 +177,36 @@ async def _elicit(context: Context, question: Question) -> None:
 
     async def ask() -> None:
         try:
-            schema = approvals.schema_of(request)
+            schema = form_of(request)
             result = await context.session.elicit_form(request.summary, schema, context.request_id)
         except (MCPError, ValidationError):
-            question.settle(approvals.UNREADABLE)
+            question.settle(UNREADABLE)
         else:
-            question.settle(approvals.answer_of(request, result))
+            question.settle(answer_of(request, result))
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(ask)
         await question.closed.wait()
         nursery.cancel_scope.cancel()
+
+
+async def _report_progress(session: ServerSession, backend: Backend, call: Call) -> None:
+    """Tells the client that a call is alive, and what its command last printed.
+
+    It samples the output: a stream of every byte would slow a command that prints much.
+    """
+    offset, line = 0, f"Running {printable(call.name)}"
+    process_id = call.process_id
+    while True:
+        await trio.sleep(_PROGRESS_SECONDS)
+        if call.process_id != process_id:  # It has started, or started again with a grant.
+            offset, process_id = 0, call.process_id
+        if process_id is not None:
+            data, offset = await backend.read(process_id, offset)
+            line = _last_line(data) or line
+        await session.report_progress(round(trio.current_time() - call.began, 3), message=line)
+
+
+def _last_line(data: bytes) -> str:
+    lines = data[-_TAIL_BYTES:].decode(errors="replace").strip().splitlines()
+    return printable(Text.from_ansi(lines[-1]).plain[:_LINE_LENGTH]) if lines else ""

@@ -1,35 +1,62 @@
-"""`corral doctor`."""
+"""`corral doctor`: tries each guarantee in the sandbox and with none, and says what that shows.
 
+An attempt that fails in the sandbox proves nothing by itself, as it may fail everywhere. So each
+runs a second time with no sandbox, where it should succeed.
+"""
+
+import re
 from argparse import Namespace
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 from ..._dial import dial
-from .._report import Commands, add_json_flag, print_json, print_table
-from .._text import printable
+from ..._display import print_json, print_table, printable
+from ..._wire import SimpleConnection
+from ...errors import CorralError
+from .. import _trial
+from .checks import CHECKS, Check, Fixtures
 
-CANNOT_TEST = 2
+_BREACH = (
+    "Do not rely on the sandbox here. Run `corral stop` and try again; if it still fails, report "
+    "it with the output of `corral doctor --json` and `uname -a`."
+)
+_BLOCKED = "The sandbox stops what it should allow. Look for a cause in daemon.log and `dmesg`."
+_UNPROVEN = (
+    "The attempt fails with no sandbox too, so it shows nothing. Look for what else confines the "
+    "daemon, such as a container's or a service's settings."
+)
+
+_SETTINGS = Path("/proc/sys")
+_SWITCHES = {"kernel.unprivileged_userns_clone": 1, "user.max_user_namespaces": 15_000}
+_APPARMOR = "kernel.apparmor_restrict_unprivileged_userns"
+_APPARMOR_FILE = "/etc/apparmor.d/corral-cell"
 
 
-def register(commands: Commands) -> None:
-    parser = commands.add_parser("doctor", help="try each guarantee of the sandbox on this host")
-    add_json_flag(parser)
-    parser.set_defaults(main=doctor, failure=CANNOT_TEST)
+class Advice(NamedTuple):
+    steps: list[str]
+    apparmor_profile: str | None = None
 
 
-def doctor(options: Namespace) -> int:
-    from .._trial import clean_up_on_signals
-    from .checks import CHECKS
-    from .examine import examine
-    from .namespaces import advice
+class Finding(NamedTuple):
+    name: str
+    guarantee: str
+    result: Literal["ok", "FAILED", "unproven", "unavailable", "skipped", "error"]
+    control: Literal["succeeds", "fails", "not allowed"] | None = None
+    remedy: str | None = None
 
-    clean_up_on_signals()
-    with dial() as link:
-        host = link.call("daemon.status")["host"]
-        findings = [examine(link, check, host["problem"]) for check in CHECKS]
+
+def main(options: Namespace) -> int:
+    _trial.clean_up_on_signals()
+    with dial() as daemon:
+        host = daemon.call("daemon.status")["host"]
+        findings = [examine(daemon, check, host["problem"]) for check in CHECKS]
     results = [finding.result for finding in findings]
     healthy = "ok" in results and set(results) <= {"ok", "skipped"}
-    faster = advice(host)
+    faster = _namespace_advice(host)
     if options.json:
-        checks, steps = [finding._asdict() for finding in findings], faster and faster._asdict()
+        checks = [finding._asdict() for finding in findings]
+        steps = faster._asdict() if faster else None
         print_json({"ok": healthy, "host": host, "checks": checks, "namespaces": steps})
         return int(not healthy)
 
@@ -39,7 +66,7 @@ def doctor(options: Namespace) -> int:
     print_table(
         ["RESULT", "REMEDY", "NO SANDBOX", "GUARANTEE"],
         (
-            [f.result, f.remedy and remedies.index(f.remedy) + 1, f.control, f.guarantee]
+            [f.result, remedies.index(f.remedy) + 1 if f.remedy else None, f.control, f.guarantee]
             for f in findings
         ),
     )
@@ -53,3 +80,84 @@ def doctor(options: Namespace) -> int:
         if faster.apparmor_profile:
             print("", *map(printable, faster.apparmor_profile.splitlines()), sep="\n")
     return int(not healthy)
+
+
+def _happens(daemon: SimpleConnection, check: Check, *, confined: bool) -> bool:
+    with _trial.scratch() as scratch, ExitStack() as stack:
+        return check.attempt(Fixtures(daemon, scratch, stack, confined))
+
+
+def examine(daemon: SimpleConnection, check: Check, host_problem: str | None) -> Finding:
+    finding = Finding(check.name, check.guarantee, "ok")
+    try:
+        happened = _happens(daemon, check, confined=True)
+        finding = finding._replace(control=_control(daemon, check))
+    except (CorralError, OSError) as error:
+        code = error.code if isinstance(error, CorralError) else None
+        if code == "disconnected":
+            raise
+        if code == "unsupported_host":
+            problem = f"No confined command runs here: {host_problem or error}"
+            return finding._replace(result="unavailable", remedy=problem)
+        return finding._replace(
+            result="skipped" if code == "forbidden" else "error", remedy=f"Not tried: {error}"
+        )
+    if happened != check.wanted:
+        return finding._replace(result="FAILED", remedy=_BREACH if happened else _BLOCKED)
+    if finding.control == "fails" and not check.host_may_refuse:
+        return finding._replace(result="unproven", remedy=_UNPROVEN)
+    return finding
+
+
+def _control(daemon: SimpleConnection, check: Check) -> Literal["succeeds", "fails", "not allowed"]:
+    try:
+        return "succeeds" if _happens(daemon, check, confined=False) else "fails"
+    except CorralError as error:
+        if error.code != "forbidden":
+            raise
+        return "not allowed"
+
+
+def _namespace_advice(host: dict[str, Any]) -> Advice | None:
+    """How to get the faster tier, on a host that refuses user namespaces."""
+    if "user namespaces" not in (host["problem"] or ""):
+        return None
+    steps = [
+        f"As root, run `sysctl {name}={value}`, and keep it in /etc/sysctl.d."
+        for name, value in _SWITCHES.items()
+        if _setting(name) == "0"
+    ]
+    profile = None
+    if _setting(_APPARMOR) == "1":
+        profile = _apparmor_profile(host["program"])
+        steps.append(
+            f"AppArmor restricts them. As root, save the profile below as {_APPARMOR_FILE}, and "
+            f"run `apparmor_parser -r {_APPARMOR_FILE}`. Whoever can run or replace the program "
+            "that it names can then make user namespaces too."
+        )
+    if not steps:
+        steps.append(
+            "No setting of the kernel's forbids them, so look at what confines the daemon: a "
+            "container's seccomp profile and masked /proc, or a service's RestrictNamespaces."
+        )
+    return Advice([*steps, "Then run `corral stop`, so that the next daemon tries again."], profile)
+
+
+def _setting(name: str) -> str | None:
+    path = _SETTINGS / name.replace(".", "/")
+    try:
+        return path.read_text().strip()
+    except OSError:  # Each is in only some kernels.
+        return None
+
+
+def _apparmor_profile(program: str) -> str:
+    # To AppArmor the path is a pattern.
+    path = re.sub(r'[][*?{}^"\\]', r"\\\g<0>", program)
+    return (
+        "abi <abi/4.0>,\n"
+        "include <tunables/global>\n\n"
+        f'profile corral-cell "{path}" flags=(unconfined) {{\n'
+        "  userns,\n"
+        "}\n"
+    )

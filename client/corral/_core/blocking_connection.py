@@ -18,10 +18,10 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from . import _wire
-from ._core.connection import Connection, Request
-from ._link import Link
-from .errors import CorralError
+from .. import _wire
+from .._wire import SimpleConnection
+from ..errors import CorralError
+from .connection import Connection, Request
 
 T = TypeVar("T")
 
@@ -42,12 +42,12 @@ def complete(coroutine: Coroutine[Any, Any, T]) -> T:
 class BlockingConnection(Connection):
     is_async = False
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, daemon: SimpleConnection) -> None:
         super().__init__()
-        self._socket = link.socket
-        self._unpacker = link.unpacker
-        counts = iter(partial(link.socket.recv_into, link.buffer), 0)
-        self._feeds = map(link.unpacker.feed, map(link.buffer.__getitem__, map(slice, counts)))
+        self._socket = daemon.socket
+        self._unpacker = daemon.unpacker
+        counts = iter(partial(daemon.socket.recv_into, daemon.buffer), 0)
+        self._feeds = map(daemon.unpacker.feed, map(daemon.buffer.__getitem__, map(slice, counts)))
         self._inbox: deque[list[Any]] = deque()
         self._outbox: deque[tuple[bytes, list[int]]] = deque()  # Frames, and the counts sent.
         self._sending = threading.Lock()
@@ -126,7 +126,7 @@ class BlockingConnection(Connection):
             else:
                 self._route(self._inbox.popleft())
 
-    def _stay_attentive(self) -> None:
+    def _keep_reading(self) -> None:
         with self._lock:
             if self._idle_reader is None and self._failure is None:
                 self._idle_reader = threading.Thread(

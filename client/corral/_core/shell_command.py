@@ -1,12 +1,23 @@
-"""Runs a shell command to its exit, through the tools that a model would use."""
+"""Runs a shell command to its exit, through the tools that a model would use.
+
+`exec_command` returns after a while even if its command still runs, whereas `Session.exec` returns
+at the exit. So a slow command takes three requests: the call, a wait for the process, and a poll
+for the rest of the output. A cancellation may come during any of them, or between two.
+"""
 
 import time
 from dataclasses import replace
 
 from ..errors import CorralError
 from ..results import CallResult, ExecResult
-from . import params
-from .connection import Connection, Message, Params
+from .connection import (
+    Connection,
+    Message,
+    Params,
+    cancel_request,
+    given,
+    kill_request,
+)
 
 TIMED_OUT = 124
 # The shortest that the daemon allows. After it, `process.wait` waits with no limit on the time.
@@ -30,7 +41,7 @@ def check_arguments(arguments: Params) -> None:
             raise TypeError(f"exec() has no argument {name!r}; it takes {known}")
 
 
-class Command:
+class ShellCommand:
     def __init__(self, connection: Connection, session: str, call_id: str, asks: bool) -> None:
         self._connection = connection
         self._asks = asks
@@ -55,13 +66,14 @@ class Command:
         if self._cancelled:
             timeout = 0
         left = None if timeout is None else max(0.0, timeout - first.wall_time)
-        kill = params.killing(self._session, first.process_id)
+        kill = kill_request(self._session, first.process_id)
         ended = await self._connection.call(
-            "process.wait", params.given(**kill[1], timeout=left), stop=[kill]
+            "process.wait", given(**kill[1], timeout=left), stop=[kill]
         )
-        if timed_out := ended["exit_code"] is None:
+        timed_out = ended["exit_code"] is None
+        if timed_out:
             await self._connection.call(*kill)
-        poll = params.given(
+        poll = given(
             session_id=first.process_id, max_output_tokens=arguments.get("max_output_tokens")
         )
         rest = await self._tool("write_stdin", poll)
@@ -83,11 +95,11 @@ class Command:
     async def cancel(self) -> None:
         self._cancelled = True
         if self._process_id is None:
-            cancellation = params.cancellation(self._session, self._call_id)
+            cancellation = cancel_request(self._session, self._call_id)
             await self._connection.clean_up(*cancellation, unless="unknown_call")
         # It may have yielded meanwhile, and then no call is left to cancel.
         if self._process_id is not None:
-            kill = params.killing(self._session, self._process_id)
+            kill = kill_request(self._session, self._process_id)
             await self._connection.clean_up(*kill, unless="unknown_process")
 
     async def _tool(self, name: str, arguments: Params) -> ExecResult:
@@ -95,7 +107,7 @@ class Command:
         answer = await self._connection.call(
             "tool.call",
             {**call, "arguments": arguments},
-            stop=[params.cancellation(self._session, self._call_id)],
+            stop=[cancel_request(self._session, self._call_id)],
             undo=self._kill_if_running,
         )
         result = CallResult.from_wire(answer)
@@ -105,4 +117,4 @@ class Command:
 
     def _kill_if_running(self, answer: Params) -> list[Message]:
         process_id = (answer.get("exec") or {}).get("process_id")
-        return [] if process_id is None else [params.killing(self._session, process_id)]
+        return [] if process_id is None else [kill_request(self._session, process_id)]

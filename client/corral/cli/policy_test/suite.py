@@ -1,4 +1,4 @@
-"""The file of tests, and how a run is compared with it. docs/guide/review.md describes both.
+"""The file of tests, and how a run is compared with it. docs/reference/review.md has both.
 
 In a difference, `-` is the expected and `+` the actual.
 """

@@ -22,13 +22,13 @@ from corral_daemon.audit.log import AuditLog
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.poller import Poller
-from corral_daemon.local.process.spill import Scratch
+from corral_daemon.base.spill import Scratch
 from corral_daemon.local.process.watchdog import Watchdog
 from corral_daemon.local.resources.cgroups import take_delegated
 from corral_daemon.local.sandbox.probe import probe
 from corral_daemon.rpc.daemon import Daemon
 from corral_daemon.rpc.listener import AlreadyRunning, Listener, ServiceManager
-from corral_daemon.rpc.shared import Shared
+from corral_daemon.session.shared import Shared
 
 log = logging.getLogger("corral_daemon")
 

@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 from authority.tools import ESCALATED, answer
+from corral_daemon.local.profiles.resolve import resolve
 from corral_daemon.local.sandbox.survey import survey
-from corral_daemon.policy.place import Place
-from corral_daemon.policy.resolve import resolve
+from corral_daemon.policy.paths import PathContext
 from corral_native.watch import Watch
 from faults.census import small_disk
 from faults.tools import add_hook, add_mcp_server, assert_works_and_is_confined, begin_script
@@ -114,8 +114,8 @@ def test_a_full_disk_under_a_patch(start_census, workspace):
 def test_a_config_folder_that_a_full_disk_keeps_from_being_masked(root, workspace, monkeypatch):
     """A command could make it once there is room. A full tmpfs still takes folders."""
     (home := root / "home").mkdir()
-    place = Place(str(workspace), {"HOME": str(home)}, ())
-    profile = resolve({"files": {"write": [str(home)]}}, place)
+    where = PathContext(str(workspace), {"HOME": str(home)}, (), ())
+    profile = resolve({"files": {"write": [str(home)]}}, where)
 
     def no_room(*arguments):
         raise OSError(errno.ENOSPC, NO_SPACE)

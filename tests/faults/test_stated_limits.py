@@ -58,7 +58,7 @@ ROWS = {
         "An image": "IMAGE_BYTES IMAGE_READS",
         "A patch": "PATCH_LINES PATCH_FILES PATCH_FILE_BYTES",
         "Kept for diffs": "TRACKED_FILE_BYTES TRACKED_BYTES TRACKED_VERSIONS MARKS DIFF_BYTES",
-        "A session's hooks": ".local.process.errands:_AT_ONCE",
+        "A session's hooks": ".tools.hooks.processes:_AT_ONCE",
         "A message from an MCP server": "FRAME_BYTES",
         "An MCP server's list": ".handlers.mcp.sdk.client:_PAGES TOOLS",
         "An MCP result": ".handlers.mcp.results:_TEXT_TOKENS .handlers.mcp.results:_RAW_LENGTH",

@@ -3,8 +3,8 @@ import shlex
 
 import pytest
 
-from corral_daemon.local.process.errands import Finished
 from corral_daemon.tools.hooks import answers
+from corral_daemon.tools.hooks.processes import HookExit
 from harness import PYTHON, until
 
 PRE, POST = "PreToolUse", "PostToolUse"
@@ -307,7 +307,7 @@ def test_hooks_run_outside_the_sandbox(hooked, root):
 def test_answers_to_a_permission_request(code, decision, block, allow):
     def answer(code, decision):
         stdout = json.dumps({"hookSpecificOutput": {"decision": decision}}).encode()
-        return answers.read("hook", Finished(code, False, stdout, b"stderr"))
+        return answers.read("hook", HookExit(code, False, stdout, b"stderr"))
 
     alone = answers.combine([answer(code, decision)])
     assert (alone.block, alone.allow) == (block, allow)

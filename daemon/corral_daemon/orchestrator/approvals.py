@@ -1,9 +1,12 @@
 """Asks the hooks, then the user, and remembers what they said."""
 
 import contextlib
+import json
 import logging
+import shlex
 from collections.abc import Hashable
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import trio
 
@@ -11,21 +14,127 @@ from corral_daemon.audit.log import Audit
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.peer import Peer
-from corral_daemon.orchestrator.question import Question
+from corral_daemon.base.visible import all_visible, visible
+from corral_daemon.executor.interface import Environment
+from corral_daemon.orchestrator.grants import Grants
+from corral_daemon.orchestrator.jobs import Job
 from corral_daemon.policy import rules
-from corral_daemon.policy.approval import Action
-from corral_daemon.policy.grants import Grants
-from corral_daemon.policy.terms import Caller
-
-__all__ = ["Approvals", "Question", "rejected"]
+from corral_daemon.policy.approval import Action, Situation
+from corral_daemon.policy.profile import Grant
+from corral_daemon.policy.session import SessionPolicy
 
 log = logging.getLogger(__name__)
 
 _APPROVALS = ("approved", "approved_for_session", "approved_always")
 
 
-def rejected(message: str) -> Refusal:
-    return Refusal("rejected", message)
+class Rejected(Refusal):
+    """A rule, a hook or a person said no."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("rejected", message)
+
+
+class CannotAsk(Rejected):
+    """It needs an approval, and the session's policy does not ask for one."""
+
+
+class Aborted(Refusal):
+    """The user wants the whole call to stop."""
+
+    def __init__(self) -> None:
+        super().__init__("aborted", "aborted by user")
+
+
+class HookDecision(NamedTuple):
+    allow: bool
+    reason: str = ""
+
+
+class Caller(Protocol):
+    """A call, as the orchestrator sees it."""
+
+    call_id: str
+    job: Job | None  # Its latest attempt, which a teardown must end.
+
+    @property
+    def policy(self) -> SessionPolicy: ...
+
+    @property
+    def terms(self) -> SessionPolicy: ...
+
+    def standing_aside(self) -> contextlib.AbstractAsyncContextManager[None]:
+        """Lets other calls run while this one waits for a person."""
+
+    async def consult_hooks(self, question: dict[str, Any]) -> HookDecision | None: ...
+
+
+@dataclass
+class Question:
+    """What a person is asked to approve, and how it is shown."""
+
+    situations: list[Situation]  # The first is the weightiest.
+    reason: str
+    environment: Environment
+    cwd: str
+    command: list[str] | None = None
+    grant: Grant | None = None
+    justification: str | None = None
+    prefix: list[str] | None = None  # What `approved_always` saves, besides the grant.
+    key: Hashable = None  # What `approved_for_session` remembers, besides the grant.
+    details: dict[str, Any] = field(default_factory=dict)  # For the client and not the log.
+
+    @property
+    def sandboxed(self) -> bool:
+        leaves = Situation.ESCALATION in self.situations or Situation.INPUT in self.situations
+        return self.environment.profile.confined and not leaves
+
+    def fields(self) -> dict[str, Any]:
+        return {
+            "kind": self.situations[0],
+            "reason": self.reason,
+            "command": self.command,
+            "cwd": self.cwd,
+            "sandboxed": self.sandboxed,
+            "grant": self.grant,
+            "justification": self.justification,
+            "prefix_rule": self.prefix,
+        }
+
+    def request(self) -> dict[str, Any]:
+        """The params of `approval.request`."""
+        # Those that would remember nothing are not offered.
+        decisions = {
+            "approved": True,
+            "approved_for_session": self.grant or self.key is not None,
+            "approved_always": self.grant or self.prefix,
+            "denied": True,
+            "abort": True,
+        }
+        return {
+            **all_visible(self.fields() | self.details),
+            "summary": self.summary(),
+            "decisions": [decision for decision, offered in decisions.items() if offered],
+        }
+
+    def summary(self) -> str:
+        """All of it, ready to print."""
+        where = "in the sandbox" if self.sandboxed else "with no sandbox"
+        lines = {
+            "Command": _quoted(self.command or []),
+            "Folder": visible(self.cwd),
+            "Grant": json.dumps(self.grant) if self.grant else "",
+            "Input": visible(self.details.get("input", "")),
+            "Files": ", ".join(map(visible, self.details.get("paths", ()))),
+            "Always would allow": f"{_quoted(self.prefix)} ..., {where}" if self.prefix else "",
+            "The model says": visible(self.justification or ""),
+        }
+        shown = [f"{name}: {text}" for name, text in lines.items() if text]
+        return "\n".join([visible(self.reason), *shown])
+
+
+def _quoted(words: list[str]) -> str:
+    return " ".join(shlex.quote(word) if word.isprintable() else visible(word) for word in words)
 
 
 class Approvals:
@@ -45,11 +154,11 @@ class Approvals:
 
     async def obtain(self, caller: Caller, question: Question, *, in_call: bool = True) -> None:
         """Returns only with a yes that is on record. `in_call`: this is the call's own task."""
-        terms = caller.terms
-        if any(terms.actions[situation] is Action.REFUSE for situation in question.situations):
+        policy = caller.policy
+        if any(policy.actions[situation] is Action.REFUSE for situation in question.situations):
             self._record(caller, question, "denied", "policy")
-            raise rejected(
-                f"approval policy is {terms.policy.title()}; reject command — {question.reason} "
+            raise CannotAsk(
+                f"approval policy is {policy.approval.title()}; reject command — {question.reason} "
                 "That needs an approval, which this session cannot ask for."
             )
         try:
@@ -62,9 +171,9 @@ class Approvals:
             raise
         self._record(caller, question, decision, by)
         if decision == "abort":
-            raise Refusal("aborted", "aborted by user")
+            raise Aborted()
         if decision not in _APPROVALS:
-            raise rejected(message)
+            raise Rejected(message)
         if decision != "approved":
             self._remember(question)
         if decision == "approved_always":
@@ -72,11 +181,13 @@ class Approvals:
 
     async def _ask(self, caller: Caller, question: Question) -> tuple[str, str, str]:
         """The decision, who made it, and what to tell the model if it is no."""
-        if hook := await caller.consult_hooks(question.fields()):
+        hook = await caller.consult_hooks(question.fields())
+        if hook:
             decision = "approved" if hook.allow else "denied"
             return decision, "hook", f"rejected by PermissionRequest hook: {hook.reason}"
         params = question.request()
-        self._waiting[entry := object()] = {"call_id": caller.call_id, **params}
+        entry = object()
+        self._waiting[entry] = {"call_id": caller.call_id, **params}
         try:
             answer = await self._peer.request(caller.call_id, "approval.request", params)
         except Refusal as refusal:
@@ -112,8 +223,11 @@ class Approvals:
 
         try:
             await trio.to_thread.run_sync(save)  # It takes a lock, and evaluates the file.
-            caller.terms.reload_rules()
+            caller.policy.reload_rules()
         except (Refusal, OSError) as error:
             # The yes stands, and holds for this session.
             log.warning("an approval could not be saved: %s", error)
             self._peer.emit(caller.call_id, "approval.unsaved", {"error": str(error)})
+
+
+rejected = Rejected

@@ -1,31 +1,26 @@
-"""The one way from "run this" to a process: rules, approval, an attempt, and at most one retry."""
+"""Takes a command through rules, approval, an attempt, its denials and at most one retry."""
 
-import os
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, replace
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from corral_daemon.audit.log import Audit
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.visible import visible
-from corral_daemon.local.process.command import Command
-from corral_daemon.local.process.environment import Environment
-from corral_daemon.local.process.process import Process
-from corral_daemon.local.process.table import ProcessTable
-from corral_daemon.local.proxy import Network
-from corral_daemon.local.sandbox.files import Files, open_files
-from corral_daemon.local.sandbox.sandbox import Sandbox
-from corral_daemon.orchestrator.approvals import Approvals, Question, rejected
-from corral_daemon.orchestrator.attempt import Attempt
+from corral_daemon.executor.interface import Environment
+from corral_daemon.executor.process import ExecPlan
+from corral_daemon.orchestrator.approvals import Aborted, Approvals, Caller, Question, Rejected
+from corral_daemon.orchestrator.grants import Grants
+from corral_daemon.orchestrator.jobs import Job, JobTable
 from corral_daemon.policy import rules
 from corral_daemon.policy.approval import Action, Situation
-from corral_daemon.policy.built_in import unconfined
-from corral_daemon.policy.grants import Grant, Grants
 from corral_daemon.policy.hosts import address_text
-from corral_daemon.policy.profile import Profile, merge_grants
-from corral_daemon.policy.terms import Caller, Terms
+from corral_daemon.policy.profile import Grant, Profile, merge_grants, unconfined
+from corral_daemon.policy.requirements import Forbidden
+from corral_daemon.policy.session import SessionPolicy
 
 _REASONS = {
     Situation.ESCALATION: "The command would run with no sandbox.",
@@ -34,191 +29,224 @@ _REASONS = {
 }
 
 
-@dataclass(slots=True)
-class Request:
-    command: Command  # The orchestrator fills in its profile and variables.
+class Request(NamedTuple):
+    plan: ExecPlan
     environment: Environment
-    variables: Callable[[Profile], bytes]
     script: str | None = None  # What a model wrote. A program gives only argv.
     escalate: bool = False
     grant: Any = None
     justification: str | None = None
     prefix_rule: list[str] | None = None
+    live: bool = False  # The caller needs a `Running`, however soon the command ends.
+
+
+class RunResult(NamedTuple):
+    job: Job  # The last attempt.
+    note: str | None = None  # For the model: that this was a retry, or why there was none.
+    retry_refused: bool = False
 
 
 class Orchestrator:
-    def __init__(
-        self,
-        processes: ProcessTable,
-        sandbox: Sandbox,
-        network: Network,
-        approvals: Approvals,
-        grants: Grants,
-        audit: Audit,
-    ) -> None:
-        self._processes = processes
-        self._sandbox = sandbox
-        self._network = network
+    def __init__(self, jobs: JobTable, approvals: Approvals, grants: Grants, audit: Audit) -> None:
+        self.jobs = jobs
         self.approvals = approvals
         self.grants = grants
         self.audit = audit
 
-    def files(
+    @asynccontextmanager
+    async def files(
         self, caller: Caller, environment: Environment, grant: Grant | None = None
-    ) -> AbstractAsyncContextManager[Files]:
-        """The file tools' way into the cell. `grant` has been approved."""
-        return open_files(
-            self._sandbox, self._profile(caller, environment, grant), environment.umask
-        )
+    ) -> AsyncIterator[Any]:
+        """The file tools' way into the sandbox. `grant` has been approved."""
+        profile = await self.grants.profile(caller.policy, environment, grant)
+        async with environment.executor.files(profile) as files:
+            yield files
 
-    async def start(self, caller: Caller, request: Request) -> Process:
-        terms, environment = caller.terms, request.environment
-        profile = self.grants.profile(terms, environment)
-        request.escalate &= profile.confined
-        try:
-            if request.escalate:
-                request.grant, profile = None, _escalated(terms, environment)
-                # The person must see the folder that it will really run in.
-                request.command.cwd = os.path.realpath(request.command.cwd)
-            elif request.grant is not None:
-                grant = self.grants.check(terms, environment, request.grant)
-                wider = self.grants.widened(terms, environment, grant)
-                request.grant, profile = (None, profile) if wider == profile else (grant, wider)
-        except Refusal as refusal:
-            raise rejected(refusal.message) if refusal.code == "forbidden" else refusal from None
-        if question := self._question(caller, request):
-            await self.approvals.obtain(caller, question)
-            if not request.escalate:  # Other grants may have been remembered meanwhile.
-                profile = self._profile(caller, environment, request.grant)
+    async def start(self, caller: Caller, request: Request) -> Job:
+        """One attempt, for a program that will see to the rest itself."""
+        request, profile = await self._authorize(caller, request)
         return await self._attempt(caller, request, profile, 1)
 
-    async def may_retry(self, caller: Caller, request: Request, failed: Process) -> bool:
-        """Ask whether a command that the sandbox stopped may run again, with what it lacked.
+    async def run(
+        self, caller: Caller, request: Request, wait: Callable[[Job], Awaitable[None]]
+    ) -> RunResult:
+        """`wait` gives a live attempt its time. If this raises, the caller ends its `job`."""
+        request, profile = await self._authorize(caller, request)
+        first = await self._attempt(caller, request, profile, 1)
+        await wait(first)
+        if not first.denials:
+            return RunResult(first)
+        try:
+            lacking = await self._ask_for_retry(caller, first)
+        except Aborted:
+            raise
+        except Refusal as refusal:
+            note = f"Not run again with more permissions: {visible(refusal.message)}"
+            return RunResult(first, note, retry_refused=True)
+        if lacking is None:
+            return RunResult(first)
 
-        False if there is nothing to ask. If the answer is no, this raises.
-        """
-        terms, environment = caller.terms, request.environment
-        # The user has had the question about any host, while its connection waited.
-        denials = [d for d in failed.command.denials if d.grant and d.target.startswith("/")]
-        if not (failed.exit_code and denials) or terms.actions[Situation.RETRY] is not Action.ASK:
-            return False
-        grant = self.grants.check(terms, environment, merge_grants(d.grant for d in denials))
-        what = ", ".join(f"{denial.operation} {visible(denial.target)}" for denial in denials)
-        question = Question(
-            [Situation.RETRY],
-            f"The sandbox denied: {what}. The command has run once, and will run a second "
-            "time from its start, in the sandbox, with this grant added.",
-            environment,
-            request.command.cwd,
-            request.command.argv,
-            grant,
-            details={"denials": [denial._asdict() for denial in denials]},
-        )
-        await self.approvals.obtain(caller, question)
-        request.grant = merge_grants([request.grant, grant])
-        return True
+        await self.jobs.remove(first)  # With whatever it left in the background.
+        grant = merge_grants([request.grant, lacking])
+        profile = await self.grants.profile(caller.policy, request.environment, grant)
+        second = await self._attempt(caller, request._replace(grant=grant), profile, 2)
+        await wait(second)
+        note = f"The sandbox stopped a first run. This is a second, with {json.dumps(grant)}"
+        return RunResult(second, note)
 
-    async def retry(self, caller: Caller, request: Request) -> Process:
-        profile = self._profile(caller, request.environment, request.grant)
-        request.command = replace(request.command, denials=[])
-        return await self._attempt(caller, request, profile, 2)
-
-    async def approve_input(self, caller: Caller, process: Process, text: str) -> None:
+    async def approve_input(self, caller: Caller, job: Job, text: str) -> None:
         """One approval must not turn into an unsandboxed shell for whatever comes next."""
-        command = process.command
-        if process.gone.is_set() or process.stdin is None:
+        key = ("input", job.id, job.plan.call_id)
+        if not job.escalated or self.approvals.is_remembered(key):
+            return
+        if job.is_gone or job.running.stdin is None:
             return  # It would go nowhere.
-        if (environment := command.escalated_from) and not self.approvals.is_remembered(
-            key := ("input", process.id, command.call_id)
-        ):
-            reason = "This input would go to a command that runs with no sandbox."
-            question = Question([Situation.INPUT], reason, environment, command.cwd, command.argv)
-            question.key, question.details = key, {"input": text}
-            await self.approvals.obtain(caller, question)
+        reason = "This input would go to a command that runs with no sandbox."
+        question = _about(job, Situation.INPUT, reason)
+        question.key, question.details = key, {"input": text}
+        await self.approvals.obtain(caller, question)
 
-    def _profile(self, caller: Caller, environment: Environment, grant: Grant | None) -> Profile:
-        if grant:
-            return self.grants.widened(caller.terms, environment, grant)
-        return self.grants.profile(caller.terms, environment)
+    async def _authorize(self, caller: Caller, request: Request) -> tuple[Request, Profile]:
+        """The request as it was approved, and the profile to run it under."""
+        policy, environment = caller.policy, request.environment
+        profile = await self.grants.profile(policy, environment)
+        if request.escalate or request.grant is not None:
+            try:
+                request, profile = await self._widen(policy, request, profile)
+            except Forbidden as forbidden:
+                raise Rejected(forbidden.message) from None
+        question = self._question(caller, request)
+        if question:
+            await self.approvals.obtain(caller, question)
+            if not request.escalate:  # Other grants may have been remembered meanwhile.
+                profile = await self.grants.profile(policy, environment, request.grant)
+        return request, profile
+
+    async def _widen(
+        self, policy: SessionPolicy, request: Request, profile: Profile
+    ) -> tuple[Request, Profile]:
+        """The request comes back pinned, and without a wish that `profile` meets already."""
+        environment = request.environment
+        if request.escalate and profile.confined:
+            # The person must see the folder that it will really run in.
+            plan = request.plan._replace(cwd=await environment.executor.real_path(request.plan.cwd))
+            return request._replace(plan=plan, grant=None), await _escalated(policy, environment)
+        if request.grant is None:
+            return request._replace(escalate=False), profile
+        grant = await self.grants.pin(policy, environment, request.grant)
+        wider = await self.grants.profile(policy, environment, grant)
+        return request._replace(escalate=False, grant=None if wider == profile else grant), wider
 
     def _question(self, caller: Caller, request: Request) -> Question | None:
         """What must be approved first, if anything."""
-        terms, command, script = caller.terms, request.command, request.script
-        if script is None:
-            judged = terms.rules.judge_argv(command.argv)
+        policy, plan, environment = caller.policy, request.plan, request.environment
+        if request.script is None:
+            judged = policy.rules.judge_argv(list(plan.argv))
         else:
-            judged = terms.rules.judge_script(script)
+            judged = policy.rules.judge_script(request.script)
         if judged.matches:
             fields = {"decision": judged.decision, "matches": judged.matches}
             self.audit.add("rule", caller.call_id, fields)
         if judged.decision == "forbidden":
-            raise rejected(judged.reason)
+            raise Rejected(judged.reason)
 
-        environment = request.environment
-        situations = _situations(terms, judged, request)
+        situations = _situations(policy, judged, request)
         if not situations and not request.grant:
             return None
-        if terms.policy == "never" and situations == [Situation.DANGEROUS]:
-            raise rejected(
+        if policy.approval == "never" and situations == [Situation.DANGEROUS]:
+            raise Rejected(
                 f"command rejected: {judged.reason}, which needs an approval that this session "
                 "cannot ask for. Leave out the force flag."
             )
 
-        place = (environment.name, environment.profile.name, command.cwd)
-        key = (tuple(command.argv), place, command.tty, tuple(situations))
+        where = (environment.name, environment.profile.name, plan.cwd)
+        key = (tuple(plan.argv), where, plan.tty, tuple(situations))
         # An old yes answers a question. It does not overrule a policy that has stopped asking.
-        if self.approvals.is_remembered(key) and all(
-            terms.actions[situation] is Action.ASK for situation in situations
-        ):
+        if self.approvals.is_remembered(key) and all(map(policy.asks_about, situations)):
             situations = []
-        question = Question(situations, "", environment, command.cwd, command.argv)
+        question = Question(situations, "", environment, plan.cwd, list(plan.argv))
         if situations:
             question.key = key
             if Situation.RULE not in situations:  # The rule would outrank what is saved.
-                words = command.argv if script is None else script
+                words = list(plan.argv) if request.script is None else request.script
                 question.prefix = rules.propose_prefix(words, request.prefix_rule)
         if request.grant:
             situations.insert(0, Situation.GRANT)
-        question.reason = " ".join(
-            dict.fromkeys(_REASONS.get(s) or f"{judged.reason.rstrip('.')}." for s in situations)
-        )
+        by_rule = f"{judged.reason.rstrip('.')}."
+        question.reason = " ".join(dict.fromkeys(_REASONS.get(s, by_rule) for s in situations))
         question.grant, question.justification = request.grant, request.justification
         return question if situations else None
 
     async def _attempt(
         self, caller: Caller, request: Request, profile: Profile, number: int
-    ) -> Process:
-        command = request.command
-        command.profile, command.variables = profile, request.variables(profile)
-        command.escalated_from = request.environment if request.escalate else None
-        approve_host = partial(self._approve_host, caller, request)
-        fields = {"attempt": number, "grant": request.grant}
-        attempt = Attempt(command, self.audit)
-        return await attempt.start(self._processes, self._network, approve_host, fields)
+    ) -> Job:
+        plan = request.plan
+        fields = {
+            "attempt": number,
+            "grant": request.grant,
+            "command": plan.argv,
+            "cwd": plan.cwd,
+            "profile": profile.name,
+            "sandboxed": profile.confined,
+        }
+        # With no sandbox, nothing runs until it is on record.
+        record = self.audit.add if profile.confined else self.audit.commit
+        record("attempt", plan.call_id, fields)
+        caller.job = job = await self.jobs.start(
+            plan,
+            request.environment,
+            profile,
+            partial(self._approve_host, caller),
+            escalated=request.escalate,
+            live=request.live,
+        )
+        return job
 
-    async def _approve_host(self, caller: Caller, request: Request, host: str, port: int) -> bool:
-        terms, environment, target = caller.terms, request.environment, address_text(host, port)
+    async def _ask_for_retry(self, caller: Caller, failed: Job) -> Grant | None:
+        """The approved grant that the command lacked. None if there is nothing to ask about."""
+        policy = caller.policy
+        # The user has had the question about any host, while its connection waited.
+        denials = [d for d in failed.denials if d.grant and d.target.startswith("/")]
+        if not (denials and failed.process.status.exit_code and policy.asks_about(Situation.RETRY)):
+            return None
+        wanted = merge_grants(denial.grant for denial in denials)
+        grant = await self.grants.pin(policy, failed.environment, wanted)
+        what = ", ".join(f"{denial.operation} {visible(denial.target)}" for denial in denials)
+        reason = (
+            f"The sandbox denied: {what}. The command has run once, and will run a second "
+            "time from its start, in the sandbox, with this grant added."
+        )
+        question = _about(failed, Situation.RETRY, reason, grant)
+        question.details = {"denials": [denial._asdict() for denial in denials]}
+        await self.approvals.obtain(caller, question)
+        return grant
+
+    async def _approve_host(self, caller: Caller, job: Job, host: str, port: int) -> bool:
+        policy, target = caller.policy, address_text(host, port)
         # A running command also gets what has been granted since it began.
-        if any(rule.matches(host, port) for rule in self.grants.profile(terms, environment).hosts):
+        profile = await self.grants.profile(policy, job.environment)
+        if any(rule.matches(host, port) for rule in profile.hosts):
             return True
-        if terms.actions[Situation.NETWORK] is not Action.ASK:
+        if not policy.asks_about(Situation.NETWORK):
             return False
         try:
-            grant = self.grants.check(terms, environment, {"network": {"allow": [target]}})
+            grant = await self.grants.pin(policy, job.environment, {"network": {"allow": [target]}})
             reason = f"The command is waiting to connect to {target}."
-            command = request.command
-            question = Question(
-                [Situation.NETWORK], reason, environment, command.cwd, command.argv, grant
-            )
+            question = _about(job, Situation.NETWORK, reason, grant)
             await self.approvals.obtain(caller, question, in_call=False)
-        except Refusal as refusal:
-            if refusal.code == "aborted":
-                self._processes.kill_soon(request.command)
+        except Aborted:
+            self.jobs.kill_soon(job)
+            return False
+        except Refusal:
             return False
         return True
 
 
-def _escalated(terms: Terms, environment: Environment) -> Profile:
+def _about(job: Job, situation: Situation, reason: str, grant: Grant | None = None) -> Question:
+    return Question([situation], reason, job.environment, job.plan.cwd, list(job.plan.argv), grant)
+
+
+async def _escalated(policy: SessionPolicy, environment: Environment) -> Profile:
     """No sandbox, but still the profile's limits, and the variables that it sets and drops."""
     profile = replace(
         unconfined(environment.cwd),
@@ -226,15 +254,15 @@ def _escalated(terms: Terms, environment: Environment) -> Profile:
         set_variables=environment.profile.set_variables,
         limits=environment.profile.limits,
     )
-    return terms.requirements.cap_profile(profile, environment.place)
+    return await environment.executor.cap(profile, policy.requirements)
 
 
-def _situations(terms: Terms, judged: rules.Judgement, request: Request) -> list[Situation]:
-    """Those that no rule has answered, the weightiest first."""
+def _situations(
+    policy: SessionPolicy, judged: rules.Judgement, request: Request
+) -> list[Situation]:
+    """Those that need a decision and that no rule has answered, the weightiest first."""
     situations = []
-    if request.escalate and not (
-        judged.unsandboxed and terms.actions[Situation.ESCALATION] is Action.ASK
-    ):
+    if request.escalate and not (judged.unsandboxed and policy.asks_about(Situation.ESCALATION)):
         situations.append(Situation.ESCALATION)
     if judged.decision == "prompt":
         situations.append(Situation.RULE)
@@ -243,6 +271,6 @@ def _situations(terms: Terms, judged: rules.Judgement, request: Request) -> list
     # An `allow` rule counts on the sandbox, for redirects and all that it cannot see.
     allowed = judged.decision == "allow" and request.environment.profile.confined
     unruled = not (situations or allowed or judged.unsandboxed)
-    if unruled and terms.actions[Situation.COMMAND] is not Action.RUN:
+    if unruled and policy.actions[Situation.COMMAND] is not Action.RUN:
         situations.append(Situation.COMMAND)
     return situations

@@ -1,6 +1,10 @@
 """What a sandbox refused to a command."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+Operation = Literal["read", "write", "connect"]
+
+MAX_DENIALS = 8  # That are offered as the cause of one failure.
 
 
 class Denial(NamedTuple):

@@ -9,10 +9,13 @@ import msgspec
 from corral_daemon.base.ostext import OsText
 from corral_daemon.base.settings import Table
 from corral_daemon.policy.hosts import HostRule
-from corral_daemon.policy.resource_limits import Limit, LimitsTable
+from corral_daemon.policy.limits import Limit, LimitsTable
 
 WORKSPACE = "the workspace"
 EVERYTHING = "everything is readable by default"
+
+# A `GrantTable` as plain data, as it is shown, logged and saved.
+Grant = dict[str, Any]
 
 Port = Annotated[int, msgspec.Meta(ge=1, le=65_535)]
 
@@ -70,8 +73,8 @@ class ProfileTable(Table, frozen=True):
     limits: LimitsTable = LimitsTable()
 
 
-def merge_grants(grants: Iterable[dict[str, Any] | None]) -> dict[str, Any]:
-    merged: dict[str, Any] = {}
+def merge_grants(grants: Iterable[Grant | None]) -> Grant:
+    merged: Grant = {}
     for grant in grants:
         for section, value in (grant or {}).items():
             if not isinstance(value, dict):
@@ -140,3 +143,7 @@ class Profile:
 
     def __hash__(self) -> int:
         return self._hash
+
+
+def unconfined(workspace: str) -> Profile:
+    return Profile("danger-full-access", False, workspace, base="danger-full-access")

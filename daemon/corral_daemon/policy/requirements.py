@@ -1,7 +1,7 @@
 """The administrator's ceilings, which no client and no user's config can lift."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -14,12 +14,15 @@ from corral_daemon.base.userfiles import Parsed, invalid, parse_toml
 from corral_daemon.policy import approval as policy
 from corral_daemon.policy import defaults
 from corral_daemon.policy.hosts import HostRule
-from corral_daemon.policy.place import Place, absolute, unexpanded
+from corral_daemon.policy.limits import LimitsTable, spelled
+from corral_daemon.policy.paths import PathContext, absolute, unexpanded
 from corral_daemon.policy.profile import WORKSPACE, GrantTable, Profile, Rule
-from corral_daemon.policy.resource_limits import LimitsTable, spelled
 from corral_daemon.policy.rules import PrefixRule
 
 PATH = "/etc/corral/requirements.toml"
+
+# Resolves links, on the host where the profile applies.
+RealPath = Callable[[str], str]
 
 
 class _File(Table, frozen=True):
@@ -50,7 +53,8 @@ def _parse(path: str, text: str) -> _File:
     for text in file.deny:
         if not text or defaults.is_replaced(os.path.normpath(text)):
             raise invalid(path, f"deny: {text!r} is empty, or is the sandbox's own")
-        if (problem := unexpanded(text)) and not os.path.lexists(os.path.join("/", text)):
+        problem = unexpanded(text)
+        if problem and not os.path.lexists(os.path.join("/", text)):
             raise invalid(path, f"deny: {problem}")
     if any(rule.decision == "allow" for rule in file.rules):
         raise invalid(path, "rules: a requirement's decision is `prompt` or `forbidden`")
@@ -61,8 +65,15 @@ def _parse(path: str, text: str) -> _File:
 _files = Parsed(_parse)
 
 
-def _forbidden(path: str, what: str) -> Refusal:
-    return Refusal("forbidden", f"the administrator does not allow {what} ({path})")
+class Forbidden(Refusal):
+    """No approval could allow it."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("forbidden", message)
+
+
+def _forbidden(path: str, what: str) -> Forbidden:
+    return Forbidden(f"the administrator does not allow {what} ({path})")
 
 
 @dataclass(frozen=True)
@@ -78,6 +89,11 @@ class Requirements:
         return cls({path: _files.load(path) for path in (PATH, further) if path})
 
     @property
+    def paths(self) -> list[str]:
+        """Of the files that exist."""
+        return list(filter(os.path.exists, self.files))
+
+    @property
     def rules(self) -> list[PrefixRule]:
         return [rule for file in self.files.values() for rule in file.rules]
 
@@ -90,18 +106,20 @@ class Requirements:
                 settings = msgspec.structs.replace(settings, one_shot=True)
         return settings
 
-    def cap_profile(self, profile: Profile, place: Place) -> Profile:
+    def cap_profile(self, profile: Profile, where: PathContext, real_path: RealPath) -> Profile:
         """Refuses what goes too far, and adds the administrator's denied paths and limits."""
         for path, file in self.files.items():
-            if excess := next(_excess(file, profile, place), None):
+            excess = next(_excess(file, profile, where, real_path), None)
+            if excess:
                 raise _forbidden(path, excess)
             # The client chooses $HOME, so `~` stands for each home that the user has.
             denied = {
-                Rule(absolute(text, place.workspace, home), f"{path}: deny"): None
+                Rule(absolute(text, where.workspace, home), f"{path}: deny"): None
                 for text in file.deny
-                for home in place.homes
+                for home in where.homes
             }
-            if new := [rule for rule in denied if rule not in profile.deny]:
+            new = [rule for rule in denied if rule not in profile.deny]
+            if new:
                 profile = replace(profile, deny=(*profile.deny, *new))
             profile = _cap_limits(profile, file.limits, path)
         return profile
@@ -117,13 +135,15 @@ def _cap_limits(profile: Profile, caps: LimitsTable, path: str) -> Profile:
     return profile
 
 
-def _settled(path: str, place: Place) -> str:
+def _settled(path: str, where: PathContext, real_path: RealPath) -> str:
     """A link in the workspace is not followed: a command could have made it."""
     path = os.path.normpath(path)
-    return path if within(path, place.workspace) else os.path.realpath(path)
+    return path if within(path, where.workspace) else real_path(path)
 
 
-def _excess(file: _File, profile: Profile, place: Place) -> Iterator[str]:
+def _excess(
+    file: _File, profile: Profile, where: PathContext, real_path: RealPath
+) -> Iterator[str]:
     if not profile.confined:
         listed = "danger-full-access" in (file.profiles or ())
         if not listed and (file.caps_profiles or file.deny):
@@ -137,13 +157,13 @@ def _excess(file: _File, profile: Profile, place: Place) -> Iterator[str]:
     ceiling = file.ceiling or GrantTable()
 
     def beyond(path: str, allowed: tuple[OsText, ...]) -> bool:
-        tops = (absolute(text, place.workspace, place.homes[-1]) for text in allowed)
-        return not any(within(path, _settled(top, place)) for top in tops)
+        tops = (absolute(text, where.workspace, where.homes[-1]) for text in allowed)
+        return not any(within(path, _settled(top, where, real_path)) for top in tops)
 
     for path, origin in profile.write:
         if origin != WORKSPACE and beyond(path, ceiling.files.write):
             yield f"writing {path}"
-    secrets = [os.path.realpath(rule.path) for rule in profile.credentials]
+    secrets = [real_path(rule.path) for rule in profile.credentials]
     for path, _ in profile.read:
         if any(within(path, secret) for secret in secrets) and beyond(path, ceiling.files.read):
             yield f"reading {path}"

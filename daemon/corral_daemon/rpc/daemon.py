@@ -26,12 +26,12 @@ from corral_daemon.rpc.patch_methods import PatchMethods
 from corral_daemon.rpc.policy_methods import PolicyMethods
 from corral_daemon.rpc.process_methods import ProcessMethods
 from corral_daemon.rpc.session_methods import SessionMethods
-from corral_daemon.rpc.shared import Shared
 from corral_daemon.rpc.terminal_methods import TerminalMethods
 from corral_daemon.rpc.tool_methods import ToolMethods
 from corral_daemon.rpc.writer import Writer
 from corral_daemon.session.session import Session
 from corral_daemon.session.sessions import STOPPING, Sessions
+from corral_daemon.session.shared import Shared
 from corral_daemon.tools.spec import Json
 from corral_native import cell, heap
 
@@ -213,7 +213,7 @@ class Daemon:
                     ),
                     "parent": session.agent.parent and session.agent.parent.id,
                     "connected": session.link.connection is not None,
-                    "processes": sum(not p.gone.is_set() for p in session.processes),
+                    "processes": sum(not job.is_gone for job in session.jobs),
                 }
                 for session in self._sessions
             ],
@@ -245,9 +245,4 @@ def _is_working(session: Session) -> bool:
     connection = session.link.connection
     if connection is None:  # Its results would be lost with the daemon anyway.
         return False
-    if session.dispatcher.running or session.program_calls or connection.backlog:
-        return True
-    return any(
-        not process.end_reported if process.command.for_model else process.exit_code is None
-        for process in session.processes
-    )
+    return session.is_working or connection.backlog > 0

@@ -3,6 +3,7 @@
 import math
 import os
 import secrets
+from functools import partial
 from signal import NSIG
 from typing import Annotated, Any, Literal
 
@@ -12,19 +13,26 @@ from msgspec import Meta
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.ostext import OsText
-from corral_daemon.local.process.command import Command
-from corral_daemon.local.process.environment import check_names, pack_variables
-from corral_daemon.local.process.process import STREAMS, Process
-from corral_daemon.local.process.streams import Writer
-from corral_daemon.local.terminal.waiting import Condition, cleaned
+from corral_daemon.executor.process import (
+    STREAMS,
+    ExecPlan,
+    Input,
+    Running,
+    WaitCondition,
+    check_variable_names,
+    cleaned,
+)
+from corral_daemon.orchestrator.jobs import Job
 from corral_daemon.orchestrator.orchestrator import Request
-from corral_daemon.policy.profile import Profile
 from corral_daemon.rpc.connection import Connection, Method
 from corral_daemon.rpc.params import Cols, InSession, Params, Rows, Seconds
 from corral_daemon.session.session import Session
 from corral_daemon.session.sessions import Sessions
+from corral_daemon.tools.invocation import Invocation
 from corral_daemon.tools.router import check_call_id
-from corral_daemon.tools.spec import Json
+from corral_daemon.tools.spec import Call, Json, Key, Kind, Source
+
+_START = Key(None, "process.start")
 
 
 class Start(InSession):
@@ -104,20 +112,23 @@ class List(Params):
 
 
 def listing(session: Session) -> list[Json]:
-    return [
-        {
-            "process_id": process.id,
-            "session": session.id,
-            "call_id": process.command.call_id,
-            "command": process.command.argv,
-            "cwd": process.command.cwd,
-            "tty": process.command.tty,
-            "state": process.state,
-            "exit_code": process.exit_code,
-            "wall_time": process.wall_time,
-        }
-        for process in session.processes
-    ]
+    entries = []
+    for job in session.jobs:
+        status = job.running.status
+        entries.append(
+            {
+                "process_id": job.id,
+                "session": session.id,
+                "call_id": job.plan.call_id,
+                "command": job.plan.argv,
+                "cwd": job.plan.cwd,
+                "tty": job.plan.tty,
+                "state": job.state,
+                "exit_code": status.exit_code,
+                "wall_time": status.wall_time,
+            }
+        )
+    return entries
 
 
 def _after(seconds: float | None) -> float:
@@ -129,10 +140,10 @@ def _check_offset(offset: int, size: int) -> None:
         raise Refusal("invalid_params", f"offset {offset} is past the end, at {size}")
 
 
-def _stdin(process: Process) -> Writer:
-    if process.stdin is None:
-        raise Refusal("stdin_closed", f"process {process.id} was started without stdin or tty")
-    return process.stdin
+def _stdin(job: Job) -> Input:
+    if job.running.stdin is None:
+        raise Refusal("stdin_closed", f"process {job.id} was started without stdin or tty")
+    return job.running.stdin
 
 
 class ProcessMethods:
@@ -153,68 +164,68 @@ class ProcessMethods:
             "process.list": Method(List, self._list),
         }
 
-    def _process(self, connection: Connection, params: InProcess) -> Process:
-        return self._sessions.held_by(connection, params.session).processes.get(params.process_id)
+    def _job(self, connection: Connection, params: InProcess) -> Job:
+        return self._sessions.held_by(connection, params.session).jobs.get(params.process_id)
+
+    def _process(self, connection: Connection, params: InProcess) -> Running:
+        return self._job(connection, params).running
 
     async def _start(self, connection: Connection, params: Start) -> Json:
         session = self._sessions.held_by(connection, params.session)
         call_id = params.call_id or f"process-{secrets.token_hex(6)}"
         check_call_id(call_id)
-        context = session.steps.context
-        environment = context.environment(params.environment_id)
-        check_names(params.env or {})
-
-        def variables(profile: Profile) -> bytes:
-            if not params.env:
-                return environment.packed(profile, plain=False)
-            return pack_variables(environment.variables(profile, plain=False) | params.env)
-
-        command = Command(
+        step = session.steps.current
+        environment = step.context.environment(params.environment_id)
+        check_variable_names(params.env or {})
+        plan = ExecPlan(
             call_id,
-            list(params.argv),
+            params.argv,
             os.path.join(environment.cwd, params.cwd) if params.cwd else environment.cwd,
-            environment.profile,
-            b"",
-            environment.umask,
             stdin=params.stdin,
             tty=params.tty,
+            timeout=params.timeout,
+            stream=params.stream,
+            env=params.env,
             rows=params.rows,
             cols=params.cols,
             relayed=params.relayed,
-            timeout=params.timeout,
-            stream=params.stream,
         )
-        request = Request(command, environment, variables)
-        session.orchestrator.audit.add(
-            "call", call_id, {"tool": "process.start", "source": "program"}
+        call = Call(call_id, _START, Kind.FUNCTION, None)
+        invocation = Invocation(call, step, Source.PROGRAM)
+        start = partial(
+            session.orchestrator.start, invocation, Request(plan, environment, live=True)
         )
-        with session.program_calls.track(call_id, context.terms) as caller:
-            process = await session.orchestrator.start(caller, request)
-        return {"process_id": process.id, "call_id": call_id, "sandbox": process.enforced}
+        session.dispatcher.admit(invocation)
+        job = await session.dispatcher.run_for_program(invocation, start)
+        return {"process_id": job.id, "call_id": call_id, "sandbox": job.process.sandbox}
 
     async def _write(self, connection: Connection, params: Write) -> Json:
-        process = self._process(connection, params)
-        deadline = _after(params.timeout)
-        if process.terminal and not await process.terminal.wait_until_free(deadline):
+        job = self._job(connection, params)
+        terminal, deadline = job.running.terminal, _after(params.timeout)
+        if terminal and not await terminal.wait_until_free(deadline):
             return {"accepted_bytes": 0}
-        write = _stdin(process).write(params.data, close=params.close_stdin, deadline=deadline)
+        write = _stdin(job).write(params.data, close=params.close_stdin, deadline=deadline)
         return {"accepted_bytes": await write}
 
     async def _expect(self, connection: Connection, params: Expect) -> Json:
-        process = self._process(connection, params)
-        condition, deadline = Condition(params.pattern, params.quiet), _after(params.timeout)
+        job = self._job(connection, params)
+        process, deadline = job.running, _after(params.timeout)
+        condition = WaitCondition(params.pattern, params.quiet, params.screen)
+        job.environment.executor.check_condition(condition)
         terminal = process.require_terminal() if params.screen else None
-        if params.stream == "stderr" and len(process.outputs) == 1:
-            raise Refusal("invalid_params", f"the stderr of process {process.id} is in its stdout")
-        output = process.outputs[STREAMS.index(params.stream)]
+        stream = STREAMS.index(params.stream)
+        if stream >= len(process.outputs):
+            raise Refusal("invalid_params", f"the stderr of process {job.id} is in its stdout")
+        output = process.outputs[stream]
         _check_offset(params.offset, output.size)
-        start, accepted = 0 if terminal else params.offset, 0
+        start = 0 if terminal else params.offset
+        accepted = 0
         if params.data:
             free = not process.terminal or await process.terminal.wait_until_free(deadline)
             start = output.size  # An earlier prompt is no answer to this input.
             if free:
-                accepted = await _stdin(process).write(params.data, close=False, deadline=deadline)
-        reason = await condition.wait(process, output, start, deadline, on_screen=params.screen)
+                accepted = await _stdin(job).write(params.data, close=False, deadline=deadline)
+        reason = await process.wait_for(condition, stream, start, deadline)
         if terminal:
             await terminal.settle()
             offset, text = params.offset, terminal.screen.plain().text
@@ -234,19 +245,26 @@ class ProcessMethods:
     async def _screen(self, connection: Connection, params: InProcess) -> Json:
         terminal = self._process(connection, params).require_terminal()
         await terminal.settle()
-        return terminal.screen.plain()._asdict()
+        shown = terminal.screen.plain()
+        return {
+            "rows": shown.rows,
+            "cols": shown.cols,
+            "cursor": shown.cursor,
+            "lines": shown.lines,
+        }
 
     async def _read(self, connection: Connection, params: Read) -> Json:
-        process = self._process(connection, params)
+        job = self._job(connection, params)
+        process = job.running
         index = STREAMS.index(params.stream)
         output = process.outputs[index] if index < len(process.outputs) else None
         _check_offset(params.offset, output.size if output else 0)
-        state = process.state
+        state = job.state
         with trio.move_on_after(params.wait):
-            while process.state == state != "exited" and not (
-                output and output.size > params.offset
-            ):
-                await process.activity.park()
+            while job.state == state and not job.is_gone:
+                if output and output.size > params.offset:
+                    break
+                await process.changed()
         offset, data = 0, b""
         if output:
             offset, data = output.read(params.offset, min(params.max_bytes, limits.READ_BYTES))
@@ -259,10 +277,10 @@ class ProcessMethods:
         }
 
     async def _wait(self, connection: Connection, params: Wait) -> Json:
-        process = self._process(connection, params)
+        job = self._job(connection, params)
         with trio.move_on_at(_after(params.timeout)):
-            await process.exited.wait()
-        return process.ending()
+            await job.running.exited.wait()
+        return job.ending(job.running.status)
 
     async def _resize(self, connection: Connection, params: Resize) -> Json:
         self._process(connection, params).require_terminal().resize(params.rows, params.cols)
@@ -275,7 +293,7 @@ class ProcessMethods:
     async def _kill(self, connection: Connection, params: Kill) -> Json:
         sessions, id = self._sessions, params.process_id
         owner = sessions.find(params.session) if params.session else sessions.owner_of(id)
-        process = owner.processes.get(id)
+        process = owner.jobs.get(id).running
         await process.kill()
         return {"exit_code": process.exit_code}
 

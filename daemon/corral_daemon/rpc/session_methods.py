@@ -7,7 +7,7 @@ from corral_daemon.rpc.connection import Connection, Method
 from corral_daemon.rpc.params import InSession
 from corral_daemon.rpc.process_methods import listing
 from corral_daemon.session.sessions import Sessions
-from corral_daemon.tools.spec import Json
+from corral_daemon.tools.spec import Json, Source
 
 
 class SessionMethods:
@@ -23,16 +23,18 @@ class SessionMethods:
         }
 
     async def _open(self, connection: Connection, settings: Json) -> Json:
-        if not isinstance(quiet := settings.pop("quiet", False), bool):
+        quiet = settings.pop("quiet", False)
+        if not isinstance(quiet, bool):
             raise Refusal("invalid_params", "session.open: `quiet` must be true or false")
         session = await self._sessions.open(connection, settings)
         session.link.quiet = quiet
         return {"session": session.id}
 
     async def _update(self, connection: Connection, params: Json) -> Json:
-        if not isinstance(id := params.pop("session", None), str):
+        id = params.pop("session", None)
+        if not isinstance(id, str):
             raise Refusal("invalid_params", "session.update: `session` must be a string")
-        await self._sessions.children.update(self._sessions.held_by(connection, id), params)
+        await self._sessions.update(self._sessions.held_by(connection, id), params)
         return {}
 
     async def _resume(self, connection: Connection, params: InSession) -> Json:
@@ -46,7 +48,11 @@ class SessionMethods:
             "session": session.id,
             "processes": listing(session),
             "results": results,
-            "calls": list(session.dispatcher.running),
+            "calls": [
+                id
+                for id, call in session.dispatcher.running.items()
+                if call.source is not Source.PROGRAM
+            ],
             "approvals": [
                 {"session": session.id, **request}
                 for request in session.orchestrator.approvals.waiting()

@@ -119,8 +119,7 @@ class ToolMethods:
 
     async def _cancel(self, connection: Connection, params: InCall) -> Json:
         session = self._sessions.held_by(connection, params.session)
-        if not await session.program_calls.cancel(params.call_id):
-            await session.dispatcher.cancel(params.call_id)
+        await session.dispatcher.cancel(params.call_id)
         return {}
 
 
@@ -131,6 +130,6 @@ def _call_of(params: ToolCall, step: Step) -> Call:
         if params.arguments is not None:
             raise Refusal("invalid_params", "tool.call takes `arguments` or `input`, not both")
         return Call(params.call_id, key, Kind.FREEFORM, params.input, params.extra)
-    searches = key == search.KEY and (tool := step.registry.get(key)) and tool.kind is Kind.SEARCH
-    kind = Kind.SEARCH if searches else Kind.FUNCTION
+    tool = step.registry.get(key) if key == search.KEY else None
+    kind = Kind.SEARCH if tool and tool.kind is Kind.SEARCH else Kind.FUNCTION
     return Call(params.call_id, key, kind, params.arguments or {}, params.extra)

@@ -12,48 +12,61 @@ from corral_daemon.base import config
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.ostext import convert
 from corral_daemon.base.settings import EnvironmentSettings, Settings
-from corral_daemon.local.process.environment import Environment, check_names, open_environment
-from corral_daemon.policy.built_in import without_writes
+from corral_daemon.executor.interface import Environment, Executor, ProfileSource, Runtime
+from corral_daemon.executor.process import check_variable_names
+from corral_daemon.policy.profile import Profile
 from corral_daemon.policy.requirements import Requirements
-from corral_daemon.policy.terms import Terms
-from corral_daemon.rpc.shared import Shared
+from corral_daemon.policy.session import SessionPolicy
 from corral_daemon.tools.context import Context
 from corral_daemon.tools.hooks import config as hooks
 
 
-async def make_context(given: dict[str, Any], session_id: str, shared: Shared) -> Context:
+async def make_context(
+    given: dict[str, Any], session_id: str, runtime: Runtime, default_umask: int
+) -> Context:
     try:
         settings = convert(given, Settings)
     except msgspec.ValidationError as error:
         raise Refusal("invalid_params", f"session settings: {error}") from None
     requirements = Requirements.load()
     settings = requirements.cap_settings(settings)
-    umask = shared.umask if settings.umask is None else settings.umask
+    umask = default_umask if settings.umask is None else settings.umask
 
-    async def open_one(wanted: EnvironmentSettings) -> Environment:
+    async def open_executor(wanted: EnvironmentSettings) -> Executor:
         source: Mapping[Any, str] = next(
             env for env in (wanted.env, settings.env, os.environ) if env is not None
         )
-        check_names(source)
+        check_variable_names(source)
         variables = {**source, "CORRAL_SESSION_ID": session_id, "CORRAL_VERSION": VERSION}
         cwd = os.path.join(settings.cwd, wanted.cwd) if wanted.cwd else settings.cwd
-        profile = settings.profile if wanted.profile is None else wanted.profile
-        return await open_environment(wanted.id, cwd, profile, variables, umask, shared.own_paths)
+        return await runtime.open_executor(cwd, variables, umask)
 
-    outside = await open_one(EnvironmentSettings("outside", profile="danger-full-access"))
+    async def freeze(name: str, executor: Executor, profile: Profile) -> Environment:
+        where, limits = executor.path_context, await executor.limits(profile)
+        return Environment(name, where.workspace, umask, where, profile, limits, executor)
+
+    executor = await open_executor(EnvironmentSettings("outside"))
+    outside = await freeze("outside", executor, await executor.resolve("danger-full-access"))
     listed = settings.environments
     environments: dict[str, Environment] = {}
     for wanted in [EnvironmentSettings("default")] if listed is None else listed:
         if wanted.id in environments:
             raise Refusal("invalid_params", f"two environments have the id {wanted.id!r}")
-        environment = await open_one(wanted)
-        profile, place = environment.profile, environment.place
-        profile = replace(profile, trace=True) if settings.trace else profile
+        executor = await open_executor(wanted)
+        profile = await executor.resolve(profile_source(settings, wanted.id))
+        if settings.trace:
+            profile = replace(profile, trace=True)
         if settings.restricted:
-            profile = without_writes(profile, place)
-        environments[wanted.id] = replace(
-            environment, profile=requirements.cap_profile(profile, place)
-        )
-    return Context(
-        settings, config.load(), hooks.load(), Terms(settings, requirements), outside, environments
-    )
+            profile = await executor.without_writes(profile)
+        profile = await executor.cap(profile, requirements)
+        environments[wanted.id] = await freeze(wanted.id, executor, profile)
+    policy = SessionPolicy(settings, requirements)
+    return Context(settings, config.load(), hooks.load(), policy, outside, environments)
+
+
+def profile_source(settings: Settings, environment_id: str) -> ProfileSource:
+    """An environment's profile, as the client gave it."""
+    for wanted in settings.environments or ():
+        if wanted.id == environment_id:
+            return settings.profile if wanted.profile is None else wanted.profile
+    return settings.profile

@@ -13,10 +13,9 @@ from msgspec import structs
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.ostext import convert
 from corral_daemon.base.settings import Provider, Settings, Table
-from corral_daemon.local.process.environment import Environment
+from corral_daemon.executor.interface import Environment, Runtime
 from corral_daemon.policy.hosts import HostRule
 from corral_daemon.policy.profile import Profile, Rule
-from corral_daemon.policy.resource_limits import are_within
 from corral_daemon.tools.context import Context
 
 _SESSION_ID = "CORRAL_SESSION_ID"
@@ -45,13 +44,15 @@ class _Own(Table, frozen=True):
     provider: Provider | None = None
 
 
-def inherited(context: Context, session_id: str, provider: Provider | None = None) -> Context:
+def inherited(
+    context: Context, session_id: str, runtime: Runtime, provider: Provider | None = None
+) -> Context:
     """Nothing is resolved again: by now, a link in the workspace may lead somewhere else."""
 
     def own(environment: Environment) -> Environment:
-        variables = {**environment.place.variables, _SESSION_ID: session_id}
-        place = replace(environment.place, variables=variables)
-        return replace(environment, place=place, login=None, _packed={})
+        variables = {**environment.path_context.variables, _SESSION_ID: session_id}
+        executor = runtime.adopt_executor(environment.executor, variables)
+        return replace(environment, executor=executor, path_context=executor.path_context)
 
     settings = context.settings
     if provider:
@@ -64,7 +65,8 @@ def inherited(context: Context, session_id: str, provider: Provider | None = Non
 
 
 def updated(child: Context, changes: Mapping[str, Any], parent: Context) -> Context:
-    if refused := sorted(changes.keys() - _Own.__struct_fields__):
+    refused = sorted(changes.keys() - _Own.__struct_fields__)
+    if refused:
         message = f"a child session has its parent's settings, and cannot change {refused[0]}"
         raise Refusal("inherited", message)
     try:
@@ -93,17 +95,19 @@ def runs_within(inner: Context, outer: Context) -> bool:
 
 
 def _environment_within(inner: Environment, outer: Environment) -> bool:
-    variables = {**outer.place.variables, _SESSION_ID: inner.place.variables[_SESSION_ID]}
+    variables = {
+        **outer.path_context.variables,
+        _SESSION_ID: inner.path_context.variables[_SESSION_ID],
+    }
     return (
         (inner.cwd, inner.umask) == (outer.cwd, outer.umask)
-        and inner.place.variables.items() <= variables.items()
+        and inner.path_context.variables.items() <= variables.items()
+        and inner.limits.are_within(outer.limits)
         and _profile_within(inner.profile, outer.profile)
     )
 
 
 def _profile_within(inner: Profile, outer: Profile) -> bool:
-    if not are_within(inner.limits, outer.limits):
-        return False
     if not outer.confined:
         return True
     rest = replace(inner, **{name: getattr(outer, name) for name in (*_OPEN, *_CLOSED, *_LABELS)})

@@ -2,12 +2,14 @@
 
 import contextlib
 import secrets
+from functools import partial
 from typing import Any
 
 import trio
 
 from corral_daemon.audit.log import Audit
 from corral_daemon.base.errors import Refusal
+from corral_daemon.base.spill import Spills
 from corral_daemon.handlers.code.hosts import Hosts
 from corral_daemon.handlers.code.tools import CodeTools
 from corral_daemon.handlers.collaboration.agent import Agent
@@ -22,21 +24,14 @@ from corral_daemon.handlers.patch.tools import PatchTools
 from corral_daemon.handlers.patch.tracker import Tracker
 from corral_daemon.handlers.shell.tools import ShellTools
 from corral_daemon.handlers.view_image import ViewImage
-from corral_daemon.local.process.errands import Errands
-from corral_daemon.local.process.process import Surroundings
-from corral_daemon.local.process.spill import Spills
-from corral_daemon.local.process.table import ProcessTable
-from corral_daemon.local.proxy import Network
-from corral_daemon.local.sandbox.sandbox import Sandbox
 from corral_daemon.orchestrator.approvals import Approvals
+from corral_daemon.orchestrator.grants import Grants
+from corral_daemon.orchestrator.jobs import JobTable
 from corral_daemon.orchestrator.orchestrator import Orchestrator
-from corral_daemon.policy.grants import Grants
-from corral_daemon.rpc.program_calls import ProgramCalls
-from corral_daemon.rpc.shared import Shared
 from corral_daemon.session.configure import make_context
 from corral_daemon.session.link import Client, Link
+from corral_daemon.session.shared import Shared
 from corral_daemon.tools import search
-from corral_daemon.tools.audit import AuditListener
 from corral_daemon.tools.context import Context
 from corral_daemon.tools.dispatch import Dispatcher
 from corral_daemon.tools.hooks.runner import Hooks
@@ -59,35 +54,33 @@ class Session:
         self._configuring = trio.StrictFIFOLock()
 
         self._spills = Spills(shared.scratch)
-        self._sandbox = Sandbox(shared.host, shared.poller, self._spills.path)
-        around = Surroundings(
-            self.link, shared.poller, shared.nursery, self._spills.open, shared.watchdog
-        )
-        self.processes = ProcessTable(self._sandbox, around, shared.process_owners, self.id)
-        self._errands = Errands(ProcessTable(self._sandbox, around, {}, self.id))
-        self._mcp = Servers(
-            lambda: Sandbox(shared.host, shared.poller, None), around, self._tools_changed
-        )
+        self.runtime = shared.open_runtime(self.link, self._spills)
+        # MCP servers and scripts get sandboxes of their own, out of the commands' reach. They save
+        # no output: commands can read those files, and a server's log may hold its secrets.
+        open_runtime: Any = partial(shared.open_runtime, self.link)
+        around: Any = getattr(self.runtime, "services")  # noqa: B009
+        self._mcp = Servers(open_runtime, around, self._tools_changed)
         self._collides = False
         self.agent = Agent(self.id, self.link)
         self._collaboration = CollaborationTools(self.agent, spawn)
         self._extensions = ExtensionTools(self.id, shared.extensions, shared.nursery)
 
-        self._network = Network(self._sandbox, shared.poller, shared.nursery)
         audit, grants = Audit(shared.audit, self.id), Grants()
+        self.jobs = JobTable(self.id, shared.process_owners, self.link, audit, shared.nursery)
         approvals = Approvals(self.link, audit, grants)
-        self.orchestrator = Orchestrator(
-            self.processes, self._sandbox, self._network, approvals, grants, audit
-        )
-        self.program_calls = ProgramCalls(audit)
+        self.orchestrator = Orchestrator(self.jobs, approvals, grants, audit)
         self.patches = Tracker()
 
-        lifecycle = Lifecycle(
-            self.link, [AuditListener(audit), shared.stats, self.agent, self._extensions]
+        self._hooks = Hooks(self.id)
+        lifecycle = Lifecycle(self.link, [shared.stats, self.agent, self._extensions], audit)
+        self.dispatcher = Dispatcher(lifecycle, self._hooks, self._replan)
+        hosts = Hosts(open_runtime())
+        self._code = CodeTools(
+            self.dispatcher,
+            hosts,
+            around,
+            self._prepared_step,
         )
-        self.dispatcher = Dispatcher(lifecycle, Hooks(self.id, self._errands), self._replan)
-        hosts = Hosts(Sandbox(shared.host, shared.poller, None), around, shared.own_paths)
-        self._code = CodeTools(self.dispatcher, hosts, around, self._prepared_step)
         running = self.link.calls = self.dispatcher.running.values()
         self.steps = Steps(
             self._sources(), lambda: (invocation.turn for invocation in running), self._code.tools
@@ -97,7 +90,7 @@ class Session:
         """In the order of registration: the first with a name keeps it."""
         patch = PatchTools(self.orchestrator, self.link, self.patches)
         return [
-            patch.intercepting(ShellTools(self.orchestrator, self.processes).tools),
+            patch.intercepting(ShellTools(self.orchestrator).tools),
             patch.tools,
             ResourceTools(self._mcp, self._spills.open).tools,
             ConversationTools(self.link).tools,
@@ -113,24 +106,30 @@ class Session:
         """If this fails, the settings stay as they were."""
         async with self._configuring:
             given = self._given | changes
-            await self.adopt(await make_context(given, self.id, self._shared))
+            await self.adopt(await make_context(given, self.id, self.runtime, self._shared.umask))
             self._given = given
 
     async def adopt(self, context: Context) -> None:
         """A child is given its context ready made."""
-        grants = self.orchestrator.grants
-        profiles = [grants.profile(context.terms, e) for e in context.environments.values()]
-        for profile in profiles:
-            # Warms the cell, and refuses now what the host cannot enforce.
-            (await self._sandbox.keeper(profile)).release()
-        await self._network.prepare(*profiles)
+        profiles = [
+            await self.orchestrator.grants.profile(context.policy, environment)
+            for environment in context.environments.values()
+        ]
         await self._extensions.prepare(context)
-        await self._sandbox.resize_tmp(profiles)
+        await self.runtime.prepare(profiles)
         self.steps.configure(context)
         self._extensions.watch(context, self._tools_changed)
         places = {e.name: [e.cwd, e.profile.name] for e in context.environments.values()}
-        fields = {"approval": context.terms.policy, "environments": places}
+        fields = {"approval": context.policy.approval, "environments": places}
         self.orchestrator.audit.add("session", None, fields)
+
+    @property
+    def is_working(self) -> bool:
+        """Whether a call is in flight, or a command's exit is yet to be had."""
+        return bool(self.dispatcher.running) or any(
+            not job.end_reported if job.plan.for_model else job.state == "running"
+            for job in self.jobs
+        )
 
     async def prepare_step(self) -> None:
         """Give the sources that start on demand their chance, before a menu is made."""
@@ -182,17 +181,13 @@ class Session:
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(self._code.aclose)
                     nursery.start_soon(self.dispatcher.cancel_all)
-                    nursery.start_soon(self.program_calls.cancel_all)
                     await trio.lowlevel.checkpoint()
-                    for process in self.processes:
-                        if not process.gone.is_set():
-                            nursery.start_soon(process.kill)
+                    nursery.start_soon(self.jobs.kill_all)
                 # Only now: a call whose command has just begun is owed `aborted`, and its output.
-                await self.processes.aclose()
+                await self.jobs.aclose()
                 await self._mcp.aclose()
-                await self._errands.aclose()
-                await self._network.aclose()
-                await self._sandbox.aclose()
+                await self._hooks.aclose()
+                await self.runtime.aclose()
                 self._spills.close()
             finally:
                 self.closed.set()

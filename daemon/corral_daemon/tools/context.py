@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from corral_daemon.base.config import Config
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.settings import Settings
-from corral_daemon.local.process.environment import Environment
-from corral_daemon.policy.terms import Terms
+from corral_daemon.executor.interface import Environment
+from corral_daemon.policy.session import SessionPolicy
 from corral_daemon.tools.hooks.config import HookTable
 from corral_daemon.tools.spec import Json
 
@@ -16,7 +16,7 @@ class Context:
     settings: Settings
     config: Config
     hooks: HookTable
-    terms: Terms
+    policy: SessionPolicy
     # The session's own folder and variables, with no sandbox: where the user's hooks run.
     outside: Environment
     environments: dict[str, Environment]
@@ -33,9 +33,9 @@ class Context:
     def why_off(self, feature: str, *, needs_environment: bool = False) -> str | None:
         if not getattr(self.settings.features, feature):
             return f"features.{feature} is off"
-        return (
-            "the step has no environment" if needs_environment and not self.environments else None
-        )
+        if needs_environment and not self.environments:
+            return "the step has no environment"
+        return None
 
     def with_environment_id(self, schema: Json) -> Json:
         """The schema of a tool that works in an environment."""

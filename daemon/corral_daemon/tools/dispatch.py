@@ -1,14 +1,21 @@
-"""Takes each call through the router, the gate, the hooks and its handler, to one outcome."""
+"""Takes each call through the router, the gate, the hooks and its handler, to one outcome.
+
+A provider rejects a history in which a call has no result, so every call that was admitted gets
+exactly one, whether it fails, is cancelled or hits a fault in Corral. A cancelled call is answered
+only after its teardown, so that nothing of it still runs when the model reads `aborted`.
+"""
 
 import logging
 import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 import trio
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal, shortage
+from corral_daemon.orchestrator.approvals import Aborted
 from corral_daemon.tools import arguments, router
 from corral_daemon.tools.gate import Gate
 from corral_daemon.tools.hooks.runner import Hooks, withheld
@@ -17,6 +24,8 @@ from corral_daemon.tools.lifecycle import Lifecycle
 from corral_daemon.tools.spec import Call, Json, Kind, Outcome, Status, Tool
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _STATUS_OF_REFUSAL = {"rejected": Status.REJECTED, "aborted": Status.ABORTED}
 _ALWAYS_KEPT = 64 * limits.KIB  # More than any command's result.
@@ -45,7 +54,7 @@ class Dispatcher:
             raise Refusal("limit", f"a session may have {limits.CALLS_IN_FLIGHT} calls in flight")
         admitted: dict[str, Invocation] = {}
         for invocation in invocations:
-            call_id = invocation.call.call_id
+            call_id = invocation.call_id
             if call_id in self.running or call_id in admitted:
                 raise Refusal("duplicate_call", f"call {call_id!r} is already running")
             admitted[call_id] = invocation
@@ -69,6 +78,22 @@ class Dispatcher:
             self._finish(invocation, outcome or Outcome("aborted", Status.ABORTED))
         return outcome
 
+    async def run_for_program(self, invocation: Invocation, work: Callable[[], Awaitable[T]]) -> T:
+        """Like `run`, but a program gets a value or an error, and not text for a model."""
+        self._lifecycle.started(invocation)
+        status = Status.ABORTED
+        try:
+            with invocation.scope:
+                value = await work()
+                status = Status.COMPLETED
+                return value
+            raise Aborted
+        except Exception as error:
+            status = _status_of(error)
+            raise
+        finally:
+            self._finish(invocation, Outcome("", status))
+
     async def run_all(
         self, invocations: list[Invocation], finished: Callable[[Json], None] = lambda _: None
     ) -> list[Json]:
@@ -78,7 +103,8 @@ class Dispatcher:
         async def run_one(invocation: Invocation) -> None:
             nonlocal room
             outcome = await self.outcome(invocation, order)
-            if (size := router.size_of(outcome.output)) > max(room, _ALWAYS_KEPT):
+            size = router.size_of(outcome.output)
+            if size > max(room, _ALWAYS_KEPT):
                 outcome, size = Outcome(_LEFT_OUT, outcome.status), 0
             room -= size
             results[invocation] = _result(invocation, outcome)
@@ -99,7 +125,8 @@ class Dispatcher:
         return [results[invocation] for invocation in invocations]
 
     async def cancel(self, call_id: str) -> None:
-        if invocation := self.running.get(call_id):
+        invocation = self.running.get(call_id)
+        if invocation:
             invocation.scope.cancel()
             await invocation.done.wait()
         elif call_id not in self._finished:
@@ -124,8 +151,7 @@ class Dispatcher:
             invocation.tool = tool
             return _read_input(invocation, tool) or await self._run_tool(invocation, tool, order)
         except Refusal as refusal:
-            status = _STATUS_OF_REFUSAL.get(refusal.code, Status.FAILED)
-            return Outcome(f"{call.key.name} failed: {refusal.message}", status)
+            return Outcome(f"{call.key.name} failed: {refusal.message}", _status_of(refusal))
 
     async def _run_tool(self, invocation: Invocation, tool: Tool, order: Gate | None) -> Outcome:
         exclusive = not tool.parallel or bool(tool.alone and tool.alone(invocation))
@@ -144,21 +170,29 @@ class Dispatcher:
     async def _abort(self, invocation: Invocation) -> Outcome:
         if invocation.unchecked:  # It is too late to abort, and there is nothing to tear down.
             return withheld(invocation.unchecked, "its PostToolUse hooks were cancelled")
-        if (tool := invocation.tool) and tool.teardown:
+        tool = invocation.tool
+        if tool and tool.teardown:
             with trio.CancelScope(shield=True):
-                if outcome := await tool.teardown(invocation):
-                    return self._hooks.aborted(invocation, tool, outcome)
+                outcome = await tool.teardown(invocation)
+            if outcome:
+                return self._hooks.aborted(invocation, tool, outcome)
         seconds = time.monotonic() - invocation.began
         return Outcome(f"aborted by user after {seconds:.1f}s", Status.ABORTED)
 
     def _finish(self, invocation: Invocation, outcome: Outcome) -> None:
-        call_id = invocation.call.call_id
+        call_id = invocation.call_id
         del self.running[call_id]
         self._finished[call_id] = None
         if len(self._finished) > limits.REMEMBERED_CALL_IDS:
             self._finished.popitem(last=False)
         self._lifecycle.finished(invocation, outcome)
         invocation.done.set()
+
+
+def _status_of(error: Exception) -> Status:
+    if not isinstance(error, Refusal):
+        return Status.FAILED
+    return _STATUS_OF_REFUSAL.get(error.code, Status.FAILED)
 
 
 def _result(invocation: Invocation, outcome: Outcome) -> Json:
@@ -183,7 +217,8 @@ def _read_input(invocation: Invocation, tool: Tool) -> Outcome | None:
 
 
 def _fault(call: Call, error: Exception) -> Outcome:
-    if refusal := shortage(error):
+    refusal = shortage(error)
+    if refusal:
         return Outcome(f"{call.key.name} failed: {refusal.message}", Status.FAILED)
     log.error("the tool %s failed", call.key, exc_info=error)
     return _fatal("internal", f"{call.key} failed inside Corral; see the daemon's log")

@@ -3,34 +3,47 @@
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import trio
 
-from corral_daemon.local.process.process import Process
-from corral_daemon.policy.terms import HookDecision, Terms
+from corral_daemon.orchestrator.approvals import HookDecision
+from corral_daemon.orchestrator.jobs import Job
+from corral_daemon.policy.session import SessionPolicy
 from corral_daemon.tools.gate import Gate
 from corral_daemon.tools.plan import Step
 from corral_daemon.tools.spec import Call, Outcome, Source, Tool
 
-if TYPE_CHECKING:
-    from corral_daemon.tools.hooks.runner import Hooks
+
+class HookRunner(Protocol):
+    async def around(self, invocation: "Invocation", tool: Tool) -> Outcome: ...
+
+    async def permission(
+        self, invocation: "Invocation", question: dict[str, Any]
+    ) -> HookDecision | None: ...
 
 
 class Invocation:
     def __init__(
-        self, call: Call, step: Step, source: Source, *, turn: int = 0, stream: bool = False
+        self,
+        call: Call,
+        step: Step,
+        source: Source,
+        *,
+        turn: int = 0,
+        stream: bool = False,
     ) -> None:
         self.call = call
+        self.call_id = call.call_id
         self.step = step
         self.source = source
         self.stream = stream
         self.turn = turn  # The id of its step, or 0 for the session's current settings.
         self.tool: Tool | None = None
-        self.hooks: Hooks | None = None  # Set if the step has any.
+        self.hooks: HookRunner | None = None  # Set if the step has any.
         self.input: Any = None  # The decoded payload, after any rewrite.
         self.arguments: Any = None  # The same, as the tool parsed it.
-        self.process: Process | None = None  # What a teardown must end.
+        self.job: Job | None = None  # What a teardown must end.
         self.unchecked: Outcome | None = None  # What it did, while PostToolUse hooks look at that.
         self.notes: list[str] = []  # Context that hooks add for the model.
         self.began = time.monotonic()
@@ -40,12 +53,12 @@ class Invocation:
         self._exclusive = False
 
     @property
-    def call_id(self) -> str:
-        return self.call.call_id
+    def policy(self) -> SessionPolicy:
+        return self.step.context.policy
 
     @property
-    def terms(self) -> Terms:
-        return self.step.context.terms
+    def terms(self) -> SessionPolicy:
+        return self.policy
 
     async def consult_hooks(self, question: dict[str, Any]) -> HookDecision | None:
         return await self.hooks.permission(self, question) if self.hooks else None

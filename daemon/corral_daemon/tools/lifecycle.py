@@ -1,17 +1,23 @@
-"""Tells everyone who listens that a call has started, and how it finished."""
+"""Tells the audit log, the client and any listeners that a call has started, and how it ended."""
 
 import logging
+import time
+from collections import Counter
+from dataclasses import dataclass, field
 from typing import Protocol
 
+from corral_daemon.audit.log import Audit
+from corral_daemon.base import limits
 from corral_daemon.base.peer import Peer
+from corral_daemon.executor.process import NO_USAGE
 from corral_daemon.tools.invocation import Invocation
-from corral_daemon.tools.spec import Outcome
+from corral_daemon.tools.spec import Json, Key, Outcome, Source
 
 log = logging.getLogger(__name__)
 
 
 class Listener(Protocol):
-    """Each is called exactly once for a call, and must not block."""
+    """Each is called exactly once for a tool call, and must not block."""
 
     def started(self, invocation: Invocation) -> None: ...
 
@@ -19,15 +25,27 @@ class Listener(Protocol):
 
 
 class Lifecycle:
-    def __init__(self, peer: Peer, listeners: list[Listener]) -> None:
+    """Only the audit log hears of a program's call, which is to no tool.
+
+    Arguments and output stay out of the log, as either may hold a secret.
+    """
+
+    def __init__(self, peer: Peer, listeners: list[Listener], audit: Audit | None = None) -> None:
         self._peer = peer
         self._listeners = listeners
+        self._audit = audit
 
     def started(self, invocation: Invocation) -> None:
+        key = invocation.call.key
+        if self._audit:
+            self._audit.add(
+                "call", invocation.call_id, {"tool": str(key)[:512], "source": invocation.source}
+            )
+        if invocation.source is Source.PROGRAM:
+            return
         if not self._peer.quiet:
-            call = invocation.call
-            fields = {"name": call.key.name, "namespace": call.key.namespace}
-            self._peer.emit(call.call_id, "call.start", fields)
+            fields = {"name": key.name, "namespace": key.namespace}
+            self._peer.emit(invocation.call_id, "call.start", fields)
         for listener in self._listeners:
             try:
                 listener.started(invocation)
@@ -35,10 +53,53 @@ class Lifecycle:
                 log.exception("a listener failed")
 
     def finished(self, invocation: Invocation, outcome: Outcome) -> None:
+        if self._audit:
+            microseconds = int((time.monotonic() - invocation.began) * 1e6)  # `round` is slower.
+            fields = {"status": outcome.status, "seconds": microseconds / 1e6}
+            if "exec" in outcome.details:
+                for name in NO_USAGE:
+                    fields[name] = outcome.details["exec"][name]
+            self._audit.add("outcome", invocation.call_id, fields)
+        if invocation.source is Source.PROGRAM:
+            return
         for listener in self._listeners:
             try:
                 listener.finished(invocation, outcome)
             except Exception:
                 log.exception("a listener failed")
         if not self._peer.quiet:
-            self._peer.emit(invocation.call.call_id, "call.finish", {"status": outcome.status})
+            self._peer.emit(invocation.call_id, "call.finish", {"status": outcome.status})
+
+
+@dataclass(slots=True)
+class _Tally:
+    seconds: float = 0
+    outcomes: Counter[str] = field(default_factory=Counter)
+
+
+class Stats:
+    """A listener that counts and times each tool's calls, for `corral status`."""
+
+    _OTHER = Key(None, "(other)")
+
+    def __init__(self) -> None:
+        self._tools: dict[Key, _Tally] = {}
+
+    def started(self, invocation: Invocation) -> None:
+        pass
+
+    def finished(self, invocation: Invocation, outcome: Outcome) -> None:
+        key = invocation.call.key
+        if invocation.tool is None or (key not in self._tools and len(self._tools) >= limits.TOOLS):
+            key = self._OTHER
+        tally = self._tools.get(key)
+        if tally is None:
+            tally = self._tools[key] = _Tally()
+        tally.seconds += time.monotonic() - invocation.began
+        tally.outcomes[outcome.status] += 1
+
+    def report(self) -> Json:
+        return {
+            str(key): {"calls": t.outcomes.total(), "seconds": t.seconds, "outcomes": t.outcomes}
+            for key, t in self._tools.items()
+        }

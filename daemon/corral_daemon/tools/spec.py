@@ -37,6 +37,7 @@ class Source(StrEnum):
 
     MODEL = "model"
     SCRIPT = "script"
+    PROGRAM = "program"  # By `process.start`, which is no tool.
 
 
 class Exposure(StrEnum):

@@ -1,33 +1,39 @@
 """A session's script hosts. Each live script has one to itself, so it can be killed alone."""
 
+import importlib.util
+import os
+import resource
 import signal
-import time
+import sys
 from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
 
+import psutil
 import trio
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.settings import ScriptLimits
 from corral_daemon.base.visible import visible
+from corral_daemon.executor.interface import Runtime
+from corral_daemon.executor.process import ExecPlan, Service
 from corral_daemon.handlers.code import protocol
 from corral_daemon.handlers.code.catalog import Catalog
-from corral_daemon.handlers.code.confinement import host_command
 from corral_daemon.handlers.code.protocol import HostError, Message
-from corral_daemon.local.process.launch import launch
-from corral_daemon.local.process.process import Process, Surroundings
-from corral_daemon.local.sandbox.sandbox import Sandbox
+from corral_daemon.policy.profile import Rule, unconfined
 
+_FOLDER = os.path.realpath(os.path.join(os.path.dirname(__file__), "host"))
+_C_LIBRARY = ("ld-", "libc.", "libc-")
 _STDERR_LENGTH = 500
 
 
 class Host:
-    def __init__(self, process: Process, stdout: int, allowed: ScriptLimits) -> None:
+    def __init__(self, service: Service, allowed: ScriptLimits) -> None:
         self.allowed = allowed
         self.unsent = 0  # Messages that are not yet wholly in its pipe.
-        self._process = process
-        self._stdout = trio.lowlevel.FdStream(stdout)
-        self._open = bytearray()
+        self._process, self._stdout = service
+        self._partial_line = bytearray()
         self._lines: deque[bytearray] = deque()
         self._catalog: Catalog | None = None
 
@@ -54,15 +60,16 @@ class Host:
 
     async def receive(self) -> Message:
         while not self._lines:
-            if not (data := await self._stdout.receive_some()):
+            data = await self._stdout.receive_some()
+            if not data:
                 raise HostError(await self._cause_of_end())
             first, *others = data.split(b"\n")
-            self._open += first
-            if len(self._open) > limits.SCRIPT_FRAME_BYTES:
+            self._partial_line += first
+            if len(self._partial_line) > limits.SCRIPT_FRAME_BYTES:
                 raise HostError("the script's process sent too long a message")
             for part in others:
-                self._lines.append(self._open)
-                self._open = bytearray(part)
+                self._lines.append(self._partial_line)
+                self._partial_line = bytearray(part)
         return protocol.decode(self._lines.popleft())
 
     async def _cause_of_end(self) -> str:
@@ -82,11 +89,9 @@ class Host:
 
 
 class Hosts:
-    def __init__(self, sandbox: Sandbox, around: Surroundings, own_paths: tuple[str, ...]) -> None:
-        """The sandbox is for these alone: commands must not see or signal a host."""
-        self._sandbox = sandbox
-        self._around = around
-        self._own_paths = own_paths
+    def __init__(self, runtime: Runtime) -> None:
+        """The runtime is for these alone: commands must not see or signal a host."""
+        self._runtime = runtime
         self._warm: Host | None = None
 
     async def start(self, source: str, catalog: Catalog, allowed: ScriptLimits) -> Host:
@@ -109,10 +114,14 @@ class Hosts:
                 return host
 
     async def _launch(self, allowed: ScriptLimits) -> Host:
-        command = host_command(allowed.memory_mib * limits.MIB, self._own_paths)
-        launched = await launch(self._sandbox, command)
-        stdout = launched.outputs.pop(0)
-        return Host(Process(0, command, launched, time.monotonic(), self._around), stdout, allowed)
+        plan, readable = _host_plan(allowed.memory_mib * limits.MIB)
+        executor = await self._runtime.open_executor(_FOLDER, {}, 0o077)
+        profile = replace(
+            await executor.without_writes(unconfined(_FOLDER)),
+            name="script",
+            read=tuple(Rule(path, "the script host") for path in readable),
+        )
+        return Host(await executor.spawn_service(plan, profile), allowed)
 
     async def release(self, host: Host, *, reusable: bool) -> None:
         if reusable and not host.unsent and self._warm is None:
@@ -124,4 +133,38 @@ class Hosts:
         """Once every host has been released."""
         if self._warm:
             await self._warm.aclose()
-        await self._sandbox.aclose()
+        await self._runtime.aclose()
+
+
+def _host_plan(memory_bytes: int) -> tuple[ExecPlan, list[str]]:
+    """With the little that it may read.
+
+    Every path is a real one: under /tmp, the sandbox would not show the links to it.
+    """
+    spec = importlib.util.find_spec("_quickjs")
+    if not (spec and spec.origin):
+        raise Refusal("launch_failed", "code mode needs the quickjs-ng package, which is missing")
+    engine = os.path.realpath(spec.origin)
+    # The interpreter behind any venv, whose packages and .pth files the host has no use for.
+    python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+    paths = sorted({python, engine, *map(os.path.realpath, _libraries())})
+    variables = {"TZ": "UTC0"}
+    if os.environ.get("LD_LIBRARY_PATH"):
+        variables["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"]
+    argv = [python, "-I", "-S", "-B", os.path.join(_FOLDER, "main.py"), engine]
+    argv += [str(memory_bytes), str(limits.SCRIPT_FRAME_BYTES)]
+    return ExecPlan("", argv, _FOLDER, stdin=True, env=variables, inherit_env=False), paths
+
+
+def _libraries() -> Iterator[str]:
+    """The daemon runs on the same interpreter, so it has loaded what that needs."""
+    yield "/etc/ld.so.cache"
+    yield os.path.dirname(os.__file__)
+    if hasattr(resource, "__file__"):  # Unless it is built in.
+        yield os.path.dirname(resource.__file__)
+    for mapped in psutil.Process().memory_maps():
+        folder, name = os.path.split(mapped.path)
+        if name.startswith(_C_LIBRARY):
+            yield folder  # With its other parts, such as libpthread.
+        elif name.startswith("lib") and ".so" in name:
+            yield mapped.path

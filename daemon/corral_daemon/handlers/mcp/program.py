@@ -1,41 +1,30 @@
-"""Runs a server's program, in a cell of its own."""
+"""Runs a server's program, in a sandbox of its own."""
 
 import contextlib
-import errno
-import time
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass, replace
+from typing import Any
 
 import trio
 
 from corral_daemon.base import limits
+from corral_daemon.executor.interface import Runtime
+from corral_daemon.executor.process import ExecPlan, Service
 from corral_daemon.handlers.mcp.endpoint import Program
-from corral_daemon.local.process.command import Command
-from corral_daemon.local.process.environment import Environment, open_environment, pack_variables
-from corral_daemon.local.process.launch import launch
-from corral_daemon.local.process.process import Process, Surroundings
-from corral_daemon.local.sandbox.sandbox import Sandbox
+from corral_daemon.policy.profile import Profile
 from corral_daemon.policy.requirements import Requirements
+
+Running = Any
 
 _STDERR_LENGTH = 2000
 
 
-@dataclass(frozen=True)
-class Running:
-    process: Process
-    stdout: trio.lowlevel.FdStream
-
-
 class Launcher:
-    def __init__(
-        self, program: Program, new_sandbox: Callable[[], Sandbox], around: Surroundings
-    ) -> None:
+    def __init__(self, program: Program, open_runtime: Callable[[], Any], _: object = None) -> None:
         self._program = program
-        self._new_sandbox = new_sandbox
-        self._around = replace(around, open_spill=_no_spill)
-        # Kept for restarts: a link planted since must not widen the profile.
-        self._environment: Environment | None = None
-        self._latest: Process | None = None
+        self._open_runtime = open_runtime
+        # Kept for restarts: a link planted since must not widen it.
+        self._profile: Profile | None = None
+        self._latest: Running | None = None
 
     def last_words(self) -> str:
         """The end of the latest run's stderr, ready to follow an error message."""
@@ -43,49 +32,36 @@ class Launcher:
         return f". Its stderr ends with:\n{tail}" if tail else ""
 
     @contextlib.asynccontextmanager
-    async def run(self) -> AsyncIterator[Running]:
+    async def run(self) -> AsyncIterator[Any]:
         """On the way out, the whole tree ends."""
         self._latest = None
-        command = await self._command()
-        sandbox = self._new_sandbox()
-        try:
-            launched = await launch(sandbox, command)
-            # The process would buffer stdout and drop what overflows, so it gets stderr alone.
-            stdout = trio.lowlevel.FdStream(launched.outputs.pop(0))
-            self._latest = process = Process(0, command, launched, time.monotonic(), self._around)
+        async with contextlib.aclosing(self._open_runtime()) as runtime:
+            service = await self._start(runtime)
+            self._latest = service.process
             try:
-                yield Running(process, stdout)
+                yield service
             finally:
-                await _stop(process)
-                await trio.aclose_forcefully(stdout)
-        finally:
-            await sandbox.aclose()
+                await _stop(service.process)
+                await trio.aclose_forcefully(service.stdout)
 
-    async def _command(self) -> Command:
-        program, place = self._program, self._program.place
-        if self._environment is None:
-            wanted = "danger-full-access" if program.profile is None else program.profile
-            self._environment = await open_environment(
-                "mcp", place.workspace, wanted, place.variables, program.umask, place.own
-            )
+    async def _start(self, runtime: Runtime) -> Service:
+        program, where = self._program, self._program.place
+        # All of the session's variables say where its credentials are. The server gets only a few.
+        resolver = await runtime.open_executor(where.workspace, where.variables, program.umask)
+        if self._profile is None:
+            source = "danger-full-access" if program.profile is None else program.profile
+            self._profile = await resolver.resolve(source)
         # The model drives a server as it does a shell, so the same ceilings hold.
-        profile = Requirements.load().cap_profile(self._environment.profile, place)
-        bare = replace(self._environment, place=replace(place, variables=program.inherited))
-        variables = pack_variables(bare.variables(profile, plain=False) | program.given)
-        command = Command("", list(program.argv), program.cwd, profile, variables, program.umask)
-        command.stdin = command.silent = True
-        return command
+        profile = await resolver.cap(self._profile, Requirements.load())
+        executor = runtime.adopt_executor(resolver, program.inherited)
+        plan = ExecPlan("", program.argv, program.cwd, stdin=True, env=program.given)
+        return await executor.spawn_service(plan, profile)
 
 
-async def _stop(process: Process) -> None:
+async def _stop(process: Running) -> None:
     """The protocol asks for the end of input first, and for signals only after that."""
     if process.stdin:
         process.stdin.close()
-    with trio.CancelScope(shield=True), trio.move_on_after(limits.GRACE_SECONDS):
+    with trio.move_on_after(limits.GRACE_SECONDS, shield=True):
         await process.exited.wait()
     await process.kill()
-
-
-def _no_spill() -> tuple[int, str]:
-    """The session's commands can read spill files, and a server's log may hold its secrets."""
-    raise OSError(errno.EPERM, "a server's stderr stays in memory")

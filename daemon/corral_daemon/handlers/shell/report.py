@@ -2,53 +2,58 @@
 
 import json
 import random
+from collections.abc import Sequence
 
 from corral_daemon.base.visible import visible
-from corral_daemon.local.process.process import Process
-from corral_daemon.policy.denial import Denial
+from corral_daemon.executor.process import ProcessStatus
+from corral_daemon.orchestrator.jobs import Job
 from corral_daemon.tools.spec import Json, Outcome, Status
 from corral_native.output import Excerpt
 
 
 def report(
-    process: Process, seconds: float, excerpt: Excerpt, notes: tuple[str, ...], *, may_ask: bool
+    job: Job,
+    status: ProcessStatus,
+    seconds: float,
+    excerpt: Excerpt,
+    notes: Sequence[str],
+    *,
+    may_ask: bool,
 ) -> Outcome:
-    if process.exit_code is None:
-        state = f"Process running with session ID {process.id}"
-    else:
-        state = f"Process exited with code {process.exit_code}"
-        if not process.gone.is_set():
-            notes += (f"Background processes are still running with session ID {process.id}",)
-        elif process.lost:
-            notes += ("It was ended, as a process of its sandbox was killed",)
-    details = _details(process, excerpt, seconds)
-    if limit := details["limit"]:
-        notes += (f"Limit reached: {limit['message']}. Only the user can raise it.",)
-    for denial in details["denials"]:
-        notes += (_denial_note(denial, may_ask),)
-    for path in details["created"]:
-        notes += (f"Created {path}, which is protected from now on",)
-    for notice in details["notices"]:
-        notes += (visible(notice),)
+    details = _details(job, status, excerpt, seconds)
     digits = str(int(seconds * 10_000 + 0.5)).zfill(5)  # Formatting a float costs far more.
     chunk = random.getrandbits(24).to_bytes(3).hex()
-    text = "\n".join(
-        (
-            f"Chunk ID: {chunk}\nWall time: {digits[:-4]}.{digits[-4:]} seconds\n{state}",
-            *notes,
-            f"Original token count: {excerpt.tokens}\nOutput:\n{excerpt.text}",
-        )
-    )
-    return Outcome(text, Status.COMPLETED, {"exec": details})
+    lines = [f"Chunk ID: {chunk}\nWall time: {digits[:-4]}.{digits[-4:]} seconds"]
+    if status.exit_code is None:
+        lines += (f"Process running with session ID {job.id}", *notes)
+    else:
+        lines += (f"Process exited with code {status.exit_code}", *notes)
+        if not status.gone:
+            lines.append(f"Background processes are still running with session ID {job.id}")
+        elif status.lost:
+            lines.append("It was ended, as a process of its sandbox was killed")
+    if details["limit"]:
+        lines.append(f"Limit reached: {details['limit']['message']}. Only the user can raise it.")
+    for denial in details["denials"]:
+        lines.append(_denial_note(denial, may_ask))
+    for path in details["created"]:
+        lines.append(f"Created {path}, which is protected from now on")
+    for notice in details["notices"]:
+        lines.append(visible(notice))
+    lines.append(f"Original token count: {excerpt.tokens}\nOutput:\n{excerpt.text}")
+    return Outcome("\n".join(lines), Status.COMPLETED, {"exec": details})
 
 
-def report_aborted(process: Process, seconds: float, max_tokens: int) -> Outcome:
-    excerpt = process.outputs[0].take(max_tokens)
-    details = _details(process, excerpt, seconds)
-    lost = (_denial_note(d, False) for d in details["denials"] if d["operation"] == "git")
-    text = "\n".join((aborted_text(seconds), *lost, *map(visible, details["notices"])))
-    text += f"\nOutput:\n{excerpt.text}" if excerpt.text else ""
-    return Outcome(text, Status.ABORTED, {"exec": details})
+def report_aborted(job: Job, max_tokens: int) -> Outcome:
+    status = job.process.status
+    excerpt = job.process.outputs[0].take(max_tokens)
+    details = _details(job, status, excerpt, status.wall_time)
+    lines = [aborted_text(status.wall_time)]
+    lines += (_denial_note(d, False) for d in details["denials"] if d["operation"] == "git")
+    lines += map(visible, details["notices"])
+    if excerpt.text:
+        lines.append(f"Output:\n{excerpt.text}")
+    return Outcome("\n".join(lines), Status.ABORTED, {"exec": details})
 
 
 def aborted_text(seconds: float) -> str:
@@ -70,17 +75,15 @@ def _denial_note(denial: Json, may_ask: bool) -> str:
     )
 
 
-def _details(process: Process, excerpt: Excerpt, seconds: float) -> Json:
+def _details(job: Job, status: ProcessStatus, excerpt: Excerpt, seconds: float) -> Json:
     return {
-        "exit_code": process.exit_code,
-        "process_id": None if process.gone.is_set() else process.id,
+        "exit_code": status.exit_code,
+        "process_id": None if status.gone else job.id,
         "output": excerpt.text,
         "wall_time": seconds,
         "omitted_bytes": excerpt.omitted_bytes,
-        "timed_out": process.timed_out,
-        "denials": list(map(Denial._asdict, process.take_denials())),
-        "created": process.take_created(),
-        "notices": process.take_notices(),
-        "sandbox": process.enforced,
-        **process.meter.fields(),
+        "timed_out": status.timed_out,
+        **job.take_news(status),
+        "sandbox": job.process.sandbox,
+        **status.usage,
     }

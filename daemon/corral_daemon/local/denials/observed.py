@@ -5,16 +5,16 @@ import os
 from collections.abc import Iterator
 
 from corral_daemon.base import limits
-from corral_daemon.local.denials.denials import MAX_DENIALS, user_could
+from corral_daemon.local.denials.inferred import user_could
 from corral_daemon.local.sandbox import filter
 from corral_daemon.local.sandbox.conditions import Equals
 from corral_daemon.local.sandbox.refusals import refusal_of
 from corral_daemon.local.sandbox.reports import Report
 from corral_daemon.local.sandbox.survey import Survey
-from corral_daemon.local.sandbox.verdict import Operation, smallest_grant
+from corral_daemon.local.sandbox.verdict import smallest_grant
 from corral_daemon.local.workspace.git.symptoms import meaning_of
 from corral_daemon.policy import defaults
-from corral_daemon.policy.denial import Denial
+from corral_daemon.policy.denial import MAX_DENIALS, Denial, Operation
 from corral_native.cell import Denied
 
 _ON_PATHS: dict[Denied, Operation] = {

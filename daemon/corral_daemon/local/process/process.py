@@ -1,11 +1,17 @@
-"""A command and all its descendants."""
+"""A launched command and all its descendants, up to the moment when the last has gone.
 
-import math
+A command ends twice: it exits, and later the last process that it left behind does. Its keeper
+reports both, but the command can kill the keeper, or trace it and speak for it. So any message
+that the state does not allow counts as the keeper's loss, and the cell's reaper then ends the
+tree. `_TRANSITIONS` has every case.
+"""
+
 import os
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 import trio
@@ -14,260 +20,334 @@ from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.peer import Peer
 from corral_daemon.base.poller import Poller
-from corral_daemon.local.process.command import Command
+from corral_daemon.executor.process import (
+    STREAMS,
+    ExecPlan,
+    Finished,
+    ProcessStatus,
+    WaitCondition,
+    WaitedUntil,
+)
+from corral_daemon.local.denials.collector import DenialCollector
 from corral_daemon.local.process.launch import Launched
 from corral_daemon.local.process.meter import Meter
-from corral_daemon.local.process.streams import Reader, TerminalReader, Writer
+from corral_daemon.local.process.streams import PIPE_BYTES, Reader, TerminalReader, Writer
 from corral_daemon.local.process.watchdog import Watchdog
-from corral_daemon.local.sandbox.reports import Report
-from corral_daemon.local.terminal.terminal import Terminal
-from corral_daemon.policy.denial import Denial
+from corral_daemon.local.sandbox.view import Keeper
+from corral_daemon.local.terminal.screen import Screen
+from corral_daemon.local.terminal.terminal import Terminal, give_way
+from corral_daemon.local.terminal.waiting import Condition
 from corral_native.cell import Message, Type
 from corral_native.output import Output
 
-STREAMS = ("stdout", "stderr")
 _TIMED_OUT = 124
 _KILLED = 128 + signal.SIGKILL
-_ENDINGS = (Type.EXITED, Type.EMPTY)
 
 
 @dataclass(frozen=True, slots=True)
-class Surroundings:
-    """What the processes of one session have in common."""
+class ProcessServices:
+    """What the processes of one runtime have in common."""
 
     peer: Peer
     poller: Poller
     nursery: trio.Nursery
-    open_spill: Callable[[], tuple[int, str]]
+    open_spill: Callable[[], Any]
     watchdog: Watchdog
 
 
+class _State(Enum):
+    RUNNING = auto()
+    STOPPING = auto()  # Corral is ending it, and reports the exit only once the tree is gone.
+    BACKGROUND = auto()  # It has exited, and descendants live on.
+    DESTROYING = auto()  # The keeper is being killed, and is no longer listened to.
+    GONE = auto()
+
+
+class _Event(Enum):
+    EXITED_LAST = auto()  # The command exited, and left nothing behind.
+    EXITED_FIRST = auto()  # It exited before its descendants.
+    EMPTY = auto()  # The last of those has gone.
+    KEEPER_LOST = auto()
+
+
+class _Do(Enum):
+    FINISH = auto()  # To GONE.
+    REPORT_EXIT = auto()  # To BACKGROUND.
+    DESTROY = auto()  # To DESTROYING, and then GONE.
+    WAIT = auto()
+
+
+# fmt: off
+_TRANSITIONS = {
+    #                   EXITED_LAST  EXITED_FIRST     EMPTY        KEEPER_LOST
+    _State.RUNNING:    (_Do.FINISH,  _Do.REPORT_EXIT, _Do.DESTROY, _Do.DESTROY),
+    _State.STOPPING:   (_Do.FINISH,  _Do.WAIT,        _Do.FINISH,  _Do.DESTROY),
+    _State.BACKGROUND: (_Do.DESTROY, _Do.DESTROY,     _Do.FINISH,  _Do.DESTROY),
+    _State.DESTROYING: (_Do.WAIT,    _Do.WAIT,        _Do.WAIT,    _Do.WAIT),
+    _State.GONE:       (_Do.WAIT,    _Do.WAIT,        _Do.WAIT,    _Do.WAIT),
+}
+# fmt: on
+_COLUMN = {event: column for column, event in enumerate(_Event)}
+
+
+def _decode(message: Message | None) -> tuple[_Event, int]:
+    """With the exit code that the command gets if this is the end of it."""
+    if message and message.type == Type.EXITED:
+        code, empty = message.values[:2]
+        return (_Event.EXITED_LAST if empty else _Event.EXITED_FIRST), code & 0xFF
+    if message and message.type == Type.EMPTY:
+        return _Event.EMPTY, _KILLED
+    return _Event.KEEPER_LOST, _KILLED
+
+
+def finish_at_once(
+    launched: Launched, began: float, denials: DenialCollector, services: ProcessServices
+) -> Finished | None:
+    """None unless the whole tree was gone by the keeper's first message."""
+    keeper, (fd,), _, message = launched
+    event, code = _decode(message)
+    if message is None or event is not _Event.EXITED_LAST:
+        return None
+    output = Output(clean=True, open_spill=services.open_spill)
+    # Another command may have been handed the pipe, so its end may never come.
+    size = 0
+    while output.pump(fd) and size < output.size < PIPE_BYTES:
+        size = output.size
+    os.close(fd)
+    output.finish()
+    outputs = [output]
+
+    meter = Meter(keeper, began)
+    meter.hear(message.values)
+    meter.settle(code, outputs)
+    denials.hear_keeper(keeper, code)
+    keeper.release(reusable=not meter.met)
+    denials.close_proxy()
+    wall_time = time.monotonic() - began
+    denials.explain_exit(keeper, code, outputs)
+    status = ProcessStatus(code, wall_time, True, meter.usage(), _created(keeper))
+    denials.observer.exited(status)
+    return Finished(status, outputs, keeper.view.enforced)
+
+
+def _created(keeper: Keeper) -> list[str]:
+    absent = keeper.view.found.absent
+    return [path for path in absent if os.access(path, os.F_OK, follow_symlinks=False)]
+
+
 class Process:
+    """The local form of `Running`, which describes its public part."""
+
     def __init__(
-        self, id: int, command: Command, launched: Launched, began: float, around: Surroundings
+        self,
+        plan: ExecPlan,
+        launched: Launched,
+        screen: Screen | None,
+        began: float,
+        denials: DenialCollector | None,
+        services: ProcessServices,
     ) -> None:
-        self.id = id
-        self.command = command
+        """`denials` is None for a command of Corral's own, which has no observer."""
         self.exit_code: int | None = None
-        self.timed_out = False
-        self.meter = Meter(launched.keeper, began)
-        self.lost = False  # Whether it was ended because its keeper or its cell had died.
-        self.exited = trio.Event()  # The command itself.
-        self.gone = trio.Event()  # Its whole tree, with all output read.
-        self.gone_at = math.inf
+        self.exited = trio.Event()
+        self.gone = trio.Event()
         self.activity = trio.lowlevel.ParkingLot()  # Woken by output, and by both of those.
-        self.enforced = launched.keeper.view.enforced
-        self.end_reported = False  # Whether the model has read the exit code.
-        self.bytes_reported = 0  # How much of the output it has read.
+        self.sandbox = launched.keeper.view.enforced
+        self.stdin: Writer | None = None
         self.terminal: Terminal | None = None
-        self.survey = launched.keeper.view.found
-        self._absent = self.survey.absent
-        self._denials_taken = 0
-        self._notices = command.notices
-        self.reports: list[Report] = []  # A broker's, up to the exit. Only if they are of use.
-        self._around = around
+        self._id = denials.observer.id if denials else 0
+        self._state = _State.RUNNING
         self._keeper = launched.keeper
+        self._meter = Meter(launched.keeper, began)
+        self._denials = denials
+        self._services = services
         self._began = began
         self._ended: float | None = None
-        self._terminated = False
-        self._over_limit = False
-        self._destroying = False
+        self._forced_code: int | None = None  # Once it has met its timeout or a limit.
+        self._terminated = False  # Whether SIGTERM has been sent.
+        self._lost = False
+
         self._readers = [
-            (TerminalReader if command.tty else Reader)(
-                fd,
-                Output(clean=command.for_model, open_spill=around.open_spill),
-                around.poller,
-                self.activity.unpark_all,
-                around.peer,
-                around.peer.output_prefix(command.call_id, id, name) if command.stream else None,
-            )
+            self._open_reader(plan, name, fd)
             for name, fd in zip(STREAMS, launched.outputs, strict=False)
         ]
         self.outputs = [reader.output for reader in self._readers]
-        self.stdin: Writer | None = None
         if launched.input is not None:
-            self.stdin = Writer(launched.input, around.nursery, terminal=command.tty)
-            if launched.screen and isinstance(reader := self._readers[0], TerminalReader):
-                answer_to = None if command.relayed else self.stdin
+            self.stdin = Writer(launched.input, services.nursery, terminal=plan.tty)
+            reader = self._readers[0]
+            if screen and isinstance(reader, TerminalReader):
+                answer_to = None if plan.relayed else self.stdin
                 self.terminal = Terminal(
-                    launched.input, launched.screen, reader, answer_to, around.nursery
+                    launched.input, screen, reader, answer_to, services.nursery
                 )
+
+        services.poller.watch(self._keeper.channel.fd, self._hear_keeper)
+        for reader in self._readers:
+            reader.listen()
+        services.watchdog.watch(self._meter, self._stop_at_limit)
         if launched.exited:
-            self._heed(launched.exited)
-        if not self.gone.is_set():
-            around.poller.watch(self._keeper.channel.fd, self._hear_keeper)
-            for reader in self._readers:
-                reader.listen()
-            around.watchdog.watch(self.meter, self._stop_at_limit)
-        if command.timeout is not None and self.exit_code is None:
-            around.nursery.start_soon(self._enforce_timeout, command.timeout - self.wall_time)
+            self._handle(launched.exited)
+        if plan.timeout is not None and self.exit_code is None:
+            services.nursery.start_soon(self._enforce_timeout, began + plan.timeout)
+
+    def _open_reader(self, plan: ExecPlan, stream: str, fd: int) -> Reader:
+        services = self._services
+        output = Output(clean=plan.for_model, open_spill=services.open_spill)
+        prefix = None
+        if plan.stream:
+            prefix = services.peer.output_prefix(plan.call_id, self._id, stream)
+        kind = TerminalReader if plan.tty else Reader
+        return kind(fd, output, services.poller, self.activity.unpark_all, services.peer, prefix)
 
     @property
-    def wall_time(self) -> float:
-        return (self._ended or time.monotonic()) - self._began
-
-    @property
-    def state(self) -> str:
-        if self.exit_code is None:
-            return "running"
-        return "exited" if self.gone.is_set() else "background"
-
-    def ending(self) -> dict[str, Any]:
-        return {
-            "exit_code": self.exit_code,
-            "wall_time": self.wall_time,
-            "timed_out": self.timed_out,
-            "background": self.state == "background",
-            "denials": [denial._asdict() for denial in self.command.denials],
-            "notices": self.command.notices,
-            **self.meter.fields(),
-        }
-
-    def take_created(self) -> list[str]:
-        """The protected names that have appeared since this was last asked."""
-        if created := self._created():
-            self._absent = [path for path in self._absent if path not in created]
-        return created
-
-    def take_denials(self) -> list[Denial]:
-        """Those that are new since this was last asked."""
-        taken, self._denials_taken = self._denials_taken, len(self.command.denials)
-        return self.command.denials[taken:]
-
-    def take_notices(self) -> Sequence[str]:
-        notices, self._notices = self._notices, ()
-        return notices
-
-    def collect_git_denials(self) -> None:
-        """Git often exits with 0 after a refusal, so these count whatever the exit code is."""
-        if watcher := self.command.watcher:
-            for denial in self._keeper.take_git_denials():
-                watcher.denied(denial)
-
-    def signal(self, number: int) -> None:
-        if not self.gone.is_set():
-            self._keeper.channel.send(Type.SIGNAL, (number,))
+    def status(self) -> ProcessStatus:
+        return ProcessStatus(
+            self.exit_code,
+            (self._ended or time.monotonic()) - self._began,
+            self._state is _State.GONE,
+            self._meter.usage(),
+            _created(self._keeper),
+            timed_out=self._forced_code == _TIMED_OUT,
+            lost=self._lost,
+        )
 
     def require_terminal(self) -> Terminal:
         if self.terminal is None:
-            raise Refusal("not_a_terminal", f"process {self.id} was started without tty")
+            raise Refusal("not_a_terminal", f"process {self._id} was started without tty")
         return self.terminal
 
+    def signal(self, number: int) -> None:
+        if self._state is not _State.GONE:
+            self._keeper.channel.send(Type.SIGNAL, (number,))
+
+    def collect_denials(self) -> None:
+        if self._denials:
+            self._denials.hear_keeper(self._keeper)
+
+    async def changed(self) -> None:
+        await self.activity.park()
+
+    async def wait_for(
+        self, condition: WaitCondition, stream: int, offset: int, deadline: float
+    ) -> WaitedUntil:
+        waiter = Condition(condition.pattern, condition.quiet_seconds)
+        output = self.outputs[stream]
+        return await waiter.wait(self, output, offset, deadline, on_screen=condition.on_screen)
+
+    async def next_picture(self, seen: int | None) -> dict[str, Any]:
+        terminal = self.require_terminal()
+        while terminal.version == seen and not self.gone.is_set():
+            await self.activity.park()
+        ended = self.gone.is_set()
+        await terminal.settle()
+        began = time.thread_time()
+        picture = terminal.screen.styled()._asdict() | {
+            "version": terminal.version,
+            "modes": terminal.screen.modes,
+            "exit_code": self.exit_code if ended else None,
+        }
+        await give_way(time.thread_time() - began)
+        return picture
+
     async def kill(self) -> None:
-        """SIGTERM, a grace period, SIGKILL. Returns once the whole tree is gone."""
-        if self.gone.is_set():
+        if self._state is _State.GONE:
             return
         with trio.CancelScope(shield=True):
-            if not self._terminated:
+            if not self._terminated and self._state is not _State.DESTROYING:
                 self._terminated = True
                 self._keeper.terminate_tree()
                 with trio.move_on_after(limits.GRACE_SECONDS):
                     await self.gone.wait()
-                await self._destroy()
+                self._handle(None)  # Give up on the keeper, unless it has finished.
             if not self.gone.is_set():
                 await self.gone.wait()
 
-    async def _enforce_timeout(self, seconds: float) -> None:
-        with trio.move_on_after(max(seconds, 0)):
+    async def _enforce_timeout(self, at: float) -> None:
+        with trio.move_on_after(max(at - time.monotonic(), 0)):
             await self.exited.wait()
-        if self.exit_code is None:
-            self.timed_out = not self._terminated
+        if self._state is _State.RUNNING and not self._terminated:
+            self._state, self._forced_code = _State.STOPPING, _TIMED_OUT
             await self.kill()
 
     def _stop_at_limit(self) -> None:
         """With no grace: a runaway would use it to grow."""
-        if self._destroying:
+        if self._state is _State.DESTROYING:
             return
-        self._over_limit = True
+        if self._state is _State.RUNNING:
+            self._state = _State.STOPPING
+        self._forced_code = self._forced_code or _KILLED
         self.signal(signal.SIGKILL)  # Its group needs no walk, which a fork bomb would slow down.
         self._keeper.terminate_tree(signal.SIGKILL)
-        self._around.nursery.start_soon(self.kill)
+        self._services.nursery.start_soon(self.kill)
 
     def _hear_keeper(self) -> None:
         try:
             message = self._keeper.channel.receive_nowait()
         except BlockingIOError:
             return
-        self._heed(message)
+        self._handle(message)
 
-    def _heed(self, message: Message | None) -> None:
-        if message and message.type in _ENDINGS:
-            self.meter.hear(message.values)
-        # What Corral has ended is reported once the whole tree is gone.
-        ended = self.timed_out or self._over_limit
-        if message and message.type == Type.EXITED and self.exit_code is None:
-            code, empty = message.values[:2]
-            if empty:
-                self._finish(code & 0xFF)
-            elif not ended:
-                for reader in self._readers:
-                    reader.drain()
-                self._take_reports(code)
-                self.meter.settle(code, self.outputs)
-                self._exit(code & 0xFF)
-        elif message and message.type == Type.EMPTY and ended:
-            self._finish(_KILLED)
-        elif message and message.type == Type.EMPTY and self.exit_code is not None:
-            self._finish(self.exit_code)
-        else:
-            self.lost = not (self._terminated or ended)
-            self._around.poller.forget(self._keeper.channel.fd)
-            self._around.nursery.start_soon(self._destroy)
+    def _handle(self, message: Message | None) -> None:
+        event, code = _decode(message)
+        if message and event is not _Event.KEEPER_LOST:
+            self._meter.hear(message.values)
+        match _TRANSITIONS[self._state][_COLUMN[event]]:
+            case _Do.FINISH:
+                self._services.poller.forget(self._keeper.channel.fd)
+                self._finish(code if self.exit_code is None else self.exit_code)
+            case _Do.REPORT_EXIT:
+                self._state = _State.BACKGROUND
+                self._take_stock(code)
+                self._report_exit(code)
+            case _Do.DESTROY:
+                self._state = _State.DESTROYING
+                self._lost = not (self._terminated or self._forced_code)
+                self._services.poller.forget(self._keeper.channel.fd)
+                self._services.nursery.start_soon(self._destroy)
 
     async def _destroy(self) -> None:
-        if not self.gone.is_set() and not self._destroying:
-            self._destroying = True
-            self._around.poller.forget(self._keeper.channel.fd)
-            await self._keeper.destroy()
-            self._finish(_KILLED)
+        await self._keeper.destroy()
+        self._finish(_KILLED)
 
-    def _finish(self, code: int) -> None:
-        self._take_reports(code)
-        if self.stdin:
-            self.stdin.close()
+    def _take_stock(self, code: int) -> None:
+        """While the keeper is still this command's."""
         for reader in self._readers:
             reader.drain()
+        self._meter.settle(code, self.outputs)
+        if self._denials:
+            self._denials.hear_keeper(self._keeper, code if self.exit_code is None else None)
+
+    def _finish(self, code: int) -> None:
+        if self.stdin:
+            self.stdin.close()
+        self._take_stock(code)
+        for reader in self._readers:
             reader.close()
         if self.terminal:
             self.terminal.close()
-        self._around.watchdog.forget(self.meter)
-        self.meter.settle(code, self.outputs)
-        if not self._destroying:
-            self._around.poller.forget(self._keeper.channel.fd)
+        self._services.watchdog.forget(self._meter)
+        if self._state is not _State.DESTROYING:
             # The reaper may not have sent that SIGTERM yet, and it must not hit the next command.
-            self._keeper.release(reusable=not (self._terminated or self.meter.met))
-        if self.command.watcher:
-            if self.exit_code is not None:
-                self.command.watcher.background_ended(self)
-            self.command.watcher.gone()
+            self._keeper.release(reusable=not (self._terminated or self._meter.met))
+        self._state = _State.GONE
         self.gone.set()
-        self.gone_at = time.monotonic()
+        if self._denials:
+            self._denials.close_proxy()
         if self.exit_code is None:
-            self._exit(code)
-        elif self.activity:
-            self.activity.unpark_all()
-        self.command.watcher = None  # They refer to each other, and need not wait for a collection.
+            self._report_exit(code)
+        elif self._denials:
+            self._denials.observer.background_ended(self.status)
+        self.activity.unpark_all()
+        self._denials = None  # The observer refers to this, and the cycle would keep files open.
 
-    def _take_reports(self, code: int) -> None:
-        self.collect_git_denials()
-        if self.exit_code is None and (code or self.command.profile.trace):
-            self.reports = self._keeper.reports()
-
-    def _exit(self, code: int) -> None:
+    def _report_exit(self, code: int) -> None:
         self._ended = time.monotonic()
-        self.exit_code = _TIMED_OUT if self.timed_out else _KILLED if self._over_limit else code
-        if self.command.watcher:
-            self.command.watcher.exited(self)
+        self.exit_code = self._forced_code or code
+        if self._denials:
+            self._denials.explain_exit(self._keeper, self.exit_code, self.outputs)
+            self._denials.observer.exited(self.status)
         self.exited.set()
-        if self.activity:
-            self.activity.unpark_all()
-        if not (self.command.silent or self._around.peer.quiet):
-            fields = {
-                "process_id": self.id,
-                "created": self._created(),
-                "error": None,
-            }
-            self._around.peer.emit(self.command.call_id, "exec.end", fields | self.ending())
+        self.activity.unpark_all()
 
-    def _created(self) -> list[str]:
-        return [path for path in self._absent if os.access(path, os.F_OK, follow_symlinks=False)]
+
+Surroundings = ProcessServices

@@ -16,7 +16,7 @@ from corral_daemon.base.poller import Poller
 from corral_native.output import Output
 
 # The most that a pipe can hold. Whatever comes after that much is a background process's.
-_PIPE_BYTES = limits.MIB
+PIPE_BYTES = limits.MIB
 # A terminal that edits lines silently drops all past the 4095th byte of one.
 _LINE_BYTES = 4000
 _MAY_END_A_LINE = re.compile(rb"[\0-\x08\n-\x1f\x7f]")
@@ -25,7 +25,7 @@ _MAY_END_A_LINE = re.compile(rb"[\0-\x08\n-\x1f\x7f]")
 class Reader:
     """Moves one stream into its buffer as it arrives, and on to the client if asked."""
 
-    __slots__ = ("_fd", "_listening", "_peer", "_poller", "_prefix", "_sent", "on_data", "output")
+    __slots__ = ("_fd", "_peer", "_poller", "_prefix", "_sent", "on_data", "output")
 
     def __init__(
         self,
@@ -43,11 +43,9 @@ class Reader:
         self._peer = peer
         self._prefix = prefix
         self._sent = 0
-        self._listening = False
 
     def listen(self) -> None:
         if self._fd >= 0:
-            self._listening = True
             self._poller.watch(self._fd, self._pump)
 
     def _pump(self) -> None:
@@ -55,10 +53,9 @@ class Reader:
         while self._prefix and self._sent < self.output.size:
             frame, self._sent = self.output.frame(self._prefix, self._sent)
             listening &= self._peer.stream(frame, self.listen)
-        if self._listening:  # Until then, nobody knows of the process to wait for it.
-            if not listening:
-                self._pause()
-            self.on_data()
+        if not listening:
+            self._pause()
+        self.on_data()
 
     def _pause(self) -> None:
         self._poller.forget(self._fd)
@@ -68,7 +65,7 @@ class Reader:
         if self._fd < 0:
             return
         size = self.output.size
-        enough = size + _PIPE_BYTES
+        enough = size + PIPE_BYTES
         while size < enough:
             self._pump()
             before, size = size, self.output.size

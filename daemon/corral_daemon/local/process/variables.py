@@ -1,13 +1,23 @@
-"""The variables that commands start with."""
+"""The variables that commands start with, and the shell that runs their scripts."""
 
 import functools
 import os
 import re
+import shutil
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
+from corral_daemon.base import limits
+from corral_daemon.executor.process import ExecPlan
 from corral_daemon.local.workspace import caches
 from corral_daemon.policy.profile import Profile
+from corral_native.cell import pack_strings
+
+_KNOWN_SHELLS = ("bash", "zsh", "sh", "dash")
+# Login files may print anything, so a mark shows where the listing begins.
+_LOGIN_MARK = "corral-login-snapshot"
+LOGIN_SCRIPT = f"printf '\\0{_LOGIN_MARK}\\0'; exec /usr/bin/env -0"
+_SET_BY_EVERY_SHELL = ("_", "SHLVL", "PWD", "OLDPWD")
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _SECRET_WORDS = {"KEY", "KEYS", "PASS", "PAT", "AUTH", "CREDENTIAL", "CREDENTIALS", "CREDS"}
@@ -34,22 +44,90 @@ _UNATTENDED = {
     "PIP_NO_INPUT": "1",
 }
 # Models are trained on output like this.
-PLAIN = {
+_PLAIN = {
     "NO_COLOR": "1",
     "TERM": "dumb",
     "COLORTERM": "",
     **dict.fromkeys(("LANG", "LC_CTYPE", "LC_ALL"), "C.UTF-8"),
 }
 # Full-screen programs need a real TERM. REPLs would then redraw and indent what is typed.
-PLAIN_TERMINAL = PLAIN | {
+_PLAIN_TERMINAL = _PLAIN | {
     "TERM": "xterm-256color",
     "PYTHON_BASIC_REPL": "1",
     "NODE_NO_READLINE": "1",
 }
 
 
+class Variables:
+    """One environment's. They are worked out once for each profile and kind of command."""
+
+    def __init__(self, given: Mapping[str, str]) -> None:
+        self._given = given
+        self._login: dict[str, str] | None = None  # What login files change. Never written to disk.
+        self._packed: dict[tuple[Profile, bool, bool, bool], bytes] = {}
+
+    def packed(self, plan: ExecPlan, profile: Profile) -> bytes:
+        """As a keeper takes them."""
+        key = (profile, plan.for_model, plan.login, plan.tty)
+        if not plan.inherit_env:
+            return _pack(plan.env or {})
+        if plan.env:
+            return _pack({**self._for(*key), **plan.env})
+        packed = self._packed.get(key)
+        if packed is None:
+            if len(self._packed) > limits.VIEWS:
+                self._packed.clear()
+            packed = self._packed[key] = _pack(self._for(*key))
+        return packed
+
+    def _for(self, profile: Profile, for_model: bool, login: bool, tty: bool) -> dict[str, str]:
+        given = {**self._given, **self._login} if login and self._login else self._given
+        made = _for_profile(given, profile)
+        for name in ("PWD", "CORRAL_TOOL_CALL_ID"):  # These are each command's own.
+            made.pop(name, None)
+        if for_model:
+            made |= _PLAIN_TERMINAL if tty else _PLAIN
+        return made | dict(profile.set_variables)
+
+    @property
+    def knows_login(self) -> bool:
+        return self._login is not None
+
+    def learn_login(self, output: bytes, profile: Profile) -> bool:
+        """Keep what a run of `LOGIN_SCRIPT` changed. False if its output has no listing."""
+        _, mark, listing = os.fsdecode(output).partition(f"\0{_LOGIN_MARK}\0")
+        if not mark:
+            return False
+        before = self._for(profile, for_model=False, login=False, tty=False)
+        after = dict(entry.split("=", 1) for entry in listing.split("\0") if "=" in entry)
+        self._login = {
+            name: value
+            for name, value in _without_secrets(after, profile).items()
+            if before.get(name) != value and name not in _SET_BY_EVERY_SHELL
+        }
+        self._packed.clear()
+        return True
+
+
+def _pack(variables: Mapping[str, str]) -> bytes:
+    return pack_strings(f"{name}={value}" for name, value in variables.items())
+
+
+@functools.lru_cache(maxsize=64)
+def find_shell(wanted: str, users_shell: str) -> str:
+    """Only the name of `wanted` counts: a model cannot pass off its own program as a shell."""
+    name, users_name = os.path.basename(wanted), os.path.basename(users_shell)
+    is_known = users_name in _KNOWN_SHELLS and os.path.isabs(users_shell)
+    if is_known and name in ("", users_name) and os.access(users_shell, os.X_OK):
+        return users_shell
+    name = name or "bash"
+    if name not in _KNOWN_SHELLS:
+        return "/bin/sh"
+    return shutil.which(name, path="/bin:/usr/bin:/usr/local/bin") or "/bin/sh"
+
+
 @functools.lru_cache(maxsize=1024)
-def names_a_secret(name: str) -> bool:
+def _names_a_secret(name: str) -> bool:
     if _NOT_SECRET.fullmatch(name):
         return False
     return name.endswith("_PWD") or any(
@@ -58,12 +136,12 @@ def names_a_secret(name: str) -> bool:
     )
 
 
-def without_secrets(variables: Mapping[str, str], profile: Profile) -> dict[str, str]:
+def _without_secrets(variables: Mapping[str, str], profile: Profile) -> dict[str, str]:
     return {
         name: value
         for name, value in variables.items()
         if (
-            not (profile.confined and names_a_secret(name))
+            not (profile.confined and _names_a_secret(name))
             or _among(name, profile.passed_variables)
         )
         and not _among(name, profile.dropped_variables)
@@ -84,8 +162,8 @@ def _without_rerere(settings: str) -> dict[str, str]:
     }
 
 
-def for_profile(variables: Mapping[str, str], profile: Profile) -> dict[str, str]:
-    result = without_secrets(variables, profile) | _UNATTENDED
+def _for_profile(variables: Mapping[str, str], profile: Profile) -> dict[str, str]:
+    result = _without_secrets(variables, profile) | _UNATTENDED
     if profile.confined:
         result = {name: value for name, value in result.items() if not _PROXY.fullmatch(name)}
         temporary_cache = f"/tmp/corral-cache-{variables.get('CORRAL_SESSION_ID', '')}"

@@ -1,6 +1,6 @@
 """Looks at running commands, and stops those that pass a limit.
 
-Looking at each on a fixed tick would be too slow for a runaway, or too dear with a thousand
+Looking at each on a fixed tick would be too slow for a runaway, or too costly with a thousand
 sleepers. So each command has its own next look: soon if it could soon reach a limit, and ever later
 while it uses no CPU. The looks are made in a thread, which rests between batches.
 """
@@ -16,8 +16,7 @@ from dataclasses import dataclass, field
 import psutil
 import trio
 
-from corral_daemon.local.process.gauge import Gauge, Reading
-from corral_daemon.local.process.meter import Meter
+from corral_daemon.local.process.meter import Gauge, Meter, Reading
 from corral_daemon.local.resources import machine
 
 log = logging.getLogger(__name__)
@@ -50,7 +49,7 @@ class Watchdog:
         self._quiet: list[_Entry] = []
         self._sleep: trio.CancelScope | None = None  # None while no task runs.
         self._thread = trio.CapacityLimiter(1)
-        self._pulse_at = 0.0
+        self._machine_checked_at = 0.0
         self._most_free, self._fewest_tasks = 0, math.inf
 
     def watch(self, meter: Meter, stop: Callable[[], None]) -> None:
@@ -75,7 +74,7 @@ class Watchdog:
             with trio.move_on_at(min([trio.current_time() + _WHILE_BUSY, *due])) as self._sleep:
                 await trio.sleep_forever()
             try:
-                self._take_pulse()
+                self._hurry_if_busy()
                 await self._look(self._take_due(self._busy) + self._take_due(self._quiet))
             except Exception:
                 log.exception("the watchdog failed")
@@ -87,7 +86,8 @@ class Watchdog:
         now = trio.current_time()
         due: list[_Entry] = []
         while heap and heap[0].due <= now and len(due) < _BATCH:
-            if (entry := heapq.heappop(heap)).meter in self._stops:
+            entry = heapq.heappop(heap)
+            if entry.meter in self._stops:
                 due.append(entry)
         return due
 
@@ -124,12 +124,12 @@ class Watchdog:
                 entry.due += -entry.due % _WHILE_BUSY
             heapq.heappush(self._quiet, entry)
 
-    def _take_pulse(self) -> None:
+    def _hurry_if_busy(self) -> None:
         """In a crowd, a quiet command's turn may be far off. The machine shows when one wakes."""
         now = trio.current_time()
-        if len(self._stops) <= _CROWD or now < self._pulse_at:
+        if len(self._stops) <= _CROWD or now < self._machine_checked_at + _WHILE_BUSY:
             return
-        self._pulse_at = now + _WHILE_BUSY
+        self._machine_checked_at = now
         with contextlib.suppress(OSError):
             free, tasks = psutil.virtual_memory().available, machine.tasks_now()
             self._most_free = max(self._most_free, free)

@@ -14,7 +14,7 @@ from pathlib import Path
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.poller import Poller
 from corral_daemon.local.resources import machine, tree
-from corral_daemon.policy.resource_limits import MOST_TASKS, Limits
+from corral_daemon.policy.limits import MOST_TASKS, Limits
 
 log = logging.getLogger(__name__)
 

@@ -88,6 +88,3 @@ class Screen:
             for line in self._emulator.dump(styled=True)
         ]
         return Snapshot(*self._emulator.size, self._emulator.cursor, lines)
-
-
-open_screen = Screen

@@ -15,7 +15,6 @@ import trio
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.local.terminal.screen import Screen
-from corral_daemon.local.terminal.screen import open_screen as open_screen
 from corral_native.output import Output
 
 _READ_BYTES = 16 * limits.KIB

@@ -11,7 +11,7 @@ import trio
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.local.terminal.terminal import Terminal, give_way, is_expensive
-from corral_native.output import PEEK_BYTES, Excerpt, Output
+from corral_native.output import PEEK_BYTES, Output
 
 Reason = Literal["match", "quiet", "exit", "timeout"]
 
@@ -148,13 +148,6 @@ class _Window:
         text = self._cleaned.peek()
         full = len(text.encode()) > PEEK_BYTES - 4
         return text.replace("\r\n", "\n"), int(full)
-
-
-def cleaned(data: bytes, max_tokens: int | None = None) -> Excerpt:
-    """As a model would read it."""
-    output = _cleaner()
-    output.feed(data)
-    return output.take(max_tokens)
 
 
 def _cleaner(**sizes: int) -> Output:

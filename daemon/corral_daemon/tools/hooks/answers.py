@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from corral_daemon.base.settings import Table
-from corral_daemon.local.process.errands import Finished
+from corral_daemon.tools.hooks.processes import HookExit
 
 _MAX_REASON = 10_000
 # Plain chatter means nothing, but chatter around an answer must not hide the answer.
@@ -53,7 +53,7 @@ def broken(command: str, problem: str) -> Answer:
     return Answer(block=f"the hook `{command}` {problem}", broken=True)
 
 
-def read(command: str, finished: Finished) -> Answer:
+def read(command: str, finished: HookExit) -> Answer:
     errors = finished.stderr.decode(errors="replace").strip()[:_MAX_REASON]
     if finished.timed_out:
         return broken(command, "timed out")

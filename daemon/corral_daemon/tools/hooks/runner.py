@@ -10,26 +10,28 @@ import trio
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.portable import portable
-from corral_daemon.local.process.errands import Errands
-from corral_daemon.policy.terms import HookDecision
+from corral_daemon.orchestrator.approvals import HookDecision
 from corral_daemon.tools.hooks import answers
 from corral_daemon.tools.hooks.answers import Answer
 from corral_daemon.tools.hooks.config import PERMISSION, POST, PRE, Hook
+from corral_daemon.tools.hooks.processes import HookProcesses
 from corral_daemon.tools.invocation import Invocation
 from corral_daemon.tools.spec import HookSubject, Json, Kind, Outcome, Status, Tool
 
 _MAX_UNSEEN = limits.MIB
 
 
-def subject_of(tool: Tool, call_id: str, payload: Any) -> HookSubject:
-    if (view := tool.hook_view) is None:
+def _subject_of(tool: Tool, call_id: str, payload: Any) -> HookSubject:
+    view = tool.hook_view
+    if view is None:
         return HookSubject((tool.key.flat,), call_id, payload)
     command = payload if view.argument is None else payload[view.argument]
     return HookSubject((*view.names, tool.key.flat), call_id, {"command": command})
 
 
 def _rewritten(tool: Tool, payload: Any, updated: Any) -> Any:
-    if (view := tool.hook_view) is None:
+    view = tool.hook_view
+    if view is None:
         if not isinstance(updated, str if tool.kind is Kind.FREEFORM else dict):
             raise ValueError("updatedInput is not of the kind that the tool takes")
         return updated
@@ -57,21 +59,26 @@ def withheld(outcome: Outcome, why: str) -> Outcome:
 
 
 class Hooks:
-    def __init__(self, session_id: str, errands: Errands) -> None:
+    def __init__(self, session_id: str) -> None:
         self._session_id = session_id
-        self._errands = errands
-        # What the model has read of commands that still run, by the id of the call that began each.
+        self._processes = HookProcesses()
+        # A command's PostToolUse hooks run at its exit. Until then this keeps the output that the
+        # model has read, by the id of the call that began the command.
         self._unseen: dict[str, str] = {}
+
+    async def aclose(self) -> None:
+        await self._processes.aclose()
 
     async def around(self, invocation: Invocation, tool: Tool) -> Outcome:
         """Run the tool between its hooks."""
-        if tool.pre_hooks and (blocked := await self.before(invocation, tool)):
+        blocked = await self._before(invocation, tool) if tool.pre_hooks else None
+        if blocked:
             return blocked
-        return await self.after(invocation, tool, await tool.run(invocation))
+        return await self._after(invocation, tool, await tool.run(invocation))
 
-    async def before(self, invocation: Invocation, tool: Tool) -> Outcome | None:
+    async def _before(self, invocation: Invocation, tool: Tool) -> Outcome | None:
         """May rewrite the invocation. An outcome means that the call is blocked."""
-        subject = subject_of(tool, invocation.call.call_id, invocation.input)
+        subject = _subject_of(tool, invocation.call_id, invocation.input)
         answer = await self._ask(invocation, PRE, subject, {"tool_use_id": subject.call_id})
         if answer.block is None and answer.updated_input is not None:
             try:
@@ -86,12 +93,10 @@ class Hooks:
             return Outcome(f"Command {reason} Command: {subject.input['command']}", Status.BLOCKED)
         return Outcome(f"Tool call {reason} Tool: {subject.names[0]}", Status.BLOCKED)
 
-    async def after(self, invocation: Invocation, tool: Tool, outcome: Outcome) -> Outcome:
+    async def _after(self, invocation: Invocation, tool: Tool, outcome: Outcome) -> Outcome:
         if outcome.status is not Status.COMPLETED:
             return outcome
-        subject = outcome.hook_subject or subject_of(
-            tool, invocation.call.call_id, invocation.input
-        )
+        subject = outcome.hook_subject or _subject_of(tool, invocation.call_id, invocation.input)
         if not invocation.step.context.hooks.matching(POST, subject.names):
             return outcome
         response = outcome.output if outcome.hook_response is None else outcome.hook_response
@@ -111,7 +116,7 @@ class Hooks:
 
     def aborted(self, invocation: Invocation, tool: Tool, outcome: Outcome) -> Outcome:
         """A cancelled command fires no hook, so what it wrote must not get past one."""
-        subject = subject_of(tool, invocation.call.call_id, invocation.input)
+        subject = _subject_of(tool, invocation.call_id, invocation.input)
         written = outcome.details.get("exec", {}).get("output")
         if not (written and invocation.step.context.hooks.matching(POST, subject.names)):
             return outcome
@@ -122,7 +127,7 @@ class Hooks:
     async def permission(self, invocation: Invocation, question: Json) -> HookDecision | None:
         """None leaves the question to the user."""
         assert invocation.tool
-        subject = subject_of(invocation.tool, invocation.call_id, invocation.input)
+        subject = _subject_of(invocation.tool, invocation.call_id, invocation.input)
         description = question["justification"] or question["reason"]
         described = subject._replace(input={**subject.input, "description": description})
         answer = await self._ask(invocation, PERMISSION, described, {"approval": question})
@@ -134,7 +139,8 @@ class Hooks:
         self, invocation: Invocation, event: str, subject: HookSubject, fields: Json
     ) -> Answer:
         context = invocation.step.context
-        if not (hooks := context.hooks.matching(event, subject.names)):
+        hooks = context.hooks.matching(event, subject.names)
+        if not hooks:
             return Answer()
         document = {
             "session_id": self._session_id,
@@ -152,14 +158,13 @@ class Hooks:
             stdin = json.dumps(portable(document, binary=True), default=os.fsdecode).encode()
         except ValueError as error:
             return answers.broken(hooks[0].command, f"cannot be given this call: {error}")
-        call_id = invocation.call.call_id
+        call_id = invocation.call_id
         found = [Answer() for _ in hooks]
 
         async def run(index: int, hook: Hook) -> None:
-            argv = [context.outside.shell(), "-c", hook.command]
             try:
-                finished = await self._errands.run(
-                    context.outside, argv, stdin, hook.timeout, call_id
+                finished = await self._processes.run(
+                    context.outside, hook.command, stdin, hook.timeout, call_id
                 )
                 found[index] = answers.read(hook.command, finished)
             except Refusal as refusal:
@@ -170,7 +175,7 @@ class Hooks:
                 for index, hook in enumerate(hooks):
                     nursery.start_soon(run, index, hook)
         except BaseException:
-            await self._errands.end(call_id)
+            await self._processes.end(call_id)
             raise
         answer = answers.combine(found)
         invocation.notes += answer.context

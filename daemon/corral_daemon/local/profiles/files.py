@@ -40,7 +40,8 @@ def layers(wanted: str | Mapping[str, Any]) -> tuple[str, dict[str, ProfileTable
             raise invalid(f"{origin}: extends: more than {_MAX_DEPTH} profiles deep")
         tables[path] = _read(path, wanted, origin)
         origin, wanted = path, tables[path].extends
-    if os.path.lexists(ignored := _locate(wanted, origin)):
+    ignored = _locate(wanted, origin)
+    if os.path.lexists(ignored):
         raise invalid(f"{ignored}: {wanted} is a built-in profile; give this one another name")
     return wanted, dict(reversed(tables.items()))
 
@@ -62,7 +63,8 @@ def _locate(name: str, origin: str) -> str:
 
 def _read(path: str, name: str, origin: str) -> ProfileTable:
     try:
-        if (text := userfiles.read_text(path)) is not None:
+        text = userfiles.read_text(path)
+        if text is not None:
             return userfiles.parse_toml(path, text, ProfileTable)
     except Refusal as refusal:
         raise invalid(refusal.message) from None

@@ -1,16 +1,19 @@
-"""What all sessions have in common."""
+"""What all sessions have in common. This is where they are tied to the local executor."""
 
 from dataclasses import dataclass, field
 
 import trio
 
 from corral_daemon.audit.log import AuditLog
+from corral_daemon.base.peer import Peer
 from corral_daemon.base.poller import Poller
+from corral_daemon.base.spill import Scratch, Spills
+from corral_daemon.executor.interface import Runtime
 from corral_daemon.handlers.extensions.loading import Extensions
-from corral_daemon.local.process.spill import Scratch
+from corral_daemon.local.executor import LocalRuntime
 from corral_daemon.local.process.watchdog import Watchdog
 from corral_daemon.local.sandbox.host import Host
-from corral_daemon.tools.stats import Stats
+from corral_daemon.tools.lifecycle import Stats
 
 
 @dataclass(frozen=True)
@@ -26,3 +29,9 @@ class Shared:
     stats: Stats = field(default_factory=Stats)
     extensions: Extensions = field(default_factory=Extensions)
     process_owners: dict[int, str] = field(default_factory=dict)
+
+    def open_runtime(self, peer: Peer, spills: Spills | None = None) -> Runtime:
+        """It starts no process until it is first used."""
+        return LocalRuntime(
+            self.host, self.poller, self.nursery, self.watchdog, self.own_paths, peer, spills
+        )

@@ -1,4 +1,10 @@
-"""Turns the profile that a client names into the one that is enforced, and adds grants to it."""
+"""Turns the profile that a client names into the one that is enforced, and adds grants to it.
+
+Commands write the workspace, so they can change what a path means: `build` may be a link to
+`~/.ssh` by the time that it is opened. A path that widens the sandbox is therefore resolved once,
+here, and refused if a command could have made a link on its way. A grant is pinned to real paths
+before a person sees it, and refused if one of them has become a link since.
+"""
 
 import os
 import stat
@@ -10,10 +16,12 @@ import msgspec
 
 from corral_daemon.base import limits
 from corral_daemon.base.ostext import convert, within
+from corral_daemon.local.profiles.built_in import built_in
+from corral_daemon.local.profiles.files import INLINE, invalid, layers
+from corral_daemon.local.workspace.toolchains import with_toolchains
 from corral_daemon.policy import defaults
-from corral_daemon.policy.built_in import built_in
 from corral_daemon.policy.hosts import HostRule
-from corral_daemon.policy.place import Place, absolute, unexpanded
+from corral_daemon.policy.paths import PathContext, absolute, unexpanded
 from corral_daemon.policy.profile import (
     EVERYTHING,
     WORKSPACE,
@@ -22,28 +30,28 @@ from corral_daemon.policy.profile import (
     ProfileTable,
     Rule,
 )
-from corral_daemon.policy.profile_files import INLINE, invalid, layers
 
 _GRANT = "grant"
 _MAX_LINKS = 40
 
 
-def resolve(wanted: str | Mapping[str, Any], place: Place) -> Profile:
+def resolve(wanted: str | Mapping[str, Any], where: PathContext) -> Profile:
     base, tables = layers(wanted)
-    profile = built_in(base, place)
+    profile = built_in(base, where)
     for origin, table in tables.items():
-        profile = _apply(profile, table, origin, place)
-    if profile.confined:
-        _check(profile, profile.write, place)
-    return profile
+        profile = _apply(profile, table, origin, where)
+    if not profile.confined:
+        return profile
+    _check(profile, profile.write, where)
+    return with_toolchains(profile, where)
 
 
-def pin_grant(wanted: Any, place: Place) -> dict[str, Any]:
+def pin_grant(wanted: Any, where: PathContext) -> dict[str, Any]:
     """The grant in its one spelling, with links resolved: what is approved is what is applied."""
     table = _grant_table(wanted)
 
     def real(paths: Iterable[str]) -> list[str]:
-        return [os.path.realpath(rule.path) for rule in _rules(paths, _GRANT, place)]
+        return [os.path.realpath(rule.path) for rule in _rules(paths, _GRANT, where)]
 
     files, network = table.files, table.network
     sections: dict[str, dict[str, list[Any]]] = {
@@ -59,7 +67,7 @@ def pin_grant(wanted: Any, place: Place) -> dict[str, Any]:
     return {name: value for name, value in {"git": table.git, **grant}.items() if value}
 
 
-def with_grant(profile: Profile, grant: Mapping[str, Any], place: Place) -> Profile:
+def with_grant(profile: Profile, grant: Mapping[str, Any], where: PathContext) -> Profile:
     """`grant` is pinned. The profile comes back equal if it allowed all of that already."""
     if not profile.confined:
         return profile
@@ -71,12 +79,14 @@ def with_grant(profile: Profile, grant: Mapping[str, Any], place: Place) -> Prof
         for rule in (*profile.deny, *profile.own):
             if within(path, os.path.realpath(rule.path)):
                 raise invalid(f"{_GRANT}: no grant can open {path}, which is denied: {rule.origin}")
-    read = tuple(Rule(path, _GRANT) for path in files.read if not _plainly(profile, "read", path))
-    write = tuple(path for path in files.write if not _plainly(profile, "write", path))
+    read = tuple(
+        Rule(path, _GRANT) for path in files.read if not _already_allows(profile, "read", path)
+    )
+    write = tuple(path for path in files.write if not _already_allows(profile, "write", path))
     table = msgspec.structs.replace(table, files=msgspec.structs.replace(files, write=write))
-    wider = replace(_widen(profile, table, _GRANT, place), read=_union(profile.read, read))
+    wider = replace(_widen(profile, table, _GRANT, where), read=_union(profile.read, read))
     # A path that was granted earlier may have gone since, which is no fault of this grant.
-    _check(wider, _without(wider.write, profile.write), place)
+    _check(wider, _without(wider.write, profile.write), where)
     return wider
 
 
@@ -87,7 +97,7 @@ def _grant_table(wanted: Any) -> GrantTable:
         raise invalid(f"{_GRANT}: {error}") from None
 
 
-def _plainly(profile: Profile, operation: str, path: str) -> bool:
+def _already_allows(profile: Profile, operation: str, path: str) -> bool:
     """Whether the profile allows this, with no exception that could apply."""
     roots = profile.write if operation == "write" else profile.read + profile.write
     if any(path == root for root, _ in roots) and all(path != p for p, _ in profile.read_only):
@@ -101,25 +111,26 @@ def _plainly(profile: Profile, operation: str, path: str) -> bool:
     )
 
 
-def _rules(written: Iterable[str], origin: str, place: Place) -> tuple[Rule, ...]:
+def _rules(written: Iterable[str], origin: str, where: PathContext) -> tuple[Rule, ...]:
     rules = []
     for text in written:
         if not text:
             raise invalid(f"{origin}: a path is empty")
-        path = absolute(text, place.workspace, place.home)
-        if (problem := unexpanded(text)) and not os.path.lexists(path):
+        path = absolute(text, where.workspace, where.home)
+        problem = unexpanded(text)
+        if problem and not os.path.lexists(path):
             raise invalid(f"{origin}: {problem}")
         rules.append(Rule(path if "/../" in f"{path}/" else os.path.normpath(path), origin))
     return tuple(rules)
 
 
 def _opening(
-    written: Iterable[str], origin: str, writable: Iterable[Rule], place: Place
+    written: Iterable[str], origin: str, writable: Iterable[Rule], where: PathContext
 ) -> tuple[Rule, ...]:
     """Paths that widen the sandbox. A link where commands write may be one that they left."""
-    rules = _rules(written, origin, place)
+    rules = _rules(written, origin, where)
     real = tuple(Rule(os.path.realpath(path), origin) for path, _ in rules)
-    roots = [place.workspace, *(rule.path for rule in writable)]
+    roots = [where.workspace, *(rule.path for rule in writable)]
     for (path, _), (target, _) in zip(rules, real, strict=True):
         if any(within(folder, root) for folder in _link_folders(path) for root in roots):
             raise invalid(
@@ -157,13 +168,15 @@ def _union(rules: tuple[Rule, ...], more: tuple[Rule, ...]) -> tuple[Rule, ...]:
     return rules + _without(more, rules)
 
 
-def _widen(base: Profile, table: GrantTable | ProfileTable, origin: str, place: Place) -> Profile:
-    named = (absolute(text, place.workspace, place.home) for text in table.files.write)
+def _widen(
+    base: Profile, table: GrantTable | ProfileTable, origin: str, where: PathContext
+) -> Profile:
+    named = (absolute(text, where.workspace, where.home) for text in table.files.write)
     writable = [*base.write, *(Rule(os.path.realpath(path), origin) for path in named)]
 
     def paths(key: str, written: Iterable[str]) -> tuple[Rule, ...]:
-        where = origin if origin == _GRANT else f"{origin}: {key}"
-        return _opening(written, where, writable, place)
+        named_by = origin if origin == _GRANT else f"{origin}: {key}"
+        return _opening(written, named_by, writable, where)
 
     write = paths("files.write", table.files.write)
     devices = paths("files.devices", table.files.devices)
@@ -182,7 +195,7 @@ def _widen(base: Profile, table: GrantTable | ProfileTable, origin: str, place: 
     )
 
 
-def _apply(base: Profile, table: ProfileTable, origin: str, place: Place) -> Profile:
+def _apply(base: Profile, table: ProfileTable, origin: str, where: PathContext) -> Profile:
     files, env = table.files, table.env
     if any(not name or "=" in name for name in env.set):
         raise invalid(f"{origin}: env.set: a name is empty, or holds `=`")
@@ -200,24 +213,24 @@ def _apply(base: Profile, table: ProfileTable, origin: str, place: Place) -> Pro
             raise invalid(f"{origin}: limits.tmp: {base.base} has no /tmp of its own to limit")
         return base
 
-    profile = _widen(base, table, origin, place)
+    profile = _widen(base, table, origin, where)
     read = profile.read
     if files.read is not None:
-        named = _opening(files.read, f"{origin}: files.read", profile.write, place)
+        named = _opening(files.read, f"{origin}: files.read", profile.write, where)
         read = _union(tuple(rule for rule in read if rule.origin != EVERYTHING), named)
-    read_only = _rules(files.read_only, f"{origin}: files.read_only", place)
+    read_only = _rules(files.read_only, f"{origin}: files.read_only", where)
     if origin != INLINE:  # Or a command could write itself a wider one for the next session.
         read_only += (Rule(origin, "it is the profile's own file"),)
     return replace(
         profile,
         read=read,
         read_only=profile.read_only + read_only,
-        deny=base.deny + _rules(files.deny, f"{origin}: files.deny", place),
+        deny=base.deny + _rules(files.deny, f"{origin}: files.deny", where),
         denied_hosts=base.denied_hosts + _hosts(table.network.deny, f"{origin}: network.deny"),
     )
 
 
-def _check(profile: Profile, write: tuple[Rule, ...], place: Place) -> None:
+def _check(profile: Profile, write: tuple[Rule, ...], where: PathContext) -> None:
     named = (profile.write, profile.read, profile.read_only, profile.deny, profile.unix_sockets)
     if sum(map(len, (*named, profile.devices))) > limits.PROFILE_PATHS:
         raise invalid(f"a profile may name at most {limits.PROFILE_PATHS} paths")
@@ -234,7 +247,7 @@ def _check(profile: Profile, write: tuple[Rule, ...], place: Place) -> None:
             raise invalid(f"{origin}: {path} does not exist; make it, or name the folder above it")
         if defaults.is_replaced(path) or within(path, "/sys"):
             raise invalid(f"{origin}: {path} belongs to the kernel, and cannot be made writable")
-        if origin == WORKSPACE and any(within(os.path.realpath(h), path) for h in place.homes):
+        if origin == WORKSPACE and any(within(os.path.realpath(h), path) for h in where.homes):
             raise invalid(
                 f"the workspace {path} holds the home folder, which commands could then change. "
                 "Work in a project's folder, or name this one with --write (files.write)"

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import pwd
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
@@ -10,39 +11,47 @@ from corral_daemon.base.ostext import within
 from corral_daemon.local.workspace import caches, toolchains
 from corral_daemon.local.workspace.git.folders import find_repository
 from corral_daemon.policy import defaults
-from corral_daemon.policy.place import Place
-from corral_daemon.policy.profile import EVERYTHING, WORKSPACE, Profile, Rule
+from corral_daemon.policy.paths import PathContext
+from corral_daemon.policy.profile import EVERYTHING, WORKSPACE, Profile, Rule, unconfined
 
 
-def unconfined(workspace: str) -> Profile:
-    return Profile("danger-full-access", False, workspace, base="danger-full-access")
+def account_homes() -> tuple[str, ...]:
+    return (os.path.expanduser("~"), *_passwd_home())
 
 
-def without_writes(profile: Profile, place: Place) -> Profile:
+@functools.cache
+def _passwd_home() -> tuple[str, ...]:
+    try:
+        return (pwd.getpwuid(os.geteuid()).pw_dir,)
+    except KeyError:  # Containers run as uids with no account.
+        return ()
+
+
+def without_writes(profile: Profile, where: PathContext) -> Profile:
     if not profile.confined:
-        return replace(built_in("read-only", place), limits=profile.limits)
+        read_only = replace(built_in("read-only", where), limits=profile.limits)
+        return toolchains.with_toolchains(read_only, where)
     read = profile.read + tuple(rule for rule in profile.write if rule.origin != WORKSPACE)
     reach = replace(profile, devices=(), unix_sockets=(), hosts=(), publish=(), git_commit=False)
     return replace(reach, name="read-only", base="read-only", write=(), read=read, cache=None)
 
 
-def built_in(name: str, place: Place) -> Profile:
+def built_in(name: str, where: PathContext) -> Profile:
     if name == "danger-full-access":
-        return unconfined(place.workspace)
+        return unconfined(where.workspace)
     writable = name == "workspace"
-    profile = Profile(
+    return Profile(
         name,
         True,
-        place.workspace,
+        where.workspace,
         base=name,
-        write=(Rule(place.workspace, WORKSPACE),) if writable else (),
+        write=(Rule(where.workspace, WORKSPACE),) if writable else (),
         read=(Rule("/", EVERYTHING),),
-        credentials=_credentials(tuple(place.homes)) + tuple(_moved_credentials(place.variables)),
-        own=tuple(Rule(path, "Corral's own files") for path in _own_paths(place)),
-        repository=find_repository(place.workspace, place.homes),
-        cache=caches.folder_for(place.workspace) if writable else None,
+        credentials=_credentials(tuple(where.homes)) + tuple(_moved_credentials(where.variables)),
+        own=tuple(Rule(path, "Corral's own files") for path in _own_paths(where)),
+        repository=find_repository(where.workspace, where.homes),
+        cache=caches.folder_for(where.workspace) if writable else None,
     )
-    return toolchains.with_toolchains(profile, place)
 
 
 @functools.lru_cache(maxsize=8)
@@ -63,13 +72,14 @@ def _moved_credentials(variables: Mapping[str, str]) -> Iterator[Rule]:
                     yield Rule(path, f"credentials under ${variable}")
 
 
-def _own_paths(place: Place) -> Iterable[str]:
+def _own_paths(where: PathContext) -> Iterable[str]:
     """This daemon's, and those of a daemon that the client's variables would start."""
-    found = [*place.own, paths.config_folder(), paths.state_folder()]
+    found = [*where.own, paths.config_folder(), paths.state_folder()]
     found.append(paths.fallback_socket_folder())
-    for home in place.homes:
+    for home in where.homes:
         found += [os.path.join(home, ".config/corral"), os.path.join(home, ".local/state/corral")]
     for name in ("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_RUNTIME_DIR"):
-        if os.path.isabs(folder := place.variables.get(name, "")):
+        folder = where.variables.get(name, "")
+        if os.path.isabs(folder):
             found.append(os.path.join(folder, "corral"))
     return dict.fromkeys(map(os.path.normpath, found))

@@ -7,19 +7,18 @@ most is therefore never in it.
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
+from corral_daemon.executor.interface import ProfileEntry, Proposal
+from corral_daemon.local.profiles.resolve import pin_grant
 from corral_daemon.local.proxy.addresses import is_loopback, special_kind
 from corral_daemon.local.sandbox.zones import with_parents
 from corral_daemon.policy import defaults
 from corral_daemon.policy.denial import Denial
-from corral_daemon.policy.grants import Grant
 from corral_daemon.policy.hosts import HostRule, is_literal
-from corral_daemon.policy.place import Place
-from corral_daemon.policy.profile import Profile
-from corral_daemon.policy.resolve import pin_grant
+from corral_daemon.policy.paths import PathContext
+from corral_daemon.policy.profile import Grant, Profile
 
 # If more of a folder's names than this lead to what is wanted, the folder is proposed.
 _MOST_SIBLINGS = 8
@@ -28,44 +27,40 @@ _NOT_UTF8 = "a profile cannot spell a name that is not UTF-8"
 _SOCKET = "a socket's server acts outside the sandbox, and may hold keys. Name it if you trust it"
 
 
-class Entry(NamedTuple):
-    key: str  # Of a profile, such as `files.write`.
-    value: str
-
-
-class Proposal(NamedTuple):
-    entries: dict[Entry, list[Denial]]  # Each with what it would allow.
-    left_out: dict[str, list[Denial]]  # By reason.
-
-
 def propose(
-    denials: Iterable[Denial], profile: Profile, place: Place, check: Callable[[Grant], object]
+    denials: Iterable[Denial],
+    profile: Profile,
+    where: PathContext,
+    check: Callable[[Grant], object],
 ) -> Proposal:
     """`check` raises a Refusal for a grant that the session could not be given."""
-    screen = _Screen(profile, check)
-    wanted: dict[Entry, list[Denial]] = defaultdict(list)
+    vetting = _Vetting(profile, check)
+    wanted: dict[ProfileEntry, list[Denial]] = defaultdict(list)
     left_out: dict[str, list[Denial]] = defaultdict(list)
     for denial in denials:
         try:
-            entries = _entries(pin_grant(denial.grant or {}, place))
+            entries = _entries(pin_grant(denial.grant or {}, where))
         except Refusal as refusal:
             # The wire carries a byte that is not UTF-8 as this escape.
             left_out[_NOT_UTF8 if "\\udc" in denial.target else refusal.message].append(denial)
             continue
-        if reason := screen.reason_against(denial, entries):
+        reason = vetting.reason_against(denial, entries)
+        if reason:
             left_out[reason].append(denial)
         else:
             for entry in entries:
                 wanted[entry].append(denial)
     for key in (_WRITE, _READ):
         _drop_covered(wanted)
-        _add_busy_folders(wanted, key, screen)
+        _add_busy_folders(wanted, key, vetting)
     _drop_covered(wanted)
 
     room = limits.PROFILE_PATHS // 2
-    kept: dict[Entry, list[Denial]] = {}
+    kept: dict[ProfileEntry, list[Denial]] = {}
     for count, (entry, causes) in enumerate(sorted(wanted.items())):
-        reason = screen.refusal(entry) if count < room else f"a proposal has at most {room} entries"
+        reason = (
+            vetting.refusal(entry) if count < room else f"a proposal has at most {room} entries"
+        )
         if reason:
             left_out[reason] += causes
         else:
@@ -73,15 +68,15 @@ def propose(
     return Proposal(kept, dict(left_out))
 
 
-def _entries(grant: Grant) -> list[Entry]:
-    entries = [Entry("git", grant["git"])] if grant.get("git") else []
+def _entries(grant: Grant) -> list[ProfileEntry]:
+    entries = [ProfileEntry("git", grant["git"])] if grant.get("git") else []
     for section in ("files", "network"):
         for key, values in grant.get(section, {}).items():
-            entries += (Entry(f"{section}.{key}", value) for value in values)
+            entries += (ProfileEntry(f"{section}.{key}", value) for value in values)
     return entries
 
 
-class _Screen:
+class _Vetting:
     def __init__(self, profile: Profile, check: Callable[[Grant], object]) -> None:
         self._check = check
         # Also those that are absent: a command could plant them.
@@ -89,7 +84,7 @@ class _Screen:
         self._holders = with_parents([*self._credentials, *(path for path, _ in profile.own)])
         self._read_only = {os.path.realpath(path) for path, _ in profile.read_only}
 
-    def reason_against(self, denial: Denial, entries: list[Entry]) -> str | None:
+    def reason_against(self, denial: Denial, entries: list[ProfileEntry]) -> str | None:
         if _lies_in(denial.target, self._credentials):
             return "credentials are never proposed"
         if denial.operation == "write" and "__pycache__" in denial.target.split("/"):
@@ -100,7 +95,7 @@ class _Screen:
             return "the profile keeps it read-only"
         return next(filter(None, map(self.danger, entries)), None)
 
-    def danger(self, entry: Entry) -> str | None:
+    def danger(self, entry: ProfileEntry) -> str | None:
         key, value = entry
         if key == "network.unix_sockets":
             return _SOCKET
@@ -117,7 +112,7 @@ class _Screen:
             return "programs outside the sandbox run what it holds"
         return None
 
-    def refusal(self, entry: Entry) -> str | None:
+    def refusal(self, entry: ProfileEntry) -> str | None:
         section, _, key = entry.key.partition(".")
         try:
             self._check({section: {key: [entry.value]} if key else entry.value})
@@ -139,18 +134,21 @@ def _is_internal(host: str) -> bool:
     )
 
 
-def _drop_covered(wanted: dict[Entry, list[Denial]]) -> None:
+def _drop_covered(wanted: dict[ProfileEntry, list[Denial]]) -> None:
     """A path covers all beneath it, and what is writable is readable."""
     for entry in [entry for entry in wanted if entry.key in (_READ, _WRITE)]:
         above = sorted(with_parents([entry.value]))
-        covers = (Entry(key, path) for key in (_WRITE, entry.key) for path in above)
-        if (widest := next(cover for cover in covers if cover in wanted)) != entry:
+        covers = (ProfileEntry(key, path) for key in (_WRITE, entry.key) for path in above)
+        widest = next(cover for cover in covers if cover in wanted)
+        if widest != entry:
             wanted[widest] += wanted.pop(entry)
 
 
-def _add_busy_folders(wanted: dict[Entry, list[Denial]], key: str, screen: _Screen) -> None:
+def _add_busy_folders(
+    wanted: dict[ProfileEntry, list[Denial]], key: str, vetting: _Vetting
+) -> None:
     paths = with_parents(entry.value for entry in wanted if entry.key == key)
     for folder, count in Counter(map(os.path.dirname, paths)).items():
-        whole = Entry(key, folder)
-        if count > _MOST_SIBLINGS and not (screen.danger(whole) or screen.refusal(whole)):
+        whole = ProfileEntry(key, folder)
+        if count > _MOST_SIBLINGS and not (vetting.danger(whole) or vetting.refusal(whole)):
             wanted.setdefault(whole, [])

@@ -1,0 +1,1 @@
+"""The interface for a place where work runs."""

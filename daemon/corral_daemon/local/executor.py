@@ -1,0 +1,231 @@
+"""The executor for this host. executor/interface.py describes each method."""
+
+import os
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import trio
+
+from corral_daemon.base.errors import Refusal
+from corral_daemon.base.peer import Peer
+from corral_daemon.base.poller import Poller
+from corral_daemon.base.spill import Spills
+from corral_daemon.executor.interface import Executor, Explanation, ProfileSource, Proposal
+from corral_daemon.executor.process import (
+    ExecPlan,
+    Finished,
+    Observer,
+    Running,
+    Service,
+    WaitCondition,
+)
+from corral_daemon.local.denials.collector import DenialCollector
+from corral_daemon.local.process.launch import Launched, launch
+from corral_daemon.local.process.process import Process, ProcessServices, finish_at_once
+from corral_daemon.local.process.variables import LOGIN_SCRIPT, Variables, find_shell
+from corral_daemon.local.process.watchdog import Watchdog
+from corral_daemon.local.profiles import built_in, learn, resolve, review
+from corral_daemon.local.proxy import Network
+from corral_daemon.local.sandbox.files import open_files
+from corral_daemon.local.sandbox.host import Host
+from corral_daemon.local.sandbox.sandbox import Sandbox
+from corral_daemon.local.terminal.screen import Screen, require_emulator
+from corral_daemon.local.terminal.waiting import Condition
+from corral_daemon.local.workspace import caches
+from corral_daemon.policy.denial import Denial, Operation
+from corral_daemon.policy.limits import Limits
+from corral_daemon.policy.paths import PathContext
+from corral_daemon.policy.profile import Grant, Profile
+from corral_daemon.policy.requirements import Requirements
+
+_LOGIN_SECONDS = 10
+# No timer runs during the wait for a brief command, so a shorter timeout would be missed.
+_BRIEF_SECONDS = 1
+
+
+class LocalRuntime:
+    def __init__(
+        self,
+        host: Host,
+        poller: Poller,
+        nursery: trio.Nursery,
+        watchdog: Watchdog,
+        own_paths: tuple[str, ...],
+        peer: Peer,
+        spills: Spills | None,
+    ) -> None:
+        """With no `spills`, output that does not fit in memory is dropped."""
+        self.host = host
+        self.sandbox = Sandbox(host, poller, spills.path if spills else None)
+        self.network = Network(self.sandbox, poller, nursery)
+        open_spill = spills.open if spills else lambda: None
+        self.services = ProcessServices(peer, poller, nursery, open_spill, watchdog)
+        self._own_paths = own_paths
+
+    async def open_executor(self, cwd: str, variables: Mapping[str, str], umask: int) -> Executor:
+        if not os.path.isabs(cwd):
+            raise Refusal("invalid_params", f"cwd must be an absolute path, not {cwd!r}")
+        if not os.path.isdir(cwd):
+            problem = "is not a folder" if os.path.lexists(cwd) else "does not exist"
+            raise Refusal("invalid_params", f"cwd: {cwd} {problem}")
+        homes = built_in.account_homes()
+        where = PathContext(os.path.realpath(cwd), variables, self._own_paths, homes)
+        return LocalExecutor(self, where, umask)
+
+    def adopt_executor(self, model: Executor, variables: Mapping[str, str]) -> Executor:
+        assert isinstance(model, LocalExecutor)
+        return LocalExecutor(self, replace(model.path_context, variables=variables), model.umask)
+
+    async def prepare(self, profiles: Sequence[Profile]) -> None:
+        for profile in profiles:
+            keeper = await self.sandbox.keeper(profile)
+            keeper.release()
+        await self.network.prepare(*profiles)
+        await self.sandbox.resize_tmp(profiles)
+
+    async def aclose(self) -> None:
+        with trio.CancelScope(shield=True):
+            await self.network.aclose()
+            await self.sandbox.aclose()
+
+
+class LocalExecutor:
+    def __init__(self, runtime: LocalRuntime, path_context: PathContext, umask: int) -> None:
+        self.path_context = path_context
+        self.umask = umask
+        self._runtime = runtime
+        self._variables = Variables(path_context.variables)
+
+    # Commands
+
+    def shell(self, wanted: str = "") -> str:
+        return find_shell(wanted, self.path_context.variables.get("SHELL", ""))
+
+    async def start(
+        self, plan: ExecPlan, profile: Profile, observer: Observer
+    ) -> Finished | Running:
+        interactive = plan.tty or plan.stdin or plan.stream
+        hurried = plan.timeout is not None and plan.timeout <= _BRIEF_SECONDS
+        if interactive or hurried or not plan.for_model:
+            return await self.spawn(plan, profile, observer)
+        services, began = self._runtime.services, time.monotonic()
+        denials = DenialCollector(plan, profile, observer)
+        launched = await self._launch(plan, profile, denials, services.peer)
+        finished = finish_at_once(launched, began, denials, services)
+        return finished or Process(plan, launched, None, began, denials, services)
+
+    async def spawn(
+        self, plan: ExecPlan, profile: Profile, observer: Observer | None = None
+    ) -> Running:
+        began = time.monotonic()
+        # Before the launch, so that a failure leaves no process.
+        screen = Screen(plan.rows, plan.cols) if plan.tty else None
+        denials = DenialCollector(plan, profile, observer) if observer else None
+        launched = await self._launch(plan, profile, denials)
+        return Process(plan, launched, screen, began, denials, self._runtime.services)
+
+    async def spawn_service(self, plan: ExecPlan, profile: Profile) -> Service:
+        launched = await self._launch(plan, profile, None)
+        stdout = trio.lowlevel.FdStream(launched.outputs.pop(0))
+        process = Process(plan, launched, None, time.monotonic(), None, self._runtime.services)
+        return Service(process, stdout)
+
+    async def _launch(
+        self,
+        plan: ExecPlan,
+        profile: Profile,
+        denials: DenialCollector | None,
+        brief_for: Peer | None = None,
+    ) -> Launched:
+        sandbox, network = self._runtime.sandbox, self._runtime.network
+        variables = self._variables.packed(plan, profile)
+        if denials is None:
+            return await launch(sandbox, plan, profile, variables, self.umask, brief_for)
+        if profile.confined:
+            denials.ticket = await network.admit(profile, denials.observer.may_connect, denials.add)
+            variables += denials.ticket.variables
+        try:
+            launched = await launch(sandbox, plan, profile, variables, self.umask, brief_for)
+        except BaseException:
+            denials.close_proxy()
+            raise
+        if sandbox.notices:
+            for notice in sandbox.take_notices():
+                denials.observer.noticed(notice)
+        return launched
+
+    async def load_login(self, profile: Profile, call_id: str) -> None:
+        if self._variables.knows_login:
+            return
+        shell, cwd = self.shell(), self.path_context.workspace
+        plan = ExecPlan(call_id, [shell, "-lc", LOGIN_SCRIPT], cwd, timeout=_LOGIN_SECONDS)
+        process = await self.spawn(plan, profile)
+        try:
+            await process.exited.wait()
+        finally:
+            await process.kill()
+        stdout = process.outputs[0]
+        _, listing = stdout.read(0, stdout.size)
+        if process.exit_code != 0 or not self._variables.learn_login(listing, profile):
+            timed_out = process.status.timed_out
+            problem = "timed out" if timed_out else f"exited with code {process.exit_code}"
+            message = f"the login shell {shell} {problem}; retry without login"
+            raise Refusal("launch_failed", message)
+
+    def check_condition(self, condition: WaitCondition) -> None:
+        Condition(condition.pattern, condition.quiet_seconds)
+        if condition.on_screen:
+            require_emulator()
+
+    # Files
+
+    def files(self, profile: Profile) -> AbstractAsyncContextManager[Any]:
+        return open_files(self._runtime.sandbox, profile, self.umask)
+
+    async def real_path(self, path: str) -> str:
+        return os.path.realpath(path)
+
+    # Profiles
+
+    async def resolve(self, source: ProfileSource) -> Profile:
+        where = self.path_context
+        profile = resolve.resolve(source, where)
+        if profile.cache:
+            await caches.share_host_stores(where.variables, where.home, profile.cache)
+        return profile
+
+    async def without_writes(self, profile: Profile) -> Profile:
+        return built_in.without_writes(profile, self.path_context)
+
+    async def cap(self, profile: Profile, requirements: Requirements) -> Profile:
+        return requirements.cap_profile(profile, self.path_context, os.path.realpath)
+
+    async def limits(self, profile: Profile) -> Limits:
+        return self._runtime.host.limits(profile)
+
+    async def pin_grant(self, wanted: Any) -> Grant:
+        return resolve.pin_grant(wanted, self.path_context)
+
+    async def widen(self, profile: Profile, grant: Grant, requirements: Requirements) -> Profile:
+        return self._widen(profile, requirements, grant)
+
+    def _widen(self, profile: Profile, requirements: Requirements, grant: Grant) -> Profile:
+        wider = resolve.with_grant(profile, grant, self.path_context)
+        return requirements.cap_profile(wider, self.path_context, os.path.realpath)
+
+    async def describe(self, profile: Profile, source: ProfileSource) -> dict[str, Any]:
+        return review.describe_profile(self._runtime.host, profile, source)
+
+    async def explain(self, profile: Profile, operation: Operation, target: str) -> Explanation:
+        return review.explain(self._runtime.host, profile, self.path_context, operation, target)
+
+    async def propose(
+        self, profile: Profile, denials: Iterable[Denial], requirements: Requirements
+    ) -> Proposal:
+        check = partial(self._widen, profile, requirements)
+        where = self.path_context
+        return await trio.to_thread.run_sync(learn.propose, denials, profile, where, check)

@@ -1,0 +1,1 @@
+"""Resolves profiles and grants against this host's files."""

@@ -93,13 +93,15 @@ def test_a_pipe_gets_only_the_commands_own_output(daemon, root, workspace):
     assert (result.returncode, "corral:" in result.stderr) == (1, False)
 
 
-def test_what_is_not_carried_is_said_to_a_pipe_too(start_daemon, workspace):
+def test_what_git_is_refused_is_said_to_a_pipe_too(start_daemon, workspace):
     subprocess.run(["git", "init", "-q"], cwd=workspace, check=True)
-    daemon = start_daemon(CORRAL_TIER="namespaces")
-    result = daemon.cli("run", "--git-commit", "--", "git", "config", "core.pager", "planted")
+    ref = workspace / ".git/refs/heads/bad"
+    script = f"echo junk > {ref}.lock; mv {ref}.lock {ref} 2>/dev/null; true"
+    daemon = start_daemon(CORRAL_TIER="brokered")
+    result = daemon.cli("run", "--git-commit", "--", "sh", "-c", script)
     assert result.returncode == 0
-    assert result.stderr.startswith(f"corral: not carried to the host: {workspace}/.git/config: ")
-    assert "planted" not in (workspace / ".git/config").read_text()
+    assert result.stderr.startswith(f"corral: denied: git {ref}: ")
+    assert not ref.exists()
 
 
 @pytest.mark.parametrize(
@@ -123,3 +125,10 @@ def test_a_link_in_the_workspace_does_not_choose_what_is_granted(run, root, work
     (workspace / "data").symlink_to(put(root / "home/.ssh/id").parent)
     status, [complaint] = run("cat data/id", "--read data")
     assert (status, "goes through a link" in complaint) == (125, True)
+
+
+def test_a_path_with_dots_after_a_link_is_refused(daemon, root, workspace):
+    (root / "a/b").mkdir(parents=True)
+    (workspace / "link").symlink_to(root / "a/b")
+    result = daemon.cli("run", "--write", "link/..", "--", "true", cwd=workspace)
+    assert (result.returncode, "has .. after a link" in result.stderr) == (125, True)

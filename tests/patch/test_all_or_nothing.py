@@ -1,12 +1,13 @@
 """A patch that cannot finish leaves no trace."""
 
+import itertools
 import os
 from pathlib import Path
 
 import pytest
 
-from corral_daemon.handlers.patch import rewrite
 from harness import UNPRIVILEGED, until
+from patch.fuse import Fuse, journals
 from patch.helpers import add, applied, apply, begin, contents, delete, fill, move, state, update
 
 FILES = {"gone": "x\n", "longer": "a\n", "shorter": "a\nb\n", "from": "a\n"}
@@ -47,72 +48,62 @@ def test_a_full_disk(start_daemon, workspace):
     applied(session, *EARLIER)
 
 
-@pytest.mark.parametrize("failing", range(6))
-def test_any_one_write_may_fail(tmp_path, root, monkeypatch, failing):
-    fill(tmp_path, {"grows": "abc", "shrinks": "abc", "same": "abc"})
-    before, calls = state(tmp_path), iter(range(100))
-    monkeypatch.setenv("XDG_STATE_HOME", str(root))
-
-    def flaky(real):
-        def call(*arguments):
-            if next(calls) == failing:
-                raise OSError(5, "Input/output error")
-            return real(*arguments)
-
-        return call
-
-    for name in ("pwrite", "ftruncate"):
-        monkeypatch.setattr(os, name, flaky(getattr(os, name)))
-    news = {"grows": b"defgh", "shrinks": b"d", "same": b"def"}
-    fds = {name: os.open(tmp_path / name, os.O_RDWR) for name in news}
-    with pytest.raises(rewrite.WriteError) as caught:
-        rewrite.rewrite_all([rewrite.Rewrite(n, fds[n], b"abc", news[n]) for n in news])
-    for fd in fds.values():
-        os.close(fd)
-    assert not caught.value.left and state(tmp_path) == before
-    assert not os.listdir(root / "corral")
-
-
-def with_writes(start_daemon, root, body):
-    """A daemon whose `os.pwrite` writes one byte, and then runs `body`."""
-    lines = ["import os", "real = os.pwrite", "def pwrite(fd, data, at):"]
-    lines += ["    real(fd, b'?', at)", f"    {body}", "os.pwrite = pwrite"]
-    fill(root, {"site/sitecustomize.py": "\n".join(lines)})
-    return start_daemon(PYTHONPATH=str(root / "site"))
-
-
-def test_a_daemon_that_is_killed_as_it_writes_loses_nothing(start_daemon, root, workspace):
-    fill(workspace, {"d/f": "old\n"})
-    daemon = with_writes(start_daemon, root, "os.kill(os.getpid(), 9)")
-    with pytest.raises((EOFError, ConnectionError)):
-        apply(daemon.session(), update("d/f", "-old", "+new"))
-    assert (workspace / "d/f").read_text() == "?ld\n"
-    [copy] = daemon.state.glob("patch-*/*")
-    assert copy.name == f"1{workspace}/d/f".replace("/", "%") and copy.read_text() == "old\n"
-    assert "Permission denied" in start_daemon().session().run(f"cat {copy}")["output"]
+def test_any_one_write_may_fail(start_daemon, root, workspace):
+    fuse = Fuse(root)
+    session = (daemon := start_daemon(**fuse.variables)).session()
+    fill(workspace, FILES)
+    before = state(workspace)
+    for step in itertools.count():
+        fuse.set(step, "fail", only=("pwrite", "ftruncate"))
+        result = apply(session, *EARLIER)
+        if not fuse.has_blown():
+            break
+        assert result["output"].endswith(": Input/output error\nNo file was changed.\n")
+        assert state(workspace) == before
+    assert step > 10 and result["status"] == "completed"
+    assert not list(daemon.state.glob("patch-*")) and not journals(daemon)
 
 
 def test_an_undo_that_fails_names_the_copies(start_daemon, root, workspace):
-    fill(workspace, {"f": "old\n"})
-    daemon = with_writes(start_daemon, root, "raise OSError(5, 'Input/output error')")
-    result = apply(daemon.session(), update("f", "-old", "+new"))
+    fill(workspace, {"d/f": "old\n"})
+    fuse = Fuse(root)
+    session = (daemon := start_daemon(**fuse.variables)).session()
+    fuse.set(1, "keep failing", only=("pwrite",))
+    result = apply(session, update("d/f", "-old", "+new"))
     [copy] = daemon.state.glob("patch-*/*")
-    assert result["patch"]["left"] == [f"{workspace}/f"] and copy.read_text() == "old\n"
+    assert result["patch"]["left"] == [f"{workspace}/d/f"] and copy.read_text() == "old\n"
+    assert copy.name == f"1{workspace}/d/f".replace("/", "%")
     assert f"the old contents in {copy.parent}\n" in result["output"]
+    assert "Permission denied" in session.run(f"cat {copy}")["output"]
 
 
-@pytest.mark.parametrize("room", [True, False])
-def test_no_copy_stays_and_a_patch_can_do_without(start_daemon, root, workspace, room):
-    old = "x" * (1 if room else 1 << 20)
-    fill(workspace, {(name := f"{'é' * 120}/{'é' * 120}"): f"{old}\n"})
+def test_a_patch_whose_originals_do_not_fit_does_not_go_ahead(start_daemon, root, workspace):
+    long_name = f"{'é' * 120}/{'é' * 120}"
+    fill(workspace, {"big": "x" * (1 << 20) + "\n", long_name: "a\n"})
     (root / "small").mkdir()
-    small = ["--size", str(256 << 10), "--tmpfs", str(root / "small")]
-    daemon = start_daemon([*UNPRIVILEGED, *small], XDG_STATE_HOME=str(root / "small"))
-    kept = Path(f"/proc/{daemon.process.pid}/root{root}/small/corral")
+    daemon = start_daemon(
+        [*UNPRIVILEGED, "--size", str(256 << 10), "--tmpfs", str(root / "small")],
+        XDG_STATE_HOME=str(root / "small"),
+    )
     fill(daemon.state, {"daemon.log": ""})  # Where the harness looks for it.
-    applied(daemon.session(), update(name, "+b"))
-    assert (workspace / name).read_text() == f"{old}\nb\n" and not list(kept.glob("patch-*"))
-    assert ("no copy" not in (kept / "daemon.log").read_text()) == room
+    before, session = state(workspace), daemon.session()
+    result = apply(session, add("new"), update("big", "+b"))
+    assert result["status"] == "failed" and state(workspace) == before
+    assert f"cannot be saved in {root}/small/corral/journal (No space left" in result["output"]
+    applied(session, update(long_name, "+b"))
+    assert not os.listdir(f"/proc/{daemon.process.pid}/root{root}/small/corral/journal")
+
+
+def test_nor_does_one_with_a_state_folder_that_cannot_be_written(start_daemon, workspace):
+    fill(workspace, FILES)
+    session = (daemon := start_daemon(UNPRIVILEGED)).session()
+    before = state(workspace)
+    daemon.state.chmod(0o500)
+    result = apply(session, *EARLIER)
+    assert "(Permission denied)" in result["output"] and "XDG_STATE_HOME" in result["output"]
+    assert result["output"].endswith("No file was changed.\n") and state(workspace) == before
+    daemon.state.chmod(0o700)
+    applied(session, *EARLIER)
 
 
 def halfway(daemon, session, workspace, interfere):

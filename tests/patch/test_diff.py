@@ -8,9 +8,9 @@ import pytest
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
+from corral_daemon.executor.files import Change
 from corral_daemon.handlers.patch import tracker
 from corral_daemon.handlers.patch.pacing import no_pause
-from corral_daemon.handlers.patch.plan import Change
 from corral_daemon.handlers.patch.unified import Version, unified
 from harness import RpcError
 from patch.helpers import add, applied, apply, contents, delete, fill, move, update

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corral_daemon.base import limits
-from corral_daemon.handlers.patch import heredoc, specs
+from corral_daemon.handlers.patch import heredoc, tools
 from corral_daemon.handlers.patch.edit import edit
 from corral_daemon.handlers.patch.language import PatchError, parse, render
 from patch.helpers import add, delete, move, patch, update
@@ -97,9 +97,9 @@ def test_nonsense_raises_nothing_but_patch_errors(lines, data):
 @pytest.mark.parametrize("parser", ["earley", "lalr"])
 def test_the_grammar_takes_what_the_parser_does(parser):
     def grammar(*environments):
-        return lark.Lark(specs.grammar(list(environments))["definition"], parser=parser)
+        return lark.Lark(tools.grammar(list(environments))["definition"], parser=parser)
 
-    text = specs.description(["a"], freeform=True)
+    text = tools.description(["a"], freeform=True)
     example = text[text.index("*** Begin") : text.index("\n\nPaths")]
     for good in (FULL, example, patch(update("a", "-x"))):
         assert grammar("a").parse(good) and parse(good).operations

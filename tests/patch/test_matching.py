@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from corral_daemon.handlers.patch import ladder, lines
+from corral_daemon.handlers.patch import matching
 from corral_daemon.handlers.patch.edit import edit
 from corral_daemon.handlers.patch.language import PatchError, parse
 from corral_daemon.handlers.patch.pacing import no_pause
@@ -109,7 +109,7 @@ def test_a_miss_is_short_and_safe_to_print():
 @pytest.mark.parametrize("seed", range(4))
 def test_round_trip(seed, monkeypatch):
     """The patch between two texts turns the one into the other, however the file is saved."""
-    monkeypatch.setattr(lines, "_BLOCK", 16)
+    monkeypatch.setattr(matching, "_BLOCK", 16)
     choose = random.Random(seed)
     shapes = ["{}", "  {} ", "\t{}", "@@ {}", "*** Add File: {}", "+{}", "-{}", "é “{}”"]
     for _ in range(300):
@@ -128,14 +128,14 @@ def test_round_trip(seed, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_the_ladder_agrees_with_whole_passes(seed, monkeypatch):
-    monkeypatch.setattr(ladder, "_MISSES", 1 + seed)
+def test_the_finder_agrees_with_whole_passes(seed, monkeypatch):
+    monkeypatch.setattr(matching, "_MISSES", 1 + seed)
     choose = random.Random(seed)
     words = [b"a", b"a ", b" a", b"b", b" b"]
     for _ in range(200):
         text = choose.choices(words, k=60)
         runs = [choose.choices(words, k=choose.randint(1, 4)) for _ in range(15)]
-        finder = ladder.Ladder(lines.Lines(b"\n".join(text), no_pause), runs)
+        finder = matching.Finder(matching.Lines(b"\n".join(text), no_pause), runs)
         cursor = 0
         for run in runs:
             places = (
@@ -151,7 +151,7 @@ def test_the_ladder_agrees_with_whole_passes(seed, monkeypatch):
 
 def test_work_grows_linearly_with_loose_chunks(monkeypatch):
     """Counts the pieces of work, of which each is bounded."""
-    monkeypatch.setattr(ladder, "_WINDOW", 64)
+    monkeypatch.setattr(matching, "_WINDOW", 64)
 
     def pieces(count):
         data = b"".join(b"  k%d\n" % n + b"  x\n" * 20 for n in range(count))

@@ -34,7 +34,8 @@ class ViewImage:
 
     def tools(self, context: Context) -> Iterator[Tool | Skipped]:
         provider = context.settings.provider
-        if off := context.why_off("view_image", needs_environment=True):
+        off = context.why_off("view_image", needs_environment=True)
+        if off:
             yield Skipped(_KEY, "core", "off", off)
         elif not provider.images:
             yield Skipped(_KEY, "core", "off", "provider.images is false")
@@ -66,8 +67,7 @@ class ViewImage:
         path = os.path.join(environment.cwd, arguments.path)
         try:
             async with self._orchestrator.files(invocation, environment) as files:
-                with await files.open(path) as file:
-                    data = await trio.to_thread.run_sync(file.read, limits.IMAGE_BYTES + 1)
+                data = await files.read(path, limits.IMAGE_BYTES + 1)
         except OSError as error:
             raise Refusal("invalid_params", f"cannot read {path}: {error.strerror}") from None
         try:

@@ -4,18 +4,15 @@ Unlike a command, a patch names its paths beforehand, so the question comes firs
 retry. The kernel still has the last word.
 """
 
-import os
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.ostext import within
 from corral_daemon.base.visible import visible
+from corral_daemon.executor.files import Files, Write
 from corral_daemon.local.denials.denials import MAX_DENIALS
 from corral_daemon.local.process.environment import Environment
-from corral_daemon.local.sandbox.survey import Survey
-from corral_daemon.local.sandbox.verdict import judge, smallest_grant
 from corral_daemon.orchestrator.approvals import Question, rejected
 from corral_daemon.orchestrator.orchestrator import Orchestrator
 from corral_daemon.policy.approval import Action, Situation
@@ -27,17 +24,12 @@ from corral_daemon.policy.terms import Caller
 _SUMMARY_LINES = 400
 
 
-class Write(NamedTuple):
-    path: str  # Absolute, with its links resolved.
-    removes: bool = False
-
-
 @dataclass
 class Ruling:
     environment: Environment
     paths: list[str]
     denials: list[Denial]
-    situations: list[Situation]  # None: it may go ahead.
+    situations: list[Situation]  # To ask about. With none, the patch may go ahead.
     grant: Grant | None = None
     hopeless: bool = False  # No answer could allow it.
     readable: bool = True  # Whether the patch can be checked before it is asked about.
@@ -55,35 +47,19 @@ class _PatchQuestion(Question):
         return "\n".join([super().summary(), "Patch:", *(f"  {line}" for line in lines)])
 
 
-def denial_of(found: Survey, write: Write) -> Denial | None:
-    verdict, replacing = judge(found, "write", write.path), False
-    if write.removes and not (folder := judge(found, "write", os.path.dirname(write.path))).allowed:
-        verdict, replacing = folder, True
-    if any(within(write.path, folder) for folder in found.committable):
-        # The write might reach only the session's private copy, and be reported as done.
-        return Denial("write", write.path, "the commit grant is for git, not for patches", None)
-    if verdict.allowed:
-        return None
-    grant = smallest_grant(found, "write", write.path, replacing=replacing)
-    if grant and "git" in grant:
-        grant = None
-    return Denial("write", write.path, verdict.rule, grant)
-
-
 class FileChanges:
     def __init__(self, orchestrator: Orchestrator) -> None:
         self._orchestrator = orchestrator
         self._approved: dict[tuple[Profile, str], None] = {}  # Paths, while the profile stays.
 
-    def judge(
-        self, caller: Caller, environment: Environment, found: Survey | None, writes: list[Write]
+    async def judge(
+        self, caller: Caller, environment: Environment, files: Files, writes: list[Write]
     ) -> Ruling:
-        """`found` is None where there is no sandbox."""
         actions = caller.terms.actions
         ruling = Ruling(environment, list(dict.fromkeys(write.path for write in writes)), [], [])
-        if found and (denials := [each for write in writes if (each := denial_of(found, write))]):
-            ruling.denials, ruling.situations = denials, [Situation.GRANT]
-            ruling.readable = all(judge(found, "read", each.target).allowed for each in denials)
+        ruling.denials, ruling.readable = await files.check_writes(writes)
+        if ruling.denials:
+            ruling.situations.append(Situation.GRANT)
             self._find_grant(caller, ruling)
             ruling.hopeless = not ruling.grant or actions[Situation.GRANT] is Action.REFUSE
             for denial in ruling.denials[: 8 * MAX_DENIALS]:

@@ -1,9 +1,9 @@
-"""apply_patch. The first two rows are plain functions with no I/O.
+"""apply_patch. The first three rows are plain functions with no I/O.
 
-language, heredoc, unified       patch text in; diffs out
-lines, ladder, nearest, edit     a file's bytes and a patch's chunks -> its new bytes
-paths, plan                      what a patch would do, read from inside the cell
-transaction, rewrite, originals  doing all of that, or none
-run, report, tools, specs        one call, its result, and the tool itself
-tracker, pacing                  what a session has patched; long work beside the daemon's loop
+language, heredoc   patch text, or a shell command that holds some -> operations
+matching, edit      a file's bytes and a patch's chunks -> its new bytes
+unified, tracker    what a session has patched -> a diff
+plan                operations -> the changes that the executor is to apply
+call, tools         one call from its text to its result, and the tool itself
+pacing              long work beside the daemon's loop
 """

@@ -1,17 +1,30 @@
-"""Applies chunks to a file's bytes. Whatever they do not remove is copied as it is."""
+"""Applies chunks to a file's bytes. Whatever they do not remove is copied as it is.
+
+When a chunk does not fit, the error shows what the file really has where it looks most like the
+chunk, so that the model can mend its patch without reading the file again.
+"""
 
 import codecs
+import re
+from collections import defaultdict
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
-from corral_daemon.handlers.patch.ladder import Ladder, Run
 from corral_daemon.handlers.patch.language import INSERT, KEEP, REMOVE, Chunk, PatchError, shown
-from corral_daemon.handlers.patch.lines import Lines
-from corral_daemon.handlers.patch.nearest import listing, near_anchor, nearest
+from corral_daemon.handlers.patch.matching import Finder, Lines, Matcher, Run
 from corral_daemon.handlers.patch.pacing import Pause, no_pause
 
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _PIECE = 256 << 10
+# For the search for the nearest lines.
+_CLUES = 16
+_PLACES = 32  # For each clue.
+_AROUND = 2
+_SHOWN = 24
+_WORD = re.compile(rb"\w{3,64}")
+_WINDOW = 256 << 10
+_LINE_NUMBERS = re.compile(rb"-\d+(?:,\d+)? \+\d+")
 
 _Signed = list[tuple[str, bytes]]
 
@@ -68,15 +81,16 @@ def _locate(lines: Lines, chunks: list[Chunk], name: str) -> Iterator[_Splice]:
     readings = [_readings(chunk, lines.pause) for chunk in chunks]
     runs = [reading.old for each in readings for reading in each if reading.old]
     runs += ([encoded(chunk.anchor)] for chunk in chunks if chunk.anchor is not None)
-    ladder = Ladder(lines, runs)
+    finder = Finder(lines, runs)
     cursor = 0
     appended = []
     for chunk, each in zip(chunks, readings, strict=True):
         lines.pause()
         if chunk.anchor is not None:
             anchor = [encoded(chunk.anchor)]
-            if (start := ladder.find(anchor, cursor)) is None:
-                hint = near_anchor(lines, ladder.rungs[-1], anchor[0], cursor)
+            start = finder.find(anchor, cursor)
+            if start is None:
+                hint = _near_anchor(lines, finder.matchers[-1], anchor[0], cursor)
                 raise PatchError(
                     f"Failed to find context '{shown(chunk.anchor)}' in {name}\n\n{hint}"
                 )
@@ -85,15 +99,15 @@ def _locate(lines: Lines, chunks: list[Chunk], name: str) -> Iterator[_Splice]:
             if not old and (chunk.anchor is None or chunk.at_end):
                 appended += [text for _, text in signed]
                 break
-            start = ladder.find(old, cursor, at_end=chunk.at_end) if old else cursor
+            start = finder.find(old, cursor, at_end=chunk.at_end) if old else cursor
             if start is not None:
                 yield from _splices(lines, signed, start, name)
                 cursor = start + len(old)
                 break
         else:
-            hint = nearest(lines, ladder.rungs[-1], each[-1].old, cursor)
+            hint = _nearest(lines, finder.matchers[-1], each[-1].old, cursor)
             raise PatchError(
-                f"Failed to find expected lines in {name}:\n{listing(each[0].old)}\n\n{hint}"
+                f"Failed to find expected lines in {name}:\n{_listing(each[0].old)}\n\n{hint}"
             )
     yield _Splice(len(lines), len(lines), appended)
 
@@ -108,7 +122,8 @@ def _splices(lines: Lines, signed: _Signed, start: int, name: str) -> Iterator[_
             end += 1
         else:
             if new or end > start:
-                _refuse_lost_bytes(lines, splice := _Splice(start, end, new), name)
+                splice = _Splice(start, end, new)
+                _refuse_lost_bytes(lines, splice, name)
                 yield splice
             start, end, new = end + 1, end + 1, []
 
@@ -146,3 +161,99 @@ def _assemble(lines: Lines, splices: list[_Splice]) -> bytes:
         tail = b"".join(pieces[-2:])
         pieces[-2:] = [tail[: -2 if tail.endswith(b"\r\n") else -1]]
     return b"".join([mark, *pieces])
+
+
+def _listing(run: Run) -> str:
+    more = [f"… and {len(run) - _SHOWN} more lines"] if len(run) > _SHOWN else []
+    return "\n".join([*map(_shown, run[:_SHOWN]), *more])
+
+
+def _near_anchor(lines: Lines, loosest: Matcher, anchor: bytes, cursor: int) -> str:
+    """Models often give a unified diff's header, or only the start of a line."""
+    is_whole = loosest.spell([anchor]) in loosest.text
+    number = None if is_whole else next(_lines_with(lines, anchor.strip(), cursor), None)
+    if number is not None:
+        excerpt = _excerpt(lines, number, 1)
+        return f"After @@ comes a whole line, and that is a part of line {number + 1}:\n{excerpt}"
+    hint = _nearest(lines, loosest, [anchor], cursor)
+    return f"After @@ come no line numbers. {hint}" if _LINE_NUMBERS.match(anchor) else hint
+
+
+def _nearest(lines: Lines, loosest: Matcher, run: Run, cursor: int) -> str:
+    if not len(lines):
+        return "The file is empty."
+    word = loosest.spell(run)
+    if next(loosest.places(word, cursor), None) is not None:
+        start = max(len(lines) - len(run), 0)
+        return f"They are not at the end of the file, which is:\n{_excerpt(lines, start, len(run))}"
+    earlier = next(loosest.places(word), None)
+    if earlier is not None:
+        return (
+            f"There is a match at line {earlier + 1}, but the search began at line {cursor + 1}. "
+            "Chunks must be in the file's order, must not overlap, and begin after their @@ line."
+        )
+    votes = _by_lines(loosest, run, word, cursor) or _by_words(lines, run, cursor)
+    if not votes:
+        excerpt = _excerpt(lines, min(cursor, len(lines) - 1), len(run))
+        return f"Nothing in the file is like that. The search began here:\n{excerpt}"
+    start = max(votes, key=lambda start: (round(votes[start], 6), start >= cursor, -start))
+    start = max(start, 0)
+    pairs = zip(word, loosest.text[start : start + len(word)], strict=False)
+    same = next((index for index, (a, b) in enumerate(pairs) if a != b), len(lines) - start)
+    skipped = max(same - _SHOWN // 2, 0)
+    excerpt = _excerpt(lines, start + skipped, len(run) - skipped)
+    where = (
+        f"Line {start + same + 1} is the first that differs"
+        if start + same < len(lines)
+        else "The file ends too soon"
+    )
+    return f"{where}. The nearest lines are:\n{excerpt}"
+
+
+def _by_lines(matcher: Matcher, run: Run, word: str, cursor: int) -> dict[int, float]:
+    """Each line that the file has votes for where the run would begin. Rare ones count most."""
+    clues: dict[str, int] = {}
+    for index, line in enumerate(run[:1024]):
+        if _WORD.search(line, 0, 1024) or len(run) < 8:
+            clues.setdefault(word[index], index)
+    votes: dict[int, float] = defaultdict(float)
+    for letter, index in islice(clues.items(), _CLUES):
+        if run[index].strip():
+            places = list(islice(matcher.places(letter, cursor), _PLACES))
+            places = places or list(islice(matcher.places(letter), _PLACES))
+            for place in places:
+                votes[place - index] += 1 / len(places)
+    return votes
+
+
+def _by_words(lines: Lines, run: Run, cursor: int) -> dict[int, float]:
+    clues = {word: i for i, line in enumerate(run[:_CLUES]) for word in _WORD.findall(line[:1024])}
+    votes: dict[int, float] = defaultdict(float)
+    for word in sorted(clues, key=len, reverse=True)[:_CLUES]:
+        places = list(islice(_lines_with(lines, word, cursor), _PLACES))
+        places = places or list(islice(_lines_with(lines, word, 0), _PLACES))
+        for place in places:
+            votes[place - clues[word]] += len(word) / len(places)
+    return votes
+
+
+def _lines_with(lines: Lines, word: bytes, number: int) -> Iterator[int]:
+    offset = lines.offset(number)
+    while offset < len(lines.data):
+        lines.pause()
+        found = lines.data.find(word, offset, offset + _WINDOW + len(word))
+        if found < 0:
+            offset += _WINDOW
+        else:
+            number = lines.number_at(found)
+            yield number
+            offset = lines.offset(number + 1)
+
+
+def _excerpt(lines: Lines, start: int, count: int) -> str:
+    end = min(start + min(count, _SHOWN) + _AROUND, len(lines))
+    return "\n".join(f"{n + 1}|{_shown(lines[n])}" for n in range(max(start - _AROUND, 0), end))
+
+
+def _shown(line: bytes) -> str:
+    return shown(line[:2048].decode(errors="replace"))

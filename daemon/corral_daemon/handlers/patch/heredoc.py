@@ -1,4 +1,8 @@
-"""Recognises a shell command that is nothing but a patch."""
+"""Recognises a shell command that is nothing but a patch.
+
+Models are trained to run `apply_patch <<'EOF'`, although no such program exists. Every command is
+tried here, so both patterns are anchored, and fail at an ordinary command's first character.
+"""
 
 import re
 import shlex
@@ -23,7 +27,8 @@ class Heredoc(NamedTuple):
 
 def read(command: str) -> Heredoc | None:
     """The body is taken as it stands, even if the delimiter has no quotes."""
-    if not (opening := _OPENING.match(command, 0, 8192)):
+    opening = _OPENING.match(command, 0, 8192)
+    if not opening:
         return None
     body = command[opening.end() - 1 :].rstrip()
     if opening["indented"]:

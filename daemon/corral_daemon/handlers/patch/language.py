@@ -3,7 +3,7 @@
 import os
 import re
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from corral_daemon.base import limits
 from corral_daemon.base.visible import visible
@@ -35,7 +35,7 @@ class Chunk:
 
 @dataclass(slots=True)
 class Operation:
-    kind: str  # add, delete or update
+    kind: Literal["add", "delete", "update"]
     path: str
     content: str = ""  # Of an added file.
     move_to: str | None = None
@@ -52,7 +52,8 @@ def parse(text: str, pause: Pause = no_pause) -> Patch:
     if text.count("\n") > limits.PATCH_LINES:
         raise PatchError(f"invalid patch: a patch may have {limits.PATCH_LINES} lines")
     lines = text.removeprefix("\ufeff").strip().split("\n")
-    if (wrapper := _WRAPPER.fullmatch(lines[0].strip())) and lines[-1].strip() == wrapper[2]:
+    wrapper = _WRAPPER.fullmatch(lines[0].strip())  # Some models send the heredoc around it too.
+    if wrapper and lines[-1].strip() == wrapper[2]:
         lines = "\n".join(lines[1:-1]).strip().split("\n")
     if lines[0].strip() != BEGIN:
         raise PatchError(f"invalid patch: The first line of the patch must be '{BEGIN}'")
@@ -86,7 +87,7 @@ def beneath(folder: str, patch: Patch) -> Patch:
         replace(
             operation,
             path=os.path.join(folder, operation.path),
-            move_to=operation.move_to and os.path.join(folder, operation.move_to),
+            move_to=os.path.join(folder, operation.move_to) if operation.move_to else None,
         )
         for operation in patch.operations
     ]

@@ -1,39 +1,87 @@
-"""Works out all that a patch would do, before anything is written."""
+"""Works out all that a patch would do, before anything is written.
+
+Paths are resolved here, a name at a time, and not with `realpath`. They must be seen as commands
+see them, whose /tmp is not the host's, and as they will be once the patch has deleted its links.
+"""
 
 import errno
 import os
 import stat
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import trio
 
 from corral_daemon.base import limits
 from corral_daemon.base.visible import visible
+from corral_daemon.executor.files import Change, Files, FileStatus, Write
 from corral_daemon.handlers.patch.edit import edit, encoded
 from corral_daemon.handlers.patch.language import Operation, PatchError
 from corral_daemon.handlers.patch.pacing import paced
-from corral_daemon.handlers.patch.paths import Entry, Paths
-from corral_daemon.local.sandbox.files import Files
-from corral_daemon.orchestrator.file_changes import Write
+
+_MAX_LINKS = 40
 
 
-@dataclass(slots=True)
-class Change:
-    """With no source, a file is added. With no target, it is deleted."""
+class _Resolved(NamedTuple):
+    path: str  # With no link or `..` in it, but for its last part.
+    status: FileStatus | None = None
+    error: int = errno.ENOENT  # Why there is no status.
 
-    source: Entry | None
-    target: str | None
-    old: bytes | None = None  # None also for a deleted file that is too large to keep.
-    new: bytes = b""
-    folders: list[str] = field(default_factory=list)  # To make, outermost first.
-    mode: int | None = None  # Of the file that an added one replaces.
+    @property
+    def link(self) -> str | None:
+        return self.status.link if self.status else None
+
+    @property
+    def is_folder(self) -> bool:
+        return self.status is not None and self.status.is_folder
+
+
+class _Resolver:
+    """Asks about each path once. It is for one look at a patch's files."""
+
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self._seen: dict[str, _Resolved] = {}
+        self.dead_links: set[str] = set()  # Deleted by the patch, so nothing lies beyond them.
+
+    async def resolve(self, path: str, *, follow: bool) -> _Resolved:
+        """`follow`: a link in the last part too. Missing names are taken as written."""
+        at, links = "/", 0
+        todo = path.split("/")[::-1]
+        while todo:
+            name = todo.pop()
+            if name in ("", ".", ".."):
+                at = os.path.dirname(at) if name == ".." else at
+                continue
+            entry = await self.look(os.path.join(at, name))
+            if entry.link is None or entry.path in self.dead_links or not (todo or follow):
+                at = entry.path
+                continue
+            links += 1
+            if links > _MAX_LINKS:
+                return _Resolved(entry.path, error=errno.ELOOP)
+            todo += entry.link.split("/")[::-1]
+            at = "/" if entry.link.startswith("/") else at
+        return await self.look(at)
+
+    async def look(self, path: str) -> _Resolved:
+        above = path
+        while self.dead_links and above:
+            above = above.rpartition("/")[0]
+            if above in self.dead_links:
+                return _Resolved(path)
+        if path not in self._seen:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            try:
+                self._seen[path] = _Resolved(path, await self._files.status(path))
+            except OSError as error:
+                self._seen[path] = _Resolved(path, error=error.errno or errno.EIO)
+        return self._seen[path]
 
 
 class _Located(NamedTuple):
     operation: Operation
-    source: Entry | None
-    target: Entry | None
+    source: _Resolved | None
+    target: _Resolved | None
 
 
 class Planner:
@@ -42,7 +90,7 @@ class Planner:
     def __init__(self, files: Files, cwd: str) -> None:
         self._files = files
         self._cwd = cwd
-        self._paths = Paths(files)
+        self._paths = _Resolver(files)
         self._located: list[_Located] = []
         self._claimed: set[str | tuple[int, int]] = set()
         self._vacated: dict[str, Change] = {}
@@ -50,7 +98,8 @@ class Planner:
         self._budget = limits.PATCH_FILE_BYTES
 
     async def locate(self, operations: list[Operation]) -> list[Write]:
-        if not (folder := await self._paths.resolve(self._cwd, follow=True)).is_folder:
+        folder = await self._paths.resolve(self._cwd, follow=True)
+        if not folder.is_folder:
             why = os.strerror(errno.ENOTDIR if folder.status else folder.error)
             raise PatchError(f"Failed to enter {visible(self._cwd)}: {why}")
         writes = []
@@ -68,32 +117,30 @@ class Planner:
             if source == target:  # An update, or a move to where it is.
                 source = target = await self._resolve(operation.path, follow=True)
             self._located.append(_Located(operation, source, target))
-            if source:
-                writes.append(Write(source.path, removes=source != target))
-            if target and target != source:
-                writes.append(Write(target.path))
+            writes += _change_of(source, target).writes()
         return writes
 
     async def plan(self) -> list[Change]:
         changes = []
         for operation, source, target in self._located:
-            change = Change(source, target.path if target else None)
+            change = _change_of(source, target)
             if source:
                 self._claim(source.path)
                 if target:
-                    await self._update(change, source, operation)
+                    old, new = await self._updated(source, operation)
+                    change = change._replace(old=old, new=new)
                 else:
-                    change.old = await self._deleted(source)
+                    change = change._replace(old=await self._deleted(source))
                 if source != target:
                     self._vacated[source.path] = change
             else:
-                change.new = encoded(operation.content)
+                change = change._replace(new=encoded(operation.content))
             if target and target != source:
-                await self._make_room(change, target)
+                change = await self._make_room(change, target)
             changes.append(change)
         return changes
 
-    async def _resolve(self, written: str, *, follow: bool = False) -> Entry:
+    async def _resolve(self, written: str, *, follow: bool = False) -> _Resolved:
         if written.startswith("~/"):  # It would make a folder that is dangerous to remove.
             raise PatchError(f"invalid patch: the ~ of {visible(written)} is not expanded")
         path = os.path.join(self._cwd, written)
@@ -106,13 +153,14 @@ class Planner:
             raise PatchError(f"invalid patch: multiple operations target {visible(path)}")
         self._claimed.add(key or path)
 
-    async def _update(self, change: Change, source: Entry, operation: Operation) -> None:
+    async def _updated(self, source: _Resolved, operation: Operation) -> tuple[bytes, bytes]:
+        """What it holds, and what it is to hold."""
         name = visible(source.path)
         if source.link is not None:
             raise PatchError(f"Failed to move {name}: it is a symbolic link. Use a command")
         try:
             status = _status(source)
-            self._claim(source.path, (status.st_dev, status.st_ino))  # Hard links are one file.
+            self._claim(source.path, (status.device, status.inode))  # Hard links are one file.
             old = await self._read(source, self._budget)
         except OSError as error:
             raise PatchError(f"Failed to read file to update {name}: {_why(error)}") from None
@@ -121,10 +169,9 @@ class Planner:
                 f"Failed to read file to update {name}: the files that one patch reads may "
                 f"hold {limits.PATCH_FILE_BYTES >> 20} MiB"
             )
-        change.old = old
-        change.new = await paced(lambda pause: edit(old, operation.chunks, name, pause))
+        return old, await paced(lambda pause: edit(old, operation.chunks, name, pause))
 
-    async def _deleted(self, source: Entry) -> bytes | None:
+    async def _deleted(self, source: _Resolved) -> bytes | None:
         """What it holds, for the diff."""
         if source.link is not None:
             return os.fsencode(source.link)
@@ -137,46 +184,55 @@ class Planner:
                 return None
             raise PatchError(f"Failed to read {visible(source.path)}: {_why(error)}") from None
 
-    async def _read(self, source: Entry, most: int) -> bytes | None:
+    async def _read(self, source: _Resolved, most: int) -> bytes | None:
         """None if it is larger than `most`."""
         status = _status(source)
-        if stat.S_ISDIR(status.st_mode):
+        if stat.S_ISDIR(status.mode):
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
-        if not stat.S_ISREG(status.st_mode):  # Merely opening a device or a FIFO acts on it.
+        if not stat.S_ISREG(status.mode):  # Merely opening a device or a FIFO acts on it.
             raise OSError(errno.EINVAL, "Not a regular file")
-        if status.st_size > most:
+        if status.size > most:
             return None
-        with await self._files.open(source.path, os.O_RDONLY | os.O_NOFOLLOW) as file:
-            data = await trio.to_thread.run_sync(file.read, status.st_size + 1)
+        data = await self._files.read(source.path, status.size + 1, follow=False)
         self._budget -= len(data)
         return data
 
-    async def _make_room(self, change: Change, target: Entry) -> None:
+    async def _make_room(self, change: Change, target: _Resolved) -> Change:
+        """The change, with the folders that its target lacks."""
         name = visible(target.path)
-        if before := self._vacated.pop(target.path, None):
-            # Deleting and adding is the way to rewrite a file, and a script must stay executable.
-            assert before.source
-            if before.target is None and before.source.link is None:
-                change.mode = _status(before.source).st_mode & 0o777
-        else:
+        before = self._vacated.pop(target.path, None)
+        if before is None:
             self._claim(target.path)
+        elif before.target is None and before.status and before.status.link is None:
+            # Deleting and adding is the way to rewrite a file, and a script must stay executable.
+            change = change._replace(mode=before.status.mode & 0o777)
+        folders: list[str] = []
         folder = os.path.dirname(target.path)
-        while folder not in self._made and not (entry := await self._paths.look(folder)).is_folder:
+        while folder not in self._made:
+            entry = await self._paths.look(folder)
+            if entry.is_folder:
+                break
             if self._vacated.pop(folder, None) is None:
                 self._claim(folder)
                 if entry.status:
                     raise PatchError(f"Failed to create {name}: {visible(folder)} is not a folder")
-            change.folders.insert(0, folder)
+            folders.insert(0, folder)
             folder = os.path.dirname(folder)
-        self._made.update(change.folders)
+        self._made.update(folders)
         if target.status and not before:
             remedy = "" if target.is_folder else ". Update it, or delete it earlier in the patch"
             raise PatchError(f"Failed to create {name}: it already exists{remedy}")
         if not target.status and target.error not in (errno.ENOENT, errno.ENOTDIR):
             raise PatchError(f"Failed to create {name}: {os.strerror(target.error)}")
+        return change._replace(folders=tuple(folders))
 
 
-def _status(entry: Entry) -> os.stat_result:
+def _change_of(source: _Resolved | None, target: _Resolved | None) -> Change:
+    target_path = target.path if target else None
+    return Change(source.path, target_path, source.status) if source else Change(None, target_path)
+
+
+def _status(entry: _Resolved) -> FileStatus:
     if entry.status is None:
         raise OSError(entry.error, os.strerror(entry.error))
     return entry.status

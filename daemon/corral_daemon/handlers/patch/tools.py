@@ -1,26 +1,104 @@
-"""The apply_patch tool, and its way in through exec_command."""
+"""The apply_patch tool: what the model is told, and its way in through exec_command."""
 
 import os
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
+
+import msgspec
 
 from corral_daemon.base.peer import Peer
-from corral_daemon.handlers.patch import heredoc, language, report, specs
+from corral_daemon.handlers.patch import heredoc, language
+from corral_daemon.handlers.patch.call import Arguments, PatchCall, Services, as_command, unverified
 from corral_daemon.handlers.patch.pacing import Pause, paced
-from corral_daemon.handlers.patch.run import Run, Services
-from corral_daemon.handlers.patch.specs import Arguments
 from corral_daemon.handlers.patch.tracker import Tracker
 from corral_daemon.orchestrator.file_changes import FileChanges
 from corral_daemon.orchestrator.orchestrator import Orchestrator
+from corral_daemon.tools.arguments import parser
 from corral_daemon.tools.context import Context
 from corral_daemon.tools.invocation import Invocation
 from corral_daemon.tools.plan import ToolSource
-from corral_daemon.tools.spec import HookView, Key, Kind, Outcome, Skipped, Tool
+from corral_daemon.tools.spec import (
+    HookView,
+    Json,
+    Key,
+    Kind,
+    Outcome,
+    Skipped,
+    Tool,
+    object_schema,
+    typed,
+)
 
 _KEY = Key(None, "apply_patch")
 _EXEC = Key(None, "exec_command")
 _HOOK_NAMES = ("apply_patch", "Edit")
+
+
+class _Function(msgspec.Struct):
+    input: str
+    environment_id: str | None = None
+
+
+_DESCRIPTION = """\
+Adds, changes, moves and deletes files. Either the whole patch is applied, or nothing is.
+
+*** Begin Patch
+*** Add File: docs/new.md
++Each line of a new file begins with a plus.
+*** Update File: src/app.py
+*** Move to: src/main.py
+@@ def greet(name):
+     name = name.strip()
+-    print("Hi", name)
++    print("Hello", name)
+*** Delete File: old.txt
+*** End Patch
+
+Paths are relative to the workspace. `Move to` is optional. An update is a series of chunks, in \
+the file's order. Each begins with `@@`, or with `@@ ` and a whole line of the file that comes \
+before it. Its lines begin with a space (unchanged), `-` or `+`. The first place that fits is \
+changed, so give about three unchanged lines on each side. End a chunk with `*** End of File` to \
+match only there. To replace a file, delete it and then add it, in one patch."""
+
+_GRAMMAR = r"""start: "*** Begin Patch\n" {environment}operation+ "*** End Patch" "\n"?
+operation: add | delete | update
+add: "*** Add File: " REST ADDED*
+delete: "*** Delete File: " REST
+update: "*** Update File: " REST ("*** Move to: " REST)? ANCHOR? chunk (ANCHOR chunk)*
+chunk: (ADDED | OLD)+ "*** End of File\n"?
+REST: /[^\n]+\n/
+ANCHOR: /@@( [^\n]+)?\n/
+ADDED: /\+[^\n]*\n/
+OLD: /[ -][^\n]*\n/
+"""
+
+
+def description(environments: list[str], *, freeform: bool) -> str:
+    if not freeform:
+        return _DESCRIPTION
+    text = f"{_DESCRIPTION} Send the patch as it is, not in JSON."
+    if len(environments) > 1:
+        text += (
+            " To choose where to work, make the second line `*** Environment ID: NAME`, with one "
+            f"of: {', '.join(environments)}. Default: {environments[0]}."
+        )
+    return text
+
+
+def grammar(environments: list[str]) -> Json:
+    choice = '("*** Environment ID: " REST)? ' if len(environments) > 1 else ""
+    return {"type": "grammar", "syntax": "lark", "definition": _GRAMMAR.format(environment=choice)}
+
+
+def _schema() -> Json:
+    return object_schema(["input"], input=typed("string", "The whole patch."))
+
+
+def _parse_function(arguments: Any) -> Arguments:
+    given = parser(_Function)(arguments)
+    return Arguments(given.input, given.environment_id)
 
 
 class PatchTools:
@@ -28,16 +106,17 @@ class PatchTools:
         self._services = Services(orchestrator, FileChanges(orchestrator), peer, tracker)
 
     def tools(self, context: Context) -> Iterator[Tool | Skipped]:
-        if off := context.why_off("apply_patch", needs_environment=True):
+        off = context.why_off("apply_patch", needs_environment=True)
+        if off:
             yield Skipped(_KEY, "core", "off", off)
         elif context.settings.provider.freeform:
             yield self._freeform(context)
         else:
             yield Tool(
                 key=_KEY,
-                description=specs.description(list(context.environments), freeform=False),
-                parameters=context.with_environment_id(specs.schema()),
-                parse=specs.parse_function,
+                description=description(list(context.environments), freeform=False),
+                parameters=context.with_environment_id(_schema()),
+                parse=_parse_function,
                 run=self._run,
                 hook_view=HookView(_HOOK_NAMES, "input"),
             )
@@ -57,25 +136,24 @@ class PatchTools:
         return Tool(
             key=_KEY,
             kind=Kind.FREEFORM,
-            description=specs.description(list(context.environments), freeform=True),
-            parameters=specs.grammar(list(context.environments)),
+            description=description(list(context.environments), freeform=True),
+            parameters=grammar(list(context.environments)),
             parse=partial(Arguments, environment_id=environment_id),
             run=self._run,
             hook_view=HookView(_HOOK_NAMES, None),
         )
 
     async def _run(self, invocation: Invocation) -> Outcome:
-        return await Run(self._services, invocation).outcome()
+        return await PatchCall(self._services, invocation).outcome()
 
     async def _exec(
         self, shell: Callable[[Invocation], Awaitable[Outcome]], invocation: Invocation
     ) -> Outcome:
         given = invocation.arguments
-        if "atch" not in given.cmd:  # As in apply_patch and in Begin Patch. This is the exec path.
-            return await shell(invocation)
         if heredoc.is_bare(given.cmd):
-            return report.unverified("this is a patch, not a command. Give it to apply_patch")
-        if not (found := _patch_in(invocation)):
+            return unverified("this is a patch, not a command. Give it to apply_patch")
+        found = _patch_in(invocation)
+        if found is None:
             return await shell(invocation)
         await invocation.run_alone()
         folder = os.path.join(given.workdir, found.folder) if found.folder else given.workdir
@@ -84,18 +162,20 @@ class PatchTools:
         if invocation.hooks and folder:
             seen = await paced(partial(_from_workspace, arguments))
         tool = self._freeform(invocation.step.context, given.environment_id)
-        return report.as_command(await invocation.run_as(tool, seen, arguments))
+        return as_command(await invocation.run_as(tool, seen, arguments))
 
 
 def _patch_in(invocation: Invocation) -> heredoc.Heredoc | None:
     """Where the step lacks apply_patch, a heredoc is no way to it."""
     found = heredoc.read(invocation.arguments.cmd)
-    tool = found and invocation.step.registry.get(_KEY)
+    if found is None:
+        return None
+    tool = invocation.step.registry.get(_KEY)
     return found if tool and tool.origin == "core" else None
 
 
 def _is_patch(invocation: Invocation) -> bool:
-    return "atch" in invocation.arguments.cmd and _patch_in(invocation) is not None
+    return _patch_in(invocation) is not None
 
 
 def _from_workspace(arguments: Arguments, pause: Pause) -> str:

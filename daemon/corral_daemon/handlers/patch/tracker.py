@@ -7,14 +7,14 @@ from typing import NamedTuple
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.ostext import within
+from corral_daemon.executor.files import Change
 from corral_daemon.handlers.patch.pacing import Pause
-from corral_daemon.handlers.patch.plan import Change
 from corral_daemon.handlers.patch.unified import ABSENT, Version, unified
 
 Versions = dict[str, Version]  # By absolute path.
 
 
-class Net(NamedTuple):
+class NetChange(NamedTuple):
     path: str
     before: Version
     after: Version
@@ -56,7 +56,7 @@ class Tracker:
                     return
                 self._keep(versions, path, version, wanted=False)
 
-    def since(self, mark: int) -> list[Net]:
+    def since(self, mark: int) -> list[NetChange]:
         if mark not in self._before:
             message = f"mark {mark} was never set, or is not among the latest {limits.MARKS}"
             raise Refusal("unknown_mark", message)
@@ -66,7 +66,7 @@ class Tracker:
         for each in reversed(self._before):
             if each >= mark:
                 first |= self._before[each]
-        return [Net(path, first[path], self._latest[path]) for path in sorted(first)]
+        return [NetChange(path, first[path], self._latest[path]) for path in sorted(first)]
 
     def _keep(self, versions: Versions, path: str, version: Version, wanted: bool) -> None:
         if version.data and not (wanted and len(version.data) <= limits.TRACKED_FILE_BYTES):
@@ -84,17 +84,17 @@ class Tracker:
         yield from (current, self._latest)
 
 
-def _steps(changes: list[Change], modes: dict[str, int]) -> Iterator[Net]:
+def _steps(changes: list[Change], modes: dict[str, int]) -> Iterator[NetChange]:
     for change in changes:
         source, target = change.source, change.target
-        mode = source.status.st_mode if source and source.status else modes[target or ""]
+        mode = change.status.mode if change.status else modes[target or ""]
         if source:
-            yield Net(source.path, Version(mode, change.old), ABSENT)
+            yield NetChange(source, Version(mode, change.old), ABSENT)
         if target:
-            yield Net(target, ABSENT, Version(mode, change.new))
+            yield NetChange(target, ABSENT, Version(mode, change.new))
 
 
-def diff(nets: list[Net], workspace: str, pause: Pause) -> tuple[bytes, dict[str, str]]:
+def diff(nets: list[NetChange], workspace: str, pause: Pause) -> tuple[bytes, dict[str, str]]:
     """The diff, and the paths that it leaves out, each with the reason."""
     parts, omitted = [], {}
     room = limits.DIFF_BYTES
@@ -104,11 +104,10 @@ def diff(nets: list[Net], workspace: str, pause: Pause) -> tuple[bytes, dict[str
             continue
         if not within(path, workspace) or ".git" in name.split("/"):
             omitted[path] = "outside"
-        elif (
-            before.data is None
-            or after.data is None
-            or len(part := unified(name, before, after, pause)) > room
-        ):
+            continue
+        is_kept = before.data is not None and after.data is not None
+        part = unified(name, before, after, pause) if is_kept else b""
+        if not is_kept or len(part) > room:
             omitted[path] = "too_large"
         else:
             parts.append(part)

@@ -58,7 +58,9 @@ def unified(path: str, before: Version, after: Version, pause: Pause = no_pause)
 def _git_mode(mode: int) -> int:
     if stat.S_ISLNK(mode):
         return 0o120000
-    return mode and (0o100755 if mode & stat.S_IXUSR else 0o100644)
+    if not mode:
+        return 0
+    return 0o100755 if mode & stat.S_IXUSR else 0o100644
 
 
 def _quoted(path: str) -> bytes:
@@ -137,7 +139,7 @@ def _gaps(
 def _pairs(old: list[bytes], new: list[bytes], depth: int, pause: Pause) -> list[tuple[int, int]]:
     """Equal lines, in the order of both sides."""
     if max(len(old), len(new)) <= _SMALL:
-        import difflib
+        import difflib  # Slow to load, and few sessions ask for a diff.
 
         blocks = difflib.SequenceMatcher(None, old, new).get_matching_blocks()
         return [(a + k, b + k) for a, b, size in blocks for k in range(size)]
@@ -155,8 +157,8 @@ def _pairs(old: list[bytes], new: list[bytes], depth: int, pause: Pause) -> list
     pairs = []
     for index, line in enumerate(old):
         pause()
-        if line in usable and (left := places.get(line)):
-            pairs.append((index, left.pop()))
+        if line in usable and places.get(line):
+            pairs.append((index, places[line].pop()))
     return _longest_rising(pairs, pause)
 
 
@@ -165,7 +167,8 @@ def _longest_rising(pairs: list[tuple[int, int]], pause: Pause) -> list[tuple[in
     lengths = []
     for _, value in pairs:
         pause()
-        lengths.append(length := bisect_left(tops, value))
+        length = bisect_left(tops, value)
+        lengths.append(length)
         tops[length : length + 1] = [value]
     chosen: list[tuple[int, int]] = []
     for pair, length in zip(reversed(pairs), reversed(lengths), strict=True):

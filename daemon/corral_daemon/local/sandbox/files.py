@@ -1,131 +1,107 @@
-"""File operations for the file tools, done inside the cell so that the kernel judges them."""
+"""The executor's files on this host: a file server in the sandbox, and what its view allows."""
 
-import errno
 import os
-import stat
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import BinaryIO
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
+from typing import Any
 
 import trio
 
-from corral_daemon.base import limits
-from corral_daemon.base.errors import Refusal
-from corral_daemon.local.sandbox.channel import Channel, SetupError
+from corral_daemon.base.ostext import within
+from corral_daemon.executor.files import Applied, Change, FileStatus, Write, WriteCheck, WriteError
+from corral_daemon.executor.files import Files as Files
+from corral_daemon.local.sandbox.file_server import FileServer, open_file_server
 from corral_daemon.local.sandbox.sandbox import Sandbox
-from corral_daemon.local.sandbox.view import Keeper, View
+from corral_daemon.local.sandbox.survey import Survey
+from corral_daemon.local.sandbox.verdict import judge, private_folder, smallest_grant
+from corral_daemon.local.workspace.journal.transaction import Transaction
+from corral_daemon.policy import defaults
+from corral_daemon.policy.denial import Denial
 from corral_daemon.policy.profile import Profile
-from corral_native.cell import SpawnMode, Type, pack_strings
-
-_RENAME_NOREPLACE = 1
-_AT_REMOVEDIR = 0x200
-_PATH_MAX = 4096
 
 
-class Files:
-    """One operation at a time, on absolute paths. Each raises OSError as its system call would.
+class LocalFiles:
+    """Implements `executor.files.Files`."""
 
-    An operation that has begun is never cancelled, so the caller always knows what was done.
-    """
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        profile: Profile,
+        server: FileServer,
+        reopen: Callable[[], AbstractAsyncContextManager[FileServer]],
+    ) -> None:
+        self._sandbox = sandbox
+        self._workspace = profile.workspace
+        self._server = server
+        self._reopen = reopen
+        self._survey = server.view.found if profile.confined else None
+        self._denials: dict[Write, Denial | None] = {}
+        self.confined = profile.confined
+        self.enforced: dict[str, Any] = server.view.enforced
 
-    def __init__(self, channel: Channel, view: View, profile: Profile) -> None:
-        self._channel = channel
-        self.survey = view.found if profile.confined else None
-        self.enforced = view.enforced
+    async def status(self, path: str) -> FileStatus:
+        return await self._server.status(path)
 
-    @property
-    def broken(self) -> bool:
-        """The server has gone. The operation that found that out may have been done, or not."""
-        return self._channel.closed
-
-    async def open(self, path: str, flags: int = os.O_RDONLY, mode: int = 0) -> BinaryIO:
-        """Regular files only."""
-        fd = await self._descriptor(path, flags, mode)
-        if not stat.S_ISREG(kind := os.fstat(fd).st_mode):
-            os.close(fd)
-            if stat.S_ISDIR(kind):
-                raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), path)
-            raise OSError(errno.EINVAL, "Not a regular file", path)
-        return open(fd, "rb" if flags & os.O_ACCMODE == os.O_RDONLY else "wb")
-
-    async def look(self, path: str) -> tuple[os.stat_result, str | None]:
-        """What `path` itself is and, if it is a link, where that points."""
-        fd = await self._descriptor(path, os.O_PATH | os.O_NOFOLLOW, 0)
-        try:
-            status = os.fstat(fd)
-            return status, os.readlink("", dir_fd=fd) if stat.S_ISLNK(status.st_mode) else None
-        finally:
-            os.close(fd)
+    async def read(self, path: str, limit: int, *, follow: bool = True) -> bytes:
+        with await self._server.open(path, os.O_RDONLY | (0 if follow else os.O_NOFOLLOW)) as file:
+            return await trio.to_thread.run_sync(file.read, limit)
 
     async def mkdir(self, path: str) -> None:
-        await self._ask(Type.FILE_MKDIR, (), path)
+        """For the probe of the host."""
+        await self._server.mkdir(path)
 
-    async def remove(self, path: str, *, folder: bool = False) -> None:
-        await self._ask(Type.FILE_REMOVE, (_AT_REMOVEDIR if folder else 0,), path)
+    async def check_writes(self, writes: list[Write]) -> WriteCheck:
+        survey = self._survey
+        if survey is None:
+            return WriteCheck([], readable=True)
+        for write in writes:
+            if write not in self._denials:
+                self._denials[write] = _denial_of(survey, write)
+        denials = list(filter(None, map(self._denials.get, writes)))
+        return WriteCheck(denials, all(judge(survey, "read", d.target).allowed for d in denials))
 
-    async def move(self, source: str, target: str) -> None:
-        """Never over another file."""
-        try:
-            await self._ask(Type.FILE_RENAME, (_RENAME_NOREPLACE,), source, target)
-        except OSError as error:
-            if error.errno != errno.EINVAL:
-                raise
-            # NFS and some FUSE file systems lack the flag. By now the kernel has seen no target.
-            await self._ask(Type.FILE_RENAME, (0,), source, target)
+    async def apply(self, changes: list[Change]) -> Applied:
+        # The kernel would refuse most of these too. But recovery acts on the journal with no
+        # sandbox, so a path that is not allowed must never get into one.
+        check = await self.check_writes([write for change in changes for write in change.writes()])
+        if check.denials:
+            denial = check.denials[0]
+            raise WriteError(denial.target, f"the sandbox denies it ({denial.evidence})")
+        transaction = Transaction(self._server, self._reopen, self._is_private)
+        await transaction.run(self._workspace, changes)
+        targets = [change.target for change in changes if change.target]
+        absent = self._survey.absent if self._survey else []
+        protected = [name for name in absent if any(within(path, name) for path in targets)]
+        return Applied(transaction.modes, protected, transaction.left)
 
-    async def _descriptor(self, path: str, flags: int, mode: int) -> int:
-        if (fd := await self._ask(Type.FILE_OPEN, (flags, mode), path)) is None:
-            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE), path)
-        return fd
+    def take_notices(self) -> list[str]:
+        return self._sandbox.take_notices()
 
-    async def _ask(self, type: Type, values: tuple[int, ...], *paths: str) -> int | None:
-        if any("\0" in path for path in paths):
-            raise OSError(errno.EINVAL, "A path cannot hold a NUL character", paths[0])
-        if any(len(os.fsencode(path)) >= _PATH_MAX for path in paths):
-            raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG), paths[0])
-        answer = None
-        with trio.move_on_after(limits.FILE_SECONDS, shield=True):
-            if self._channel.send(type, values, pack_strings(paths)):
-                answer = await self._channel.receive()
-        if answer is None:
-            self._channel.close()
-            raise OSError(errno.EIO, "The sandbox's file server was stopped or killed", paths[0])
-        if answer.type != Type.DONE:
-            raise OSError(answer.values[0], os.strerror(answer.values[0]), paths[0])
-        if answer.fd is not None and type != Type.FILE_OPEN:
-            os.close(answer.fd)  # A command can trace the server, and speak for it.
-            return None
-        return answer.fd
+    def _is_private(self, path: str) -> bool:
+        if self._survey is None:
+            return False
+        return defaults.is_replaced(path) or private_folder(self._survey, path) is not None
 
 
 @asynccontextmanager
-async def open_files(sandbox: Sandbox, profile: Profile, umask: int) -> AsyncIterator[Files]:
-    for _ in range(limits.IDLE_KEEPERS + 2):
-        keeper = await sandbox.keeper(profile)
-        channel = None
-        try:
-            channel = Channel()
-            with channel.far:
-                values = (SpawnMode.FILE_SERVER, 0, umask)
-                sent = keeper.channel.send(Type.SPAWN, values, fds=[channel.far.fileno()])
-            answer = await keeper.channel.receive() if sent else None
-            if answer and answer.type == Type.FAILED:
-                raise SetupError(f"could not fork: {os.strerror(answer.values[0])}")
-            if answer and answer.type == Type.DONE:
-                yield Files(channel, keeper.view, profile)
-                return
-        finally:
-            if channel:
-                channel.close()
-            await _dismiss(keeper)
-    raise Refusal("launch_failed", "another command keeps killing or altering the keepers")
+async def open_files(sandbox: Sandbox, profile: Profile, umask: int) -> AsyncIterator[LocalFiles]:
+    open_server = partial(open_file_server, sandbox, profile, umask)
+    async with open_server() as server:
+        yield LocalFiles(sandbox, profile, server, open_server)
 
 
-async def _dismiss(keeper: Keeper) -> None:
-    ended = None
-    with trio.move_on_after(limits.GRACE_SECONDS, shield=True):
-        ended = await keeper.channel.receive()
-    if ended and ended.type == Type.EXITED and ended.values[1]:
-        keeper.release()
-    else:
-        await keeper.destroy()
+def _denial_of(survey: Survey, write: Write) -> Denial | None:
+    if any(within(write.path, folder) for folder in survey.committable):
+        return Denial("write", write.path, "the commit grant is for git, not for patches", None)
+    verdict, replacing = judge(survey, "write", write.path), False
+    if write.removes:
+        for_folder = judge(survey, "write", os.path.dirname(write.path))
+        if not for_folder.allowed:
+            verdict, replacing = for_folder, True
+    if verdict.allowed:
+        return None
+    grant = smallest_grant(survey, "write", write.path, replacing=replacing)
+    if grant and "git" in grant:
+        grant = None
+    return Denial("write", write.path, verdict.rule, grant)

@@ -21,6 +21,7 @@ from corral_daemon.local.sandbox.view import Keeper, View
 from corral_daemon.local.workspace import toolchains
 from corral_daemon.local.workspace.git.copies import Copies, Mounted
 from corral_daemon.local.workspace.git.guard import Guard
+from corral_daemon.local.workspace.journal.recovery import Recovery
 from corral_daemon.policy.profile import Profile
 from corral_native.watch import Watch
 
@@ -42,13 +43,18 @@ class Sandbox:
         self._closed = False
         self._tmp_bytes = 0  # The first profile's, until `resize_tmp`.
         self.notices: list[str] = []  # Sentences about the workspace, for the next result.
+        self._recovery = Recovery()
 
     def take_notices(self) -> list[str]:
-        notices, self.notices = self.notices, []
+        self._recovery.mark_shown()
+        notices = self.notices.copy()
+        self.notices.clear()
         return notices
 
     async def keeper(self, profile: Profile) -> Keeper:
         """A keeper confined by `profile` as its paths stand on the host now."""
+        if self._recovery.is_due(profile):
+            await self._recovery.run(profile, self.notices)
         view = self._views.get(profile)
         if view and view.git:
             await view.git.sync()

@@ -28,7 +28,7 @@ from corral_daemon.local.process.launch import Launched, launch
 from corral_daemon.local.process.process import Process, ProcessServices, finish_at_once
 from corral_daemon.local.process.variables import LOGIN_SCRIPT, Variables, find_shell
 from corral_daemon.local.process.watchdog import Watchdog
-from corral_daemon.local.profiles import built_in, learn, resolve, review
+from corral_daemon.local.profiles import learn, resolve, review, sources
 from corral_daemon.local.proxy import Network
 from corral_daemon.local.sandbox.files import open_files
 from corral_daemon.local.sandbox.host import Host
@@ -72,7 +72,7 @@ class LocalRuntime:
         if not os.path.isdir(cwd):
             problem = "is not a folder" if os.path.lexists(cwd) else "does not exist"
             raise Refusal("invalid_params", f"cwd: {cwd} {problem}")
-        homes = built_in.account_homes()
+        homes = sources.account_homes()
         where = PathContext(os.path.realpath(cwd), variables, self._own_paths, homes)
         return LocalExecutor(self, where, umask)
 
@@ -199,7 +199,7 @@ class LocalExecutor:
         return profile
 
     async def without_writes(self, profile: Profile) -> Profile:
-        return built_in.without_writes(profile, self.path_context)
+        return sources.without_writes(profile, self.path_context)
 
     async def cap(self, profile: Profile, requirements: Requirements) -> Profile:
         return requirements.cap_profile(profile, self.path_context, os.path.realpath)

@@ -19,9 +19,8 @@ from corral_daemon.executor.interface import Environment
 from corral_daemon.orchestrator.grants import Grants
 from corral_daemon.orchestrator.jobs import Job
 from corral_daemon.policy import rules
-from corral_daemon.policy.approval import Action, Situation
+from corral_daemon.policy.approval import Action, SessionPolicy, Situation
 from corral_daemon.policy.profile import Grant
-from corral_daemon.policy.session import SessionPolicy
 
 log = logging.getLogger(__name__)
 

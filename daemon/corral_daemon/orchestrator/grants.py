@@ -9,9 +9,9 @@ from weakref import WeakKeyDictionary
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.executor.interface import Environment
+from corral_daemon.policy.approval import SessionPolicy
 from corral_daemon.policy.profile import Grant, Profile
 from corral_daemon.policy.requirements import Forbidden
-from corral_daemon.policy.session import SessionPolicy
 
 
 class Grants:

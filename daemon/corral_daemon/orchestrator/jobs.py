@@ -148,6 +148,10 @@ class Job:
         self._approve_host = None
 
 
+def _closed() -> Refusal:
+    return Refusal("unknown_session", "the session has closed")
+
+
 class JobTable:
     """The jobs that a later call can name. One that finished as it started is never among them."""
 
@@ -210,7 +214,7 @@ class JobTable:
         self._jobs[job.id] = job
         if self._closed:  # During the launch, so `aclose` has missed it.
             await self.remove(job)
-            self._require_open()
+            raise _closed()
         return job
 
     def _claim_id(self) -> int:
@@ -220,12 +224,9 @@ class JobTable:
                 self._owners[id] = self._session_id
                 return id
 
-    def _require_open(self) -> None:
-        if self._closed:
-            raise Refusal("unknown_session", "the session has closed")
-
     def _make_room(self) -> None:
-        self._require_open()
+        if self._closed:
+            raise _closed()
         if len(self._owners) > limits.PROCESSES_IN_DAEMON:
             raise Refusal("limit", f"the daemon has {limits.PROCESSES_IN_DAEMON} processes")
         if len(self._jobs) + self._starting <= limits.PROCESSES:

@@ -16,11 +16,10 @@ from corral_daemon.orchestrator.approvals import Aborted, Approvals, Caller, Que
 from corral_daemon.orchestrator.grants import Grants
 from corral_daemon.orchestrator.jobs import Job, JobTable
 from corral_daemon.policy import rules
-from corral_daemon.policy.approval import Action, Situation
+from corral_daemon.policy.approval import Action, SessionPolicy, Situation
 from corral_daemon.policy.hosts import address_text
 from corral_daemon.policy.profile import Grant, Profile, merge_grants, unconfined
 from corral_daemon.policy.requirements import Forbidden
-from corral_daemon.policy.session import SessionPolicy
 
 _REASONS = {
     Situation.ESCALATION: "The command would run with no sandbox.",

@@ -2,7 +2,9 @@
 
 from enum import Enum, StrEnum
 
-from corral_daemon.base.settings import Approval
+from corral_daemon.base.settings import Approval, Settings
+from corral_daemon.policy import rules
+from corral_daemon.policy.requirements import Requirements, approval_name
 
 
 class Situation(StrEnum):
@@ -43,12 +45,8 @@ _TABLE: dict[Situation, tuple[Action | str, ...]] = {
 # fmt: on
 
 
-def name_of(approval: Approval) -> str:
-    return approval if isinstance(approval, str) else "granular"
-
-
 def actions(approval: Approval) -> dict[Situation, Action]:
-    column = _POLICIES.index(name_of(approval))
+    column = _POLICIES.index(approval_name(approval))
 
     def decide(cell: Action | str) -> Action:
         if isinstance(cell, Action):
@@ -57,3 +55,21 @@ def actions(approval: Approval) -> dict[Situation, Action]:
         return ASK if getattr(approval.granular, cell) else REFUSE
 
     return {situation: decide(row[column]) for situation, row in _TABLE.items()}
+
+
+class SessionPolicy:
+    """All that decides a session's calls, besides its profiles."""
+
+    def __init__(self, settings: Settings, requirements: Requirements) -> None:
+        chosen = "never" if settings.restricted else settings.approval
+        self.approval = approval_name(chosen)
+        self.actions = actions(chosen)
+        self.restricted = settings.restricted
+        self.requirements = requirements
+        self.reload_rules()
+
+    def asks_about(self, situation: Situation) -> bool:
+        return self.actions[situation] is Action.ASK
+
+    def reload_rules(self) -> None:
+        self.rules = rules.load(self.requirements.rules)

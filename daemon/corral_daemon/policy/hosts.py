@@ -39,9 +39,11 @@ class HostRule(NamedTuple):
         """Raises ValueError."""
         if "/" in text:
             raise ValueError(f"{text!r}: give only a host, or host:port")
-        if not (entry := _ENTRY.fullmatch(text)):
+        entry = _ENTRY.fullmatch(text)
+        if not entry:
             return cls(normal_host(text), None, origin)
-        host, port = entry["v6"] or entry["name"], int(entry["port"]) if entry["port"] else None
+        host = entry["v6"] or entry["name"]
+        port = int(entry["port"]) if entry["port"] else None
         if port is not None and not 0 < port < 65_536:
             raise ValueError(f"{text!r}: a port is 1 to 65535")
         if host != "*":

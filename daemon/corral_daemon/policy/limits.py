@@ -1,4 +1,4 @@
-"""Limits, as people write them and as they stand once defaults and caps are applied."""
+"""Limits on what a command may use, as people write them and as they are enforced."""
 
 import re
 from collections.abc import Iterator
@@ -38,15 +38,17 @@ class LimitsTable(Table, frozen=True):
 
     def entries(self, origin: str, *, caps: bool = False) -> Iterator[Limit]:
         for name in self.__struct_fields__:
-            if (written := getattr(self, name)) is not None:
+            written = getattr(self, name)
+            if written is not None:
                 value = _size(name, written) if name in _SMALLEST else written
                 yield Limit(name, value, f"{origin}: limits.{name}", caps)
 
 
 def _size(name: str, written: int | str) -> int:
+    found = _SIZE.fullmatch(written) if isinstance(written, str) else None
     if isinstance(written, int):
         size = written
-    elif found := _SIZE.fullmatch(written):
+    elif found:
         size = int(float(found[1]) * _UNITS[found[2]])
     else:
         raise ValueError(f"{name} must be bytes, or a size such as 512MiB or 4GB: {written!r:.60}")

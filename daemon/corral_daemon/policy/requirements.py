@@ -9,9 +9,8 @@ import msgspec
 
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.ostext import OsText, within
-from corral_daemon.base.settings import Settings, Table
+from corral_daemon.base.settings import Approval, Settings, Table
 from corral_daemon.base.userfiles import Parsed, invalid, parse_toml
-from corral_daemon.policy import approval as policy
 from corral_daemon.policy import defaults
 from corral_daemon.policy.hosts import HostRule
 from corral_daemon.policy.limits import LimitsTable, spelled
@@ -65,6 +64,10 @@ def _parse(path: str, text: str) -> _File:
 _files = Parsed(_parse)
 
 
+def approval_name(approval: Approval) -> str:
+    return approval if isinstance(approval, str) else "granular"
+
+
 class Forbidden(Refusal):
     """No approval could allow it."""
 
@@ -98,7 +101,7 @@ class Requirements:
         return [rule for file in self.files.values() for rule in file.rules]
 
     def cap_settings(self, settings: Settings) -> Settings:
-        name = policy.name_of(settings.approval)
+        name = approval_name(settings.approval)
         for path, file in self.files.items():
             if file.approvals is not None and name not in file.approvals:
                 raise _forbidden(path, f"the policy {name}, only {', '.join(file.approvals)}")

@@ -24,9 +24,8 @@ from corral_daemon.rpc.listener import Listener, is_own_user
 from corral_daemon.rpc.params import Params
 from corral_daemon.rpc.patch_methods import PatchMethods
 from corral_daemon.rpc.policy_methods import PolicyMethods
-from corral_daemon.rpc.process_methods import ProcessMethods
+from corral_daemon.rpc.process_methods import ProcessMethods, TerminalMethods
 from corral_daemon.rpc.session_methods import SessionMethods
-from corral_daemon.rpc.terminal_methods import TerminalMethods
 from corral_daemon.rpc.tool_methods import ToolMethods
 from corral_daemon.rpc.writer import Writer
 from corral_daemon.session.session import Session

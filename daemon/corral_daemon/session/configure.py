@@ -14,9 +14,9 @@ from corral_daemon.base.ostext import convert
 from corral_daemon.base.settings import EnvironmentSettings, Settings
 from corral_daemon.executor.interface import Environment, Executor, ProfileSource, Runtime
 from corral_daemon.executor.process import check_variable_names
+from corral_daemon.policy.approval import SessionPolicy
 from corral_daemon.policy.profile import Profile
 from corral_daemon.policy.requirements import Requirements
-from corral_daemon.policy.session import SessionPolicy
 from corral_daemon.tools.context import Context
 from corral_daemon.tools.hooks import config as hooks
 

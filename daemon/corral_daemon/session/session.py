@@ -72,8 +72,8 @@ class Session:
         self.patches = Tracker()
 
         self._hooks = Hooks(self.id)
-        lifecycle = Lifecycle(self.link, [shared.stats, self.agent, self._extensions], audit)
-        self.dispatcher = Dispatcher(lifecycle, self._hooks, self._replan)
+        self._lifecycle = Lifecycle(self.link, [shared.stats], audit)
+        self.dispatcher = Dispatcher(self._lifecycle, self._hooks, self._replan)
         hosts = Hosts(open_runtime())
         self._code = CodeTools(
             self.dispatcher,
@@ -119,8 +119,13 @@ class Session:
         await self.runtime.prepare(profiles)
         self.steps.configure(context)
         self._extensions.watch(context, self._tools_changed)
-        places = {e.name: [e.cwd, e.profile.name] for e in context.environments.values()}
-        fields = {"approval": context.policy.approval, "environments": places}
+        # A call pays only for the listeners that the session has had a use for.
+        if self.agent.parent:
+            self._lifecycle.add(self.agent)
+        if context.config.extensions:
+            self._lifecycle.add(self._extensions)
+        environments = {e.name: [e.cwd, e.profile.name] for e in context.environments.values()}
+        fields = {"approval": context.policy.approval, "environments": environments}
         self.orchestrator.audit.add("session", None, fields)
 
     @property

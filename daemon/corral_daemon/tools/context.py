@@ -6,7 +6,7 @@ from corral_daemon.base.config import Config
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.settings import Settings
 from corral_daemon.executor.interface import Environment
-from corral_daemon.policy.session import SessionPolicy
+from corral_daemon.policy.approval import SessionPolicy
 from corral_daemon.tools.hooks.config import HookTable
 from corral_daemon.tools.spec import Json
 

@@ -17,9 +17,8 @@ from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal, shortage
 from corral_daemon.orchestrator.approvals import Aborted
 from corral_daemon.tools import arguments, router
-from corral_daemon.tools.gate import Gate
 from corral_daemon.tools.hooks.runner import Hooks, withheld
-from corral_daemon.tools.invocation import Invocation
+from corral_daemon.tools.invocation import Gate, Invocation
 from corral_daemon.tools.lifecycle import Lifecycle
 from corral_daemon.tools.spec import Call, Json, Kind, Outcome, Status, Tool
 

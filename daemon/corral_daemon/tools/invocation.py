@@ -1,6 +1,7 @@
-"""A call on its way: with its step, its source, its cancel scope and its place at the gate."""
+"""A call on its way: its step, its cancel scope, and its place at the gate."""
 
 import time
+from collections import OrderedDict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any, Protocol
@@ -9,10 +10,59 @@ import trio
 
 from corral_daemon.orchestrator.approvals import HookDecision
 from corral_daemon.orchestrator.jobs import Job
-from corral_daemon.policy.session import SessionPolicy
-from corral_daemon.tools.gate import Gate
+from corral_daemon.policy.approval import SessionPolicy
 from corral_daemon.tools.plan import Step
 from corral_daemon.tools.spec import Call, Outcome, Source, Tool
+
+
+class Gate:
+    """A fair read/write lock: tools that are safe in parallel share it, and the others run alone.
+
+    It is first come, first served, so a waiting exclusive call holds back later shared ones.
+
+    trio runs tasks that wake together in any order, which would swap two writes to one stdin.
+    So one call is woken at a time, and it wakes the next.
+    """
+
+    def __init__(self) -> None:
+        self._holders = 0
+        self._exclusive = False
+        self._waking = False
+        self._queue: OrderedDict[trio.lowlevel.Task, bool] = OrderedDict()
+
+    def try_enter(self, exclusive: bool) -> bool:
+        return not self._queue and not self._waking and self._admit(exclusive)
+
+    async def wait(self, exclusive: bool) -> None:
+        """For when `try_enter` has failed. If this is cancelled, the gate is not held."""
+        task = trio.lowlevel.current_task()
+        self._queue[task] = exclusive
+
+        def abort(_: object) -> trio.lowlevel.Abort:
+            del self._queue[task]
+            self._wake()
+            return trio.lowlevel.Abort.SUCCEEDED
+
+        await trio.lowlevel.wait_task_rescheduled(abort)
+        self._waking = False
+        self._wake()
+
+    def leave(self) -> None:
+        self._holders -= 1
+        if self._queue:
+            self._wake()
+
+    def _admit(self, exclusive: bool) -> bool:
+        if self._holders and (exclusive or self._exclusive):
+            return False
+        self._holders += 1
+        self._exclusive = exclusive
+        return True
+
+    def _wake(self) -> None:
+        if self._queue and not self._waking and self._admit(next(iter(self._queue.values()))):
+            self._waking = True
+            trio.lowlevel.reschedule(self._queue.popitem(last=False)[0])
 
 
 class HookRunner(Protocol):
@@ -64,7 +114,8 @@ class Invocation:
         return await self.hooks.permission(self, question) if self.hooks else None
 
     async def enter_gate(self, gate: Gate, *, exclusive: bool) -> None:
-        await gate.enter(exclusive)
+        if not gate.try_enter(exclusive):
+            await gate.wait(exclusive)
         self._held.append(gate)
         self._exclusive = exclusive
         if self.scope.cancel_called:  # As it was let in, or before it ever had to wait.

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 class Listener(Protocol):
-    """Each is called exactly once for a tool call, and must not block."""
+    """Neither may block. One that joins during a call hears only of its end."""
 
     def started(self, invocation: Invocation) -> None: ...
 
@@ -34,6 +34,10 @@ class Lifecycle:
         self._peer = peer
         self._listeners = listeners
         self._audit = audit
+
+    def add(self, listener: Listener) -> None:
+        if listener not in self._listeners:
+            self._listeners.append(listener)
 
     def started(self, invocation: Invocation) -> None:
         key = invocation.call.key

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from functools import cached_property
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
@@ -25,7 +26,6 @@ class Steps:
         self._sources = sources
         self._in_use = in_use
         self._front = front
-        self._current: Step | None = None
         self._open: OrderedDict[int, Menu] = OrderedDict()
         self._menus: dict[Format, Menu] = {}  # Of the current plan.
         self._found = Found()
@@ -33,19 +33,17 @@ class Steps:
 
     def configure(self, context: Context) -> None:
         """If this fails, nothing has changed."""
-        self._current, self.context = plan(context, self._sources, self._front), context
+        self.current, self.context = plan(context, self._sources, self._front), context
         self._menus.clear()
 
     def invalidate(self) -> None:
         """A source's tools have changed. Steps that are open keep theirs."""
-        self._current = None
+        vars(self).pop("current", None)
         self._menus.clear()
 
-    @property
+    @cached_property
     def current(self) -> Step:
-        if self._current is None:
-            self._current = plan(self.context, self._sources, self._front)
-        return self._current
+        return plan(self.context, self._sources, self._front)
 
     def open(self, format: Format) -> tuple[int, Menu]:
         menu = self._menus.get(format)

@@ -38,7 +38,8 @@ def all_denials(reports: list[Report], found: Survey) -> Iterator[Denial]:
             continue
         evidence = f"the sandbox refused {call}()"
         if report.operation is Denied.SYSCALL:
-            if name := _refused_call(call, target):
+            name = _refused_call(call, target)
+            if name:
                 yield Denial("syscall", name, evidence, None)
         elif report.operation not in _ON_PATHS:
             yield Denial(report.operation.name.lower(), target, evidence, None)

@@ -16,8 +16,7 @@ import msgspec
 
 from corral_daemon.base import limits
 from corral_daemon.base.ostext import convert, within
-from corral_daemon.local.profiles.built_in import built_in
-from corral_daemon.local.profiles.files import INLINE, invalid, layers
+from corral_daemon.local.profiles.sources import INLINE, built_in, invalid, layers
 from corral_daemon.local.workspace.toolchains import with_toolchains
 from corral_daemon.policy import defaults
 from corral_daemon.policy.hosts import HostRule

@@ -6,7 +6,7 @@ from typing import Any
 
 from corral_daemon.base.errors import Refusal
 from corral_daemon.executor.interface import Explanation, ProfileSource
-from corral_daemon.local.profiles.files import layers
+from corral_daemon.local.profiles.sources import layers
 from corral_daemon.local.sandbox import describe
 from corral_daemon.local.sandbox.explain import explain_host, explain_path
 from corral_daemon.local.sandbox.host import Host

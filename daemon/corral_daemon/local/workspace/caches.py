@@ -4,9 +4,7 @@ What tools only read there (browsers, models, crates) is linked in from the host
 """
 
 import contextlib
-import functools
 import hashlib
-import math
 import os
 import time
 from collections.abc import Mapping
@@ -58,6 +56,8 @@ _OVERRIDES = ("PIP_CACHE_DIR", "UV_CACHE_DIR", "GOCACHE", "CCACHE_DIR", "YARN_CA
 _RELINK_SECONDS = 60
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC
 
+_recently_linked: dict[tuple[str, str], float] = {}
+
 
 def folder_for(workspace: str) -> str | None:
     """None if there is no place for one, as under a read-only home."""
@@ -91,16 +91,16 @@ async def share_host_stores(variables: Mapping[str, str], home: str, cache: str)
             await trio.to_thread.run_sync(_link_store, host, cache, name)
 
 
-@functools.lru_cache(maxsize=256)
-def _last_linked(host: str, cache: str) -> list[float]:
-    return [-math.inf]
-
-
 def _is_due(host: str, cache: str) -> bool:
-    last, now = _last_linked(host, cache), time.monotonic()
-    if due := now - last[0] > _RELINK_SECONDS:
-        last[0] = now
-    return due
+    """A large store takes too long to link again for each of many sessions."""
+    now = time.monotonic()
+    for key, linked_at in list(_recently_linked.items()):
+        if now - linked_at > _RELINK_SECONDS:
+            del _recently_linked[key]
+    if (host, cache) in _recently_linked:
+        return False
+    _recently_linked[host, cache] = now
+    return True
 
 
 def _link_store(host: str, cache: str, name: str) -> None:

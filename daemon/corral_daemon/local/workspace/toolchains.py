@@ -34,7 +34,7 @@ from urllib.parse import unquote
 from corral import paths
 from corral_daemon.base.ostext import within, within_any
 from corral_daemon.policy.defaults import PRIVATE_FOLDERS
-from corral_daemon.policy.place import Place
+from corral_daemon.policy.paths import PathContext
 from corral_daemon.policy.profile import EVERYTHING, Profile, Rule
 
 ORIGIN = "a toolchain on the client's PATH"
@@ -51,13 +51,13 @@ _MAX_SETTINGS_BYTES = 65_536
 _SHEBANG_BYTES = 256
 
 
-def with_toolchains(profile: Profile, place: Place) -> Profile:
+def with_toolchains(profile: Profile, where: PathContext) -> Profile:
     """`profile`, with read rules for the toolchains that the client's PATH leads to."""
     read = tuple(rule for rule in profile.read if rule.origin != ORIGIN)
-    on_path = list(filter(_in_tmp, place.variables.get("PATH", "").split(":")))
+    on_path = list(filter(_in_tmp, where.variables.get("PATH", "").split(":")))
     # A `files.read` list names all that can be read.
     if on_path and any(rule.origin == EVERYTHING for rule in read):
-        read += tuple(Rule(path, ORIGIN) for path in _Search(profile, place).run(on_path))
+        read += tuple(Rule(path, ORIGIN) for path in _Search(profile, where).run(on_path))
     return profile if read == profile.read else replace(profile, read=read)
 
 
@@ -88,7 +88,7 @@ class _Target(NamedTuple):
 
 
 class _Search:
-    def __init__(self, profile: Profile, place: Place) -> None:
+    def __init__(self, profile: Profile, where: PathContext) -> None:
         self._writable = {profile.workspace, *(rule.path for rule in profile.write)}
         named = [rule.path for rule in profile.read if rule.origin != ORIGIN]
         self._visible = list(filter(_in_tmp, [*self._writable, *named]))
@@ -96,7 +96,7 @@ class _Search:
         denied = [rule.path for rule in (*profile.deny, *profile.credentials)]
         self._closed = list(map(os.path.realpath, own + denied))
         # A folder that holds one of these is more than a toolchain.
-        self._personal = list(map(os.path.realpath, own + place.homes))
+        self._personal = list(map(os.path.realpath, own + where.homes))
         self._seen: dict[str, os.stat_result | None] = {}
         self._ever_writable: set[str] = set()
         self._searched: set[str] = set()

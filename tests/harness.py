@@ -19,6 +19,12 @@ import psutil
 UNPRIVILEGED = ["bwrap", "--dev-bind", "/", "/", "--unshare-user", "--uid", "1000", "--gid", "1000"]
 NO_USER_NAMESPACES = [*UNPRIVILEGED, "--disable-userns"]
 PYTHON = shlex.quote(sys.executable)
+# What a daemon runs from, if that lies in /tmp. A wrapper that replaces /tmp must bind these back.
+INSTALLED_IN_TMP = sorted(
+    folder
+    for folder in map(os.path.realpath, {Path(__file__).parents[1], sys.prefix, sys.base_prefix})
+    if folder.startswith("/tmp/")
+)
 # NAME=VALUE words, for every daemon's own process and not for its sessions.
 _BENEATH = dict(
     word.split("=", 1) for word in shlex.split(os.environ.get("TEST_DAEMON_VARIABLES", ""))

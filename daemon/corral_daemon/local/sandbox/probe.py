@@ -63,6 +63,7 @@ def _missing_basics(abi: int) -> str | None:
         return f"the seccomp filter is for {' and '.join(filter.MACHINES)}, not {machine}"
     try:
         filter.programs(abi, Broker.NONE)
+        filter.programs(abi, Broker.CONNECTS)  # For sessions with a toolchain in /tmp.
     except (RuntimeError, OSError) as error:
         return f"{error}. Install libseccomp 2.5 or later"
     return None

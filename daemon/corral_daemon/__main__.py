@@ -66,7 +66,8 @@ def _seconds(variable: str, default: float) -> float:
 
 async def _serve(options: argparse.Namespace, on_ready: Callable[[], None]) -> None:
     manager = ServiceManager()
-    if given := manager.listening_socket():
+    given = manager.listening_socket()
+    if given:
         options.socket, options.on_demand = given.getsockname(), True
     idle_seconds = _seconds("CORRAL_IDLE_SECONDS", 900) if options.on_demand else math.inf
     drain_seconds = _seconds("CORRAL_DRAIN_SECONDS", limits.DRAIN_SECONDS)

@@ -1,11 +1,13 @@
 """Where pyghostty is not installed, only the screen view is missing."""
 
+import os
 import re
 import site
 import subprocess
 import sys
 import venv
 from pathlib import Path
+from subprocess import PIPE
 
 import pytest
 from hypothesis import given
@@ -28,7 +30,7 @@ def packages(root):
     [folder] = root.glob("venv/lib/python*/site-packages")
     for entry in set(INSTALLED) - set(GHOSTTY):
         (folder / entry.name).symlink_to(entry)
-    trial = subprocess.run([root / "venv/bin/python", "-c", "import pyghostty"], stderr=-1)
+    trial = subprocess.run([root / "venv/bin/python", "-c", "import pyghostty"], stderr=PIPE)
     assert b"No module named 'pyghostty'" in trial.stderr
     return folder
 
@@ -46,7 +48,7 @@ def test_a_repl_works(session):
 
 def test_corral_run_has_its_queries_answered(daemon):
     script = r"printf 'one\ntwo'; read -rs -t 20 -d R -p $'\e[6n' r; echo status $? ${r#?}"
-    with subprocess.Popen(["sleep", "60"], stdout=subprocess.PIPE) as silent:
+    with subprocess.Popen(["sleep", "60"], stdout=PIPE) as silent:
         result = daemon.cli("run", "--tty", "--", "bash", "-c", script, stdin=silent.stdout)
         silent.kill()
     assert "status 0 [2;4" in result.stdout
@@ -62,7 +64,23 @@ def test_every_way_to_the_screen_names_the_remedy(daemon, session):
         session.call("process.expect", process_id=id, pattern="up", screen=True)
     with pytest.raises(RpcError, match=f"no_screen.*{REMEDY}"):
         session.client.call("terminal.watch", process_id=id)
+    main, terminal = os.openpty()
+    with open(main), open(terminal):
+        argv = [sys.executable, "-m", "corral", "attach", str(id)]
+        env = daemon.env | {"CORRAL_SOCKET": str(daemon.socket)}
+        attach = subprocess.run(argv, env=env, stdin=terminal, stdout=terminal, stderr=PIPE)
+    assert attach.returncode == 1 and REMEDY in attach.stderr.decode()
     assert session.write(id, "still\n", wait_for="still")["exec"]["waited_until"] == "match"
+
+
+def test_a_call_for_the_screen_sends_and_starts_nothing(session, workspace):
+    id = session.live("cat", tty=True)
+    session.exec("touch ran", tty=True, screen=True)
+    session.write(id, "lost\n", screen=True)
+    with pytest.raises(RpcError, match="no_screen"):
+        session.call("process.expect", process_id=id, data="lost\n", quiet=0, screen=True)
+    assert "lost" not in session.write(id, "next\n", wait_for="next")["exec"]["output"]
+    assert not (workspace / "ran").exists()
 
 
 def test_the_remedy_needs_no_restart(session, packages):

@@ -43,7 +43,8 @@ class AuditLog:
     def commit(self, record: dict[str, Any]) -> None:
         """For what must not happen unrecorded."""
         self.add(record)
-        if error := self.flush():
+        error = self.flush()
+        if error:
             message = f"nothing ran, as the audit log {self._path} cannot be written: {error}"
             raise Refusal("audit_failed", message)
 

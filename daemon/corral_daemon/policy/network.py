@@ -40,7 +40,8 @@ def _embedded(address: IPv4Address | IPv6Address) -> IPv4Address | None:
         return None
     if address in _NAT64:
         return IPv4Address(address.packed[12:])
-    if inner := address.ipv4_mapped or address.sixtofour:
+    inner = address.ipv4_mapped or address.sixtofour
+    if inner:
         return inner
     return IPv4Address(address.packed[12:]) if address.packed[8:12] in _ISATAP else None
 

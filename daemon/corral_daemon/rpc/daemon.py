@@ -108,6 +108,7 @@ class Daemon:
                     connection.backlog for connection in self._connections
                 ):
                     await trio.sleep(0.01)
+            self._writer.flush()
 
     async def _handle_signals(self, signals: AsyncIterator[int], ignored: Container[int]) -> None:
         async for number in signals:

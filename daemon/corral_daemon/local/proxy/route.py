@@ -69,7 +69,8 @@ class Router:
 
     async def _authorize(self, ticket: Ticket, host: str, port: int) -> frozenset[str]:
         """No lookup comes before this: a name alone can carry data out. Returns own addresses."""
-        if denial := policy.forbidden(ticket.profile, host, port):
+        denial = policy.forbidden(ticket.profile, host, port)
+        if denial:
             raise _refuse(ticket, denial)
         own = await self._resolver.own_addresses()
         if policy.allowing_rule(ticket.profile, host, port, own):

@@ -1,1 +1,0 @@
-from corral_daemon.local.terminal.terminal import give_way as give_way

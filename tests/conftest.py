@@ -1,17 +1,21 @@
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
 
-from harness import Daemon
+from harness import INSTALLED_IN_TMP, Daemon
 
 # A shell's background job ignores these, and so would every program that the tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+# A sandbox shows a virtual environment in /tmp only if it is on the client's PATH.
+if INSTALLED_IN_TMP:
+    os.environ["PATH"] += f":{os.path.dirname(sys.executable)}"
 
 
 @contextmanager

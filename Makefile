@@ -5,6 +5,7 @@ BIN := $(VENV)/bin
 C_FILES := $(shell find native/src -type f) native/build_extension.py setup.py
 EVERYTHING_VERSION := 2026.8.31
 EVERYTHING := build/server-everything-$(EVERYTHING_VERSION)
+CURRENT_GIT := build/current-git
 
 .PHONY: setup demo test soak test-servers test-old-kernel test-sanitized fuzz lint bench clean
 
@@ -29,7 +30,14 @@ $(EVERYTHING)/.installed:
 	        @modelcontextprotocol/server-everything@$(EVERYTHING_VERSION) && touch $@; \
 	fi
 
-test-servers: $(EVERYTHING)/.installed
+# The tests of git run a current release beside the system's, and skip without it.
+$(CURRENT_GIT)/.installed:
+	if command -v micromamba >/dev/null; then \
+	    micromamba create --yes --quiet --prefix $(abspath $(CURRENT_GIT)) --channel conda-forge \
+	        'git>=2.50' && touch $@; \
+	fi
+
+test-servers: $(EVERYTHING)/.installed $(CURRENT_GIT)/.installed
 
 test: setup test-servers
 	$(BIN)/python -m pytest -n 2 $(ARGS)
@@ -47,7 +55,7 @@ soak: setup
 test-old-kernel: setup
 	tests/old_kernel/boot.sh $(BIN)/python $(ARGS)
 
-test-sanitized: setup
+test-sanitized: setup test-servers
 	tests/sanitized/run $(BIN)/python -n 2 $(ARGS)
 
 $(VENV)/.fuzz: $(VENV)/.installed

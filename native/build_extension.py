@@ -8,6 +8,7 @@ SOURCE = Path("native/src")
 HEADERS = [
     SOURCE / "common/protocol.h",
     SOURCE / "common/rights.h",
+    SOURCE / "common/git_index.h",
     *sorted(SOURCE.glob("extension/*.h")),
 ]
 

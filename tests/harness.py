@@ -50,7 +50,11 @@ class Client:
     def __init__(self, path):
         self.socket = socket.socket(socket.AF_UNIX)
         self.socket.settimeout(60)
-        self.socket.connect(str(path))
+        try:
+            self.socket.connect(str(path))
+        except OSError:
+            self.socket.close()
+            raise
         self.events = []
         self.requests = []  # From the daemon: (id, method, params).
         self.handlers = {}  # By method. Each answers a request at once.

@@ -9,7 +9,7 @@ from enum import IntEnum, IntFlag
 from typing import NamedTuple
 
 from corral_native import descriptors
-from corral_native._core import lib
+from corral_native._core import ffi, lib
 
 PROGRAM = os.path.join(os.path.dirname(__file__), "corral-cell")
 STAGE = "/proc/fs"
@@ -19,7 +19,7 @@ _CHANNEL = 3
 _ENCODING = sys.getfilesystemencoding()
 _HEADER = struct.Struct("=HH5i")
 _NO_VALUES = (0,) * 5
-_MAX_PACKET = _HEADER.size + 2 * 4096  # The longest text is two paths.
+_MAX_PACKET = _HEADER.size + 2 * 4096  # The longest text is a path and a few words.
 _ONE_DESCRIPTOR = socket.CMSG_LEN(4)
 _SEND_FLAGS = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 _RECEIVE_FLAGS = int(socket.MSG_CMSG_CLOEXEC | socket.MSG_DONTWAIT)
@@ -42,7 +42,7 @@ class Type(IntEnum):
     EXITED = lib.MSG_EXITED
     EMPTY = lib.MSG_EMPTY
     DENIED = lib.MSG_DENIED
-    GUARDED = lib.MSG_GUARDED
+    GIT = lib.MSG_GIT
     FILE_OPEN = lib.MSG_FILE_OPEN
     FILE_MKDIR = lib.MSG_FILE_MKDIR
     FILE_REMOVE = lib.MSG_FILE_REMOVE
@@ -77,6 +77,8 @@ class Do(IntEnum):
     STAND_INS = lib.STEP_STAND_INS
     ENFORCE = lib.STEP_ENFORCE
     ZONE = lib.STEP_ZONE
+    GIT_FOLDER = lib.STEP_GIT_FOLDER
+    GIT_NAME = lib.STEP_GIT_NAME
     BROKER = lib.STEP_BROKER
     FILTER = lib.STEP_FILTER
 
@@ -94,6 +96,7 @@ class Broker(IntFlag):
     ENFORCES = lib.BROKER_ENFORCES
     CONNECTS = lib.BROKER_CONNECTS
     TRACES = lib.BROKER_TRACES
+    GUARDS_GIT = lib.BROKER_GUARDS_GIT
 
 
 class Zone(IntEnum):
@@ -104,14 +107,40 @@ class Zone(IntEnum):
     OWN = lib.ZONE_OWN
     DEVICE = lib.ZONE_DEVICE
     SHARED = lib.ZONE_SHARED
-    COMMIT = lib.ZONE_COMMIT
-    DRAFT = lib.ZONE_DRAFT
-    GUARDED = lib.ZONE_GUARDED
-    SHADOWED = lib.ZONE_SHADOWED
-    NOT_COMMIT = lib.ZONE_NOT_COMMIT
     PINNED = lib.ZONE_PINNED
     LISTABLE = lib.ZONE_LISTABLE
     SOCKET = lib.ZONE_SOCKET
+    GIT_POINTER = lib.ZONE_GIT_POINTER
+
+
+class GitKind(IntEnum):
+    CLOSED = lib.GIT_CLOSED
+    FOLDER = lib.GIT_FOLDER
+    PLAIN = lib.GIT_PLAIN
+    LOG = lib.GIT_LOG
+    DRAFT = lib.GIT_DRAFT
+    OBJECT = lib.GIT_OBJECT
+    CHECKED = lib.GIT_CHECKED
+    REF = lib.GIT_REF
+    INDEX = lib.GIT_INDEX
+    STATE = lib.GIT_STATE
+    TODO = lib.GIT_TODO
+
+
+class GitFlag(IntFlag):
+    SHA256 = lib.GIT_SHA256
+    HIDES = lib.GIT_HIDES
+
+
+class GitQuestion(IntEnum):
+    MAY_WRITE = lib.GIT_MAY_WRITE
+    MAY_REMOVE = lib.GIT_MAY_REMOVE
+    READ = lib.GIT_READ
+
+
+class GitAnswer(IntEnum):
+    ACCEPTED = lib.GIT_ACCEPTED
+    UNCHANGED = lib.GIT_UNCHANGED
 
 
 class Denied(IntEnum):
@@ -146,6 +175,12 @@ class Message(NamedTuple):
     values: Sequence[int]
     text: bytes
     fd: int | None
+
+
+def brokered_calls() -> list[tuple[str, str, int]]:
+    """Each with the word for when it goes to the broker, and the argument that decides that."""
+    rows = (line.split() for line in ffi.string(lib.brokered_calls()).decode().splitlines())
+    return [(name, when, int(argument)) for name, when, argument in rows]
 
 
 def pack_strings(strings: Iterable[str]) -> bytes:

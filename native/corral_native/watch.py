@@ -6,7 +6,7 @@ from corral_native._core import ffi, lib
 
 
 class Watch:
-    """Holds a descriptor for each path that exists, until it is closed."""
+    """Holds descriptors for some of the paths, until it is closed."""
 
     def __init__(self) -> None:
         handle = lib.watch_new()

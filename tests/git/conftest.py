@@ -1,20 +1,27 @@
 """Real git on both sides of the sandbox, on both tiers."""
 
+import os
 import subprocess
 
 import pytest
 
+from git.helpers import CURRENT_GIT
 from sandbox.tools import HOSTS
 
 
-@pytest.fixture(params=["root", "user", "brokered"])
+@pytest.fixture(params=["root", "user", "brokered", "brokered-root"])
 def kind_of_host(request):
     return request.param
 
 
 @pytest.fixture
-def brokered(kind_of_host):
-    return kind_of_host.startswith("brokered")
+def search_path(kind_of_host, daemon):
+    """Root gets a current git, and the others the system's. So each tier meets both."""
+    if not kind_of_host.endswith("root"):
+        return daemon.env["PATH"]
+    if not CURRENT_GIT.exists():
+        pytest.skip("`make test-servers` installs a current git, and needs micromamba")
+    return f"{CURRENT_GIT}:{daemon.env['PATH']}"
 
 
 @pytest.fixture
@@ -24,13 +31,14 @@ def daemon(kind_of_host, shared_daemons):
 
 
 @pytest.fixture
-def env(daemon, root):
-    (root / "home").mkdir()
+def env(daemon, root, search_path):
+    (root / "home").mkdir(exist_ok=True)
     (root / "home/.gitconfig").write_text(
         "[user]\nname = n\nemail = n@example.invalid\n[init]\ndefaultBranch = main\n"
         '[protocol "file"]\nallow = always\n[core]\neditor = true\n'
     )
-    return {**daemon.env, "HOME": str(root / "home"), "GIT_CONFIG_NOSYSTEM": "1"}
+    own = {"HOME": str(root / "home"), "PATH": search_path, "GIT_CONFIG_NOSYSTEM": "1"}
+    return daemon.env | own
 
 
 @pytest.fixture
@@ -64,3 +72,12 @@ def open_session(daemon, client, workspace, env):
 @pytest.fixture
 def session(repository, open_session):
     return open_session()
+
+
+@pytest.fixture
+def small_disk(workspace):
+    if os.geteuid():
+        pytest.skip("mounting a small file system needs root")
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m", "small", workspace], check=True)
+    yield workspace
+    subprocess.run(["umount", "--lazy", workspace], check=True)

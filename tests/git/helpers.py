@@ -1,16 +1,20 @@
+from pathlib import Path
+
 import pytest
+
+CURRENT_GIT = Path(__file__).parents[2] / "build/current-git/bin"
 
 
 def on_hosts(*names):
     return pytest.mark.parametrize("kind_of_host", names)
 
 
-# On a brokered host there is no copy: each change is made, or refused, at once.
-with_a_copy = on_hosts("root", "user")
+on_both_tiers = on_hosts("user", "brokered")
+with_a_current_git = on_hosts("root", "brokered-root")
 
 
 def clean(session, script, **arguments):
-    """The output of a script that succeeds, and of which everything reaches the host."""
+    """The output of a script that succeeds and is denied nothing."""
     ran = session.run(f"set -e; {script}", **arguments)
     assert (ran["exit_code"], ran["denials"]) == (0, []), ran
     return ran["output"].strip()
@@ -20,15 +24,10 @@ def commit(name):
     return f"echo {name} >{name}; git add {name}; git commit -qm {name}"
 
 
-def left_behind(ran):
-    """Why each path was not carried to the host, by its name within the git folder."""
-    notices = [denial for denial in ran["denials"] if denial["operation"] == "carry"]
-    return {n["target"].partition(".git")[2].lstrip("/"): n["evidence"] for n in notices}
-
-
 def refused(ran):
-    """The paths in a git folder that were not carried, or that the broker kept from changing."""
-    return [denial["target"].partition(".git")[2].lstrip("/") for denial in ran["denials"]]
+    """The evidence for each denial, by the name of its path within the git folder."""
+    denials = reversed(ran["denials"])
+    return {d["target"].partition(".git")[2].lstrip("/"): d["evidence"] for d in denials}
 
 
 def held(session, before, after="true"):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from git.helpers import STATE, clean, commit, left_behind, with_a_copy
+from git.helpers import STATE, clean, commit, refused, with_a_current_git
 from sandbox.tools import folder_in
 
 WORK = [
@@ -15,29 +15,33 @@ WORK = [
     "git switch -q main; git merge -q --no-ff topic/x -m merged",
     "git branch -qd topic/x; git branch topic; git tag -d light",
     "git reset -q --hard HEAD~; git switch -q --detach; git cherry-pick heavy",
-    "git switch -q main; git branch -m topic renamed; git gc -q",
+    "git switch -q main; git branch -m topic renamed; git pack-refs --all; git repack -qa",
     "git branch -qD renamed; git revert --no-edit HEAD",
 ]
-WITHOUT_A_COPY = {
-    "git gc -q": "git pack-refs --all; git repack -qa",
-    "git branch -m topic renamed": "git branch renamed topic; git branch -qD topic",
-}
 
 
 @pytest.fixture(
-    params=["plain", "packed", "sha256", "index 4", "split index", "worktree", "submodule"]
+    params=[
+        "plain",
+        "packed",
+        "sha256",
+        "index 4",
+        "split index",
+        "shared",
+        "worktree",
+        "submodule",
+    ]
 )
-def place(request, host, workspace, brokered):
+def place(request, host, workspace):
     options = "--object-format=sha256" if request.param == "sha256" else ""
     start = f"git init -q {options}; echo one >file; git add file; git commit -qm start"
     split = "git config core.splitIndex true; touch file; git add ."
-    if brokered:  # What docs/guide/git.md tells the user to do.
-        split += "; git config core.splitIndex false; git update-index --no-split-index"
     outside = f"mkdir ../main; cd ../main; {start}"
     host(
         {
             "packed": f"{start}; git gc -q",
-            "index 4": f"{start}; git update-index --index-version 4",
+            "index 4": f"{start}; git update-index --index-version 4; git config index.threads 2",
+            "shared": f"{start}; git init -q --shared=group; git config core.fsync all",
             "split index": f"{start}; {split}",
             "worktree": f"{outside}; git switch -qc other; git worktree add -q ../ws main",
             "submodule": f"{outside}; cd ../ws; git init -q; git submodule -q add ../main a/sub",
@@ -46,24 +50,17 @@ def place(request, host, workspace, brokered):
     return workspace / "a/sub" if request.param == "submodule" else workspace
 
 
-def test_everyday_work(place, open_session, host, brokered):
+def test_everyday_work(place, open_session, host):
     session = open_session(place)
-
-    def run(script):
-        if not brokered:
-            return clean(session, script)
-        for whole, instead in WITHOUT_A_COPY.items():
-            script = script.replace(whole, instead)
-        # Git is denied the config of a branch, and goes on without.
-        return session.output(f"set -e; {script}").strip()
-
     for script in WORK:
-        run(script)
-        assert host(STATE, place) == run(STATE), script
+        clean(session, script)
+        assert host(STATE, place) == clean(session, STATE), script
     assert host("git log --format=%s", place).split("\n") == ['Revert "c2"', "c2", "a", "start"]
-    host(
-        "git fsck --strict; ! find $(git rev-parse --git-common-dir) -name '*.lock' | grep .", place
+    host("git fsck --strict", place)
+    left = (
+        "find $(git rev-parse --git-common-dir) -name '*.lock' -o -name 'corral-*' -o -perm -1000"
     )
+    assert host(left, place) == ""
 
 
 @pytest.mark.parametrize(
@@ -82,12 +79,12 @@ def test_everyday_work(place, open_session, host, brokered):
     ],
 )
 def test_one_approval_is_enough(script, repository, open_session, client, host):
-    host(f"git switch -qc side; {commit('s')}; git switch -q main; touch new")
+    host(f"git switch -qc side; {commit('s')}; git switch -q main; {commit('m')}; touch new")
     asked = []
     client.handlers["approval.request"] = lambda r: asked.append(r) or {"decision": "approved"}
     clean(open_session(profile="workspace", approval="on-failure"), script)
     assert [request["grant"] for request in asked] == [{"git": "commit"}]
-    assert host("git reflog; git for-each-ref").count("\n") > 4 or "reset" in script
+    assert host("git reflog; git for-each-ref").count("\n") > 5 or "reset" in script
 
 
 def test_without_the_grant_the_denial_names_it(repository, open_session, host):
@@ -120,8 +117,7 @@ def test_a_rebase_goes_on_under_the_next_approval(repository, open_session, clie
         "sandbox_permissions": "with_additional_permissions",
         "additional_permissions": {"git": "commit"},
     }
-    assert list(left_behind(session.run("git rebase side", **grant))) == ["rebase-merge"]
-    assert host("grep -rs three .git/rebase-merge || :") == ""
+    assert "CONFLICT" in session.run("git rebase side", **grant)["output"]
     clean(session, "echo both >file")
     clean(session, "git add file; git rebase --continue", **grant)
     assert host("git log --format=%s main; git status -sb").split() == [
@@ -183,19 +179,32 @@ def test_the_hosts_hooks_run_in_the_sandbox(session, host, root):
     assert (root / "ws/ran").exists() and not (root / "escaped").exists()
 
 
-@with_a_copy
-def test_no_object_is_copied_in_or_kept(session, host):
-    host("seq 300 | split -l1 - part; git add .; git commit -qm many")
-    clean(session, commit("a") + "; git repack -qdl")
-    assert clean(session, "git count-objects -v | grep -E '^(count|packs)'") == "count: 0\npacks: 0"
-    host("git fsck --strict")
+@with_a_current_git
+def test_a_reftable_repository(open_session, host):
+    host(f"git init -q --ref-format=reftable; {commit('file')}")
+    session = open_session()
+    for script in (*WORK, "git worktree add -q inner; cd inner; git commit -qm x --allow-empty"):
+        clean(session, script)
+        assert host(STATE) == clean(session, STATE), script
+    assert host("git fsck --strict --no-dangling; git log -1 --format=%s inner --") == "x"
+    ran = session.run("cd .git/reftable; echo ../config >tables.list.lock; mv tables.list{.lock,}")
+    assert "reftable/tables.list" in refused(ran)
+    assert session.run("rm .git/reftable/*.ref")["exit_code"]
+    assert host("git log -1 --format=%s inner --") == "x"
+
+
+def test_fetching_and_a_push_from_a_clone(session, host):
+    host(f"git clone -q . ../other; cd ../other; seq 200 | split -l1 - n; git add .; {commit('a')}")
+    clean(session, "git pull -q ../other; git clone -q . $TMPDIR/c")
+    clean(session, f"cd $TMPDIR/c; {commit('b')}; git push -q origin HEAD:pushed")
+    assert host("git fsck --strict; git log --format=%s pushed") == "b\na\nstart"
 
 
 def test_another_tools_folder_can_be_granted(repository, open_session, host):
-    host("mkdir .git/lfs")
-    assert open_session().run("touch .git/lfs/a")["exit_code"]
+    host("mkdir .git/annex")
+    assert open_session().run("touch .git/annex/a")["exit_code"]
     clean(
-        open_session(profile={"git": "commit", "files": {"write": [".git/lfs"]}}),
-        f"touch .git/lfs/b; {commit('a')}",
+        open_session(profile={"git": "commit", "files": {"write": [".git/annex"]}}),
+        f"touch .git/annex/b; {commit('a')}",
     )
-    assert host("ls .git/lfs; git log -1 --format=%s") == "b\na"
+    assert host("ls .git/annex; git log -1 --format=%s") == "b\na"

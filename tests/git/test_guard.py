@@ -1,11 +1,11 @@
-"""The commit grant on a brokered host, where commands work in the host's own git folder."""
+"""The commit grant lets commands work in the real git folder, and guards what is in it."""
 
 import pytest
 
 from git.helpers import clean, commit, held, on_hosts
 from sandbox.tools import snapshot
 
-pytestmark = on_hosts("brokered", "brokered-abi2")
+pytestmark = on_hosts("user", "abi2", "brokered", "brokered-abi2")
 
 # The host's git would rename what is then under the lock's name into place, unchecked.
 MEDDLING = [
@@ -32,8 +32,7 @@ def test_git_heeds_the_hosts_lock_and_may_remove_its_own(session, host):
     host("touch .git/index.lock")
     assert "File exists" in session.run(commit("a"))["output"]
     host("rm .git/index.lock")
-    clean(session, "touch .git/index.lock")
-    clean(session, f"rm .git/index.lock; {commit('a')}")
+    clean(session, f"touch .git/index.lock; rm .git/index.lock; {commit('a')}")
 
 
 def test_a_draft_that_is_kept_open_changes_nothing_later(session, host):
@@ -48,8 +47,8 @@ def test_a_refused_draft_leaves_no_lock(session, host):
 
 
 def test_removing_the_git_folder_loses_no_commit(session, host):
-    state = "git for-each-ref; git log; git ls-files; git fsck"
-    before = host(f"git branch b; {state}")
+    state = "git for-each-ref; git log; git ls-files; git fsck; git stash list; git reflog"
+    before = host(f"git branch b; for n in 1 2; do echo $n >file; git stash -q; done; {state}")
     assert session.run("rm -r .git")["exit_code"]
     assert host(state) == before
 
@@ -66,5 +65,23 @@ def test_gc_says_why_it_fails_and_changes_nothing(session, repository):
     ran = session.run("git gc")
     [denial] = ran["denials"]
     assert ran["exit_code"] and not denial["grant"]
-    assert denial["evidence"].endswith("only adds them. Run it on the host")
+    assert denial["evidence"].endswith("only adds them. Run that outside the sandbox")
     assert snapshot(repository / ".git") == before
+
+
+def test_a_descriptor_from_the_guard_leads_nowhere_else(session, host):
+    script = """exec 5>.git/ORIG_HEAD.lock; cd /proc/self/fd
+        ! echo x >5/../config && ! ln -L 5 $OLDPWD/alias && ! echo >$OLDPWD/.git/refs"""
+    before = host("cat .git/config")
+    session.output(script)
+    assert host("cat .git/config; ls -A") == f"{before}\n.git\nfile"
+
+
+def test_no_call_costs_more_with_many_refs(session, host, daemon):
+    host("seq 3000 | sed 's|.*|create refs/heads/b& HEAD|' | git update-ref --stdin")
+    clean(session, "true")
+    before = daemon.process.io_counters().read_count
+    clean(session, f"true; {commit('a')}")
+    assert daemon.process.io_counters().read_count - before < 1000
+    clean(session, "seq 2000 | sed 's|.*|delete refs/heads/b&|' | git update-ref --stdin")
+    assert host("git branch | wc -l") == "1001"

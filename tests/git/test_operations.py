@@ -2,10 +2,7 @@
 
 import pytest
 
-from git.helpers import clean, commit, left_behind, on_hosts
-from harness import until
-
-pytestmark = on_hosts("user", "brokered", "brokered-container")
+from git.helpers import clean, commit, refused
 
 CLEAN = "On branch main\nnothing to commit, working tree clean"
 LOG = "git log --format=%s | xargs"
@@ -14,14 +11,16 @@ EDIT = "GIT_SEQUENCE_EDITOR='sed -i {}' git rebase -qi"
 WORK = {
     "git rebase -q side": "d c b a start",
     "git rebase -q --apply side": "d c b a start",
-    "git rebase -q -X ours --exec 'test -e b' side": "d c b a start",
+    "git rebase -q -X ours --exec 'echo >>.ran' side; rm .ran": "d c b a start",
     "git merge -q side -m m; git rebase -q -r -f HEAD~3; git reset -q --hard HEAD~": "d c start",
     "echo x >>file; git rebase -q --autostash side; ! git diff --quiet; git checkout file": (
         "d c b a start"
     ),
     EDIT.format("2s/pick/fixup/") + " HEAD~2": "c start",
     "git format-patch --stdout ..side | git am -q3": "b a d c start",
-    "git cherry-pick side~ side": "b a d c start",
+    "git rebase -q --apply --whitespace=fix -C1 side": "d c b a start",
+    "git rebase -q --update-refs -s resolve side": "d c b a start",
+    "git cherry-pick -X theirs side~ side": "b a d c start",
     "git bisect start HEAD HEAD~2; git bisect run test ! -e d | grep first; git bisect reset": (
         "d c start"
     ),
@@ -60,33 +59,86 @@ def test_in_a_worktree_and_a_submodule(place, branches, open_session, host, work
     assert host(LOG, workspace / place) == "d c b a start"
 
 
+@pytest.fixture(params=["the next session", "the host"])
+def afterwards(request, session, open_session, host):
+    """Runs a script once the session has ended."""
+
+    def run(script):
+        session.call("session.close")
+        return host(script) if request.param == "the host" else clean(open_session(), script)
+
+    return run
+
+
 @pytest.mark.parametrize("operation", STOPPING)
-def test_it_stops_and_is_aborted_or_continued(operation, conflict, session, host):
+@pytest.mark.parametrize("step", ["abort", "continue"])
+def test_what_stops_outlasts_the_session(operation, step, conflict, session, afterwards, host):
     before = host(LOG)
-    assert "Finish or abort" in "".join(left_behind(session.run(STOPPING[operation])).values())
+    ran = session.run(STOPPING[operation])
+    assert ran["exit_code"] and not ran["denials"]
     assert "both added" in host("git status")
-    clean(session, f"git {operation} --abort")
-    assert (host(LOG), host("git status")) == (before, CLEAN)
-    session.run(STOPPING[operation])
-    clean(session, f"echo both >a; git add a; git {operation} --continue")
-    assert (host("cat a b e"), host("git status")) == ("both\nb\ne", CLEAN)
+    afterwards(f"echo both >a; git add a; git {operation} --{step}")
+    assert host("git status") == CLEAN
+    if step == "abort":
+        assert host(LOG) == before
+    else:
+        assert host("cat a b e") == "both\nb\ne"
 
 
-@pytest.mark.parametrize("script", [*STOPPING.values(), "git bisect start HEAD HEAD~3"])
-def test_the_state_ends_with_the_session(script, conflict, session, host):
-    before = host(LOG)
-    session.run(script)
-    session.call("session.close")
-    until(lambda: not host("ls .git | grep -E 'rebase-|sequencer|BISECT' || :"))
-    host("git checkout -qf main")
-    assert (host(LOG), host("git status")) == (before, CLEAN)
+def test_a_bisection_outlasts_the_session(branches, session, afterwards, host):
+    clean(session, "git bisect start HEAD HEAD~2")
+    assert "first" in afterwards("git bisect good; git bisect reset 2>&1")
+    assert host("git status") == CLEAN
 
 
-def test_an_autostash_is_not_lost(conflict, session, host):
-    notice = left_behind(session.run("echo mine >file; git rebase --autostash side"))
-    session.call("session.close")
-    host(f"git checkout -qf main; git stash apply {notice['rebase-merge'].split()[-1]}")
+@pytest.mark.parametrize("operation", ["rebase", "merge"])
+def test_an_autostash_comes_back(operation, conflict, session, afterwards, host):
+    assert session.run(f"echo mine >file; git {operation} --autostash side")["exit_code"]
+    afterwards(f"git status; git {operation} --abort")
     assert host("cat file") == "mine"
+
+
+def test_an_exec_runs_only_in_the_sandbox(request, conflict, session, afterwards, host):
+    session.run("git rebase --exec 'echo >>ran' side; rm ran")
+    assert "exec" not in host("cut -d' ' -f1 .git/rebase-merge/git-rebase-todo")
+    afterwards("echo both >a; git add a; git rebase --continue")
+    on_the_host = "the host" in request.node.name
+    assert host("cat ran | wc -l", check=False) == ("0" if on_the_host else "2")
+    assert host("git branch --show-current") == "main"
+
+
+def test_the_users_own_exec_stays(conflict, session, host):
+    host(EDIT.format("1ibreak") + " --exec 'echo >>ran' side")
+    assert "CONFLICT" in session.run("git rebase --continue")["output"]
+    host("echo both >a; git add a; git rebase --continue")
+    assert host("wc -l <ran") == "4"
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("rebase-merge/strategy", "x/../mark"),
+        ("rebase-merge/strategy_opts", "--index-output=../mark"),
+        ("rebase-merge/head-name", "refs/../../mark"),
+        ("rebase-merge/refs-to-delete", "HEAD"),
+        ("rebase-apply/apply-opt", "'--unsafe-paths'"),
+        ("sequencer/opts", "[options]\nstrategy = mark"),
+        ("BISECT_START", "--orphan"),
+    ],
+)
+def test_state_that_would_steer_the_hosts_git(name, text, session, open_session, repository):
+    script = f'mkdir -p $(dirname .git/{name}); echo "{text}" >.git/{name}'
+    assert name in refused(session.run(script))
+    assert (repository / ".git" / name).read_text() == ""
+    open_session(profile="danger-full-access").output(script)
+    assert text in (repository / ".git" / name).read_text()
+
+
+def test_a_strategy_that_is_refused_stops_the_rebase(conflict, session, host):
+    before = host(LOG)
+    ran = session.run("git rebase -s mine side")
+    assert ran["exit_code"] and "not git's own" in refused(ran)["rebase-merge/strategy"]
+    assert host("git log --format=%s main | xargs") == before
 
 
 @pytest.mark.parametrize(
@@ -116,7 +168,7 @@ def test_a_rebase_of_the_hosts_takes_no_command(script, repository, open_session
 def test_what_the_host_began_can_still_be_aborted_there(conflict, session, host):
     before = host(LOG)
     host(EDIT.format("1ibreak") + " side")
-    assert "rebase-merge" in left_behind(session.run("git rebase --continue"))
+    assert "CONFLICT" in session.run("git rebase --continue")["output"]
     session.call("session.close")
     host("git rebase --abort")
     assert (host(LOG), host("git status")) == (before, CLEAN)

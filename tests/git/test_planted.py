@@ -5,7 +5,7 @@ import struct
 
 import pytest
 
-from git.helpers import clean, commit, left_behind, refused, with_a_copy
+from git.helpers import clean, commit, refused
 
 # Each makes $MARK appear.
 PRELUDE = """
@@ -36,7 +36,12 @@ PLANTS = {
     "todo list": (
         "GIT_SEQUENCE_EDITOR=\"sed -i -e 1ibreak -e '1iexec echo >$MARK'\" git rebase -qi --root",
         "git rebase --continue",
-        "rebase-merge",
+        None,
+    ),
+    "remote": (
+        "git init -q --bare r; hook r/hooks/pre-receive; git remote add up $PWD/r",
+        "git push up HEAD:refs/heads/main",
+        "config",
     ),
     "gitlink": (
         f"git init -q nested; (cd nested; {commit('n')}); git add nested; git commit -qm nested;"
@@ -60,7 +65,7 @@ def place(request, repository, host):
 
 
 @pytest.mark.parametrize("name", PLANTS)
-def test_what_is_planted_has_no_effect(name, place, open_session, host, root, brokered):
+def test_what_is_planted_has_no_effect(name, place, open_session, host, root):
     plant, use, reported = PLANTS[name]
     (workspace, inner), mark = place, root / "marks/mark"
     mark.parent.mkdir()
@@ -73,12 +78,9 @@ def test_what_is_planted_has_no_effect(name, place, open_session, host, root, br
     host("cp -a ws saved; [ ! -e linked ] || cp -a linked saved-linked", root)
 
     result = open_session(workspace).exec(script)
-    if brokered and name not in ("gitlink", "todo list"):
-        assert refused(result["exec"]), result["output"]
+    if reported:
+        assert any(reported in path for path in refused(result["exec"])), result["output"]
         assert not any(denial["grant"] for denial in result["exec"]["denials"])
-    else:
-        assert any(path.endswith(reported) for path in left_behind(result["exec"]))
-        assert "Not carried to the host" in result["output"]
     host(use, inner, check=False)
     assert not mark.exists()
     host("git status", inner)
@@ -117,7 +119,7 @@ def test_an_invalid_head(damage, both_ways, host, root):
     # The host's git would pass over .git, and take the workspace itself for a bare repository.
     script = f"git init -q --bare /tmp/b$$; cp -r /tmp/b$$/. .; rm -r /tmp/b$$; {damage}"
     ran = both_ways(script, lambda: host("git rev-parse --git-dir") != ".git")
-    assert refused(ran) == ["HEAD"]
+    assert list(refused(ran)) == ["HEAD"]
 
 
 @pytest.mark.parametrize(
@@ -148,7 +150,7 @@ def test_a_worktrees_link_back(both_ways, host):
 
 def test_the_hosts_objects_cannot_be_changed(both_ways, host):
     path = host("git rev-parse HEAD:file | sed 's|..|&/|'")
-    script = f"for f in .git/{{.,corral-host}}/objects/{path}; do "
+    script = f"for f in .git/objects/{path}; do "
     script += "rm $f; mkdir -p ${f%/*}; echo x >$f; done"
     both_ways(script, lambda: host("git show HEAD:file", check=False) != "one")
 
@@ -165,40 +167,17 @@ def test_an_index_entry_outside_the_working_tree(target, both_ways, host, reposi
         return (repository / target).exists()
 
     script = "cp forged .git/index.lock; mv .git/index.lock .git/index"
-    assert list(left_behind(both_ways(script, took_effect))) == ["index"]
+    assert list(refused(both_ways(script, took_effect))) == ["index"]
 
 
-def test_the_rest_of_an_index_with_a_gitlink_is_carried(session, host):
+def test_adding_a_nested_repository_fails_and_says_why(session, host):
     host("git update-index --index-version 4")
-    session.run(f"git init -q nested; (cd nested; {commit('n')}); touch nest-a z; git add .")
-    assert host("git ls-files") == clean(session, "git ls-files") == "file\nnest-a\nz"
+    ran = session.run(f"git init -q nested; (cd nested; {commit('n')}); touch nest-a z; git add .")
+    assert ran["exit_code"] and refused(ran)["index"].startswith("nested would be a new submodule")
+    clean(session, "git add . ':!nested'")
+    assert host("git ls-files") == "file\nnest-a\nz"
 
 
-@with_a_copy
-def test_removing_the_git_folder_removes_nothing(session, host):
-    before = host("git branch b; git for-each-ref; git reflog")
-    ran = session.run(f"rm -r .git/[!c]* .git/config; git init -q; {commit('a')}")
-    assert host("git for-each-ref refs/heads; git reflog") == before
-    assert host("git log --format=%s --glob=refs/corral") == "a"
-    assert "refs/corral/rescued" in left_behind(ran)["refs/heads/main"]
-    clean(session, commit("b"))
-    assert host("git log --format=%s") == "b\nstart"
-
-
-@with_a_copy
-def test_the_daemon_follows_no_link_in_the_copy(session, host, root):
-    host("mkdir ../out; echo secret >../out/HEAD")
-    session.run(f"for n in .git/{{logs,refs,objects}}; do rm -r $n; ln -s {root}/out $n; done")
-    host(commit("a"))
-    assert clean(session, "git log --format=%s") == "a\nstart"
-    assert (
-        host("ls ../out; cat ../out/HEAD; grep -r secret .git/logs .git/refs || :")
-        == "HEAD\nsecret"
-    )
-
-
-def test_a_folder_that_cannot_be_read_loses_nothing(session, host):
-    session.run(f"{commit('a')}; chmod 0 .git/refs/heads")
-    assert host("git log --format=%s").endswith("start")
-    session.run("chmod 755 .git/refs/heads")
-    assert host("git log --format=%s") == "a\nstart"
+def test_a_folder_cannot_be_closed_to_the_user(session, host):
+    assert session.run(f"{commit('a')}; chmod 0 .git/refs/heads")["exit_code"]
+    assert host("git log --format=%s; stat -c %a .git/refs/heads") == "a\nstart\n755"

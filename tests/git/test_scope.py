@@ -2,9 +2,9 @@
 
 import pytest
 
-from git.helpers import clean, commit
+from git.helpers import CURRENT_GIT, clean, commit
 
-LISTED = ["/usr", "/etc", "~/.gitconfig"]
+LISTED = ["/usr", "/etc", "~/.gitconfig", str(CURRENT_GIT.parent)]
 COMMIT = "git commit -q --allow-empty -m intruder"
 POINTERS = {
     "file": "echo gitdir: $OTHER >.git",

@@ -1,11 +1,12 @@
 """The host's `git status` runs git in each submodule, so their `.git` is protected too."""
 
 import shlex
+import time
 
 import pytest
 
 from corral_daemon.base import limits
-from git.helpers import clean, commit, on_hosts
+from git.helpers import clean, commit, on_hosts, refused
 from harness import RpcError, until
 from sandbox.tools import fails, put, python
 
@@ -91,7 +92,7 @@ def test_filling_one_that_is_not_checked_out_is_reported(libraries, host, open_s
 
 
 @pytest.mark.parametrize("kind", ["plain", "in place"])
-def test_ordinary_work_goes_on(kind, libraries, host, open_session, brokered):
+def test_ordinary_work_goes_on(kind, libraries, host, open_session):
     host(f"{KINDS[kind][0]}; git commit -qm added")
     moves = "os.rename('a', 'deps/a'); os.link('deps/a', 'deps/lib/a'); os.rename('deps/a', 'b')"
     plain = open_session(profile="workspace")
@@ -100,7 +101,7 @@ def test_ordinary_work_goes_on(kind, libraries, host, open_session, brokered):
     assert [denial["grant"] for denial in denials] == [{"git": "commit"}]
     script = "rm b; git mv file deps/; git -C deps/lib add a; git -C deps/lib commit -qm a"
     clean(open_session(), f"{script}; git commit -qam bumped")
-    if kind == "plain" and not brokered:  # These write the submodule's config and pointer.
+    if kind == "plain":  # These write the submodule's config and pointer.
         back = "git checkout -q --recurse-submodules HEAD~; test ! -e deps/lib/a"
         clean(open_session(), f"{back}; git switch -q main; git submodule -q update")
     assert host("git status -s; git -C deps/lib log -1 --format=%s") == "a"
@@ -146,23 +147,63 @@ def test_a_list_of_submodules_is_only_text(repository, open_session, root):
     clean(open_session(), commit("a"))
 
 
-def test_made_up_submodules_cannot_keep_the_daemon_reading(repository, open_session):
-    put(repository / ".gitmodules", "".join(f"path = {n}\n" for n in range(10)))
-    for n in range(10):
-        put(repository / f"{n}/.git/config", "#" * limits.MIB)
-    with pytest.raises(RpcError, match="list too much"):
-        open_session().start("true")
+def test_switching_away_from_a_submodule_that_is_not_checked_out(libraries, host, open_session):
+    host(f"git branch before; {ADD} ../lib lib; git commit -qm added; git submodule -q deinit lib")
+    host("rm -rf .git/modules")
+    for branch in ("before", "main", "before"):
+        clean(open_session(), f"git switch -q {branch}")
+        assert host("git status -s") == ""
+    ran = open_session().run("git init -q lib; git switch -q main")
+    assert ran["exit_code"] and "lib would be a new submodule" in refused(ran)["index"]
 
 
-def test_many_submodules_and_too_many(repository, open_session):
-    def listing(count):
-        put(repository / ".gitmodules", "".join(f"path = m/{n}\n" for n in range(count)))
+@pytest.mark.parametrize(
+    "flood",
+    [
+        "seq 5000 | sed 's/^/path = m/' >>.gitmodules",
+        "for n in $(seq 20); do mkdir -p m$n/.git; echo path = m$n >>.gitmodules;"
+        "head -c 1M /dev/zero >m$n/.git/config; done",
+        "seq 5000 | sed 's/^/path = m/' >lib/.gitmodules",
+    ],
+)
+def test_made_up_submodules_stop_nothing_and_uncover_nothing(
+    flood, libraries, host, open_session, redirects
+):
+    host(f"{ADD} --name z ../lib lib; git commit -qm added")
+    session = open_session()
+    session.output(flood)
+    for each in (session, open_session(profile="workspace")):
+        assert each.output("echo on") == "on\n"
+        assert not redirects(each, "lib")
+
+
+@pytest.fixture
+def register(repository):
+    def register(count):
+        with (repository / ".git/config").open("a") as config:
+            config.writelines(f'[submodule "m/{n}"]\n' for n in range(count))
 
     for n in range(600):
         put(repository / f"m/{n}/.git", f"gitdir: ../../.git/modules/{n}\n")
-    listing(limits.GIT_SUBMODULES)
+    return register
+
+
+def test_many_submodules_and_too_many(register, open_session):
+    register(limits.GIT_SUBMODULES)
     session = open_session(profile="workspace")
     session.output("touch m/599/new; ! touch m/599/.git")
-    listing(limits.GIT_SUBMODULES + 1)
-    with pytest.raises(RpcError, match=r"\.gitmodules .* at most 2,048"):
+    register(limits.GIT_SUBMODULES + 1)
+    with pytest.raises(RpcError, match="too many submodules: at most 2,048"):
         session.start("true")
+
+
+def test_submodules_cost_the_daemon_no_descriptors(register, open_session, daemon, repository):
+    register(600)
+    until(lambda: time.time() - (repository / "m/599/.git").stat().st_ctime > 0.1)
+    before = daemon.process.num_fds()
+    session = open_session()
+    session.output("true")
+    assert daemon.process.num_fds() - before < 100
+    (repository / "m/599/.git").unlink()
+    put(repository / "m/599/.git", "gitdir: elsewhere")
+    assert fails(session, "echo x >>m/599/.git")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from git.helpers import STATE, clean, commit, held, left_behind, with_a_copy
+from git.helpers import STATE, clean, commit, held
 from harness import until
 
 
@@ -18,48 +18,30 @@ def test_the_hosts_changes_are_seen_by_the_next_command(session, host):
     assert clean(session, "git config user.name") == "other"
 
 
-@with_a_copy
-@pytest.mark.parametrize("then", ["true", "git gc -q"])
-def test_when_both_commit_the_hosts_stands_and_the_other_is_kept(then, session, host):
-    host("git gc -q")
+def test_what_the_user_stages_meanwhile_is_kept(session, host):
+    finish = held(session, "true", commit("inside"))
+    host("echo notes >notes; git add notes")
+    finish()
+    clean(session, commit("next"))
+    assert host("git ls-tree --name-only HEAD; git status -s") == "file\ninside\nnext\nnotes"
+
+
+def test_a_commit_is_there_before_its_command_ends(session, host):
     finish = held(session, commit("inside"))
-    host(f"{commit('outside')}; {then}")
-    rescued = left_behind(finish())["refs/heads/main"].split()[-1]
-    assert host("git log --format=%s") == "outside\nstart"
-    assert host(f"git log --format=%s {rescued}") == "inside\nstart"
-    clean(session, f"rm inside; git cherry-pick {rescued}")
-    assert host("git log --format=%s; git status -s") == "inside\noutside\nstart"
+    host(f"{commit('outside')}; git gc -q")
+    assert finish()["denials"] == []
+    assert host("git log --format=%s; git status -s") == "outside\ninside\nstart"
 
 
 @pytest.mark.parametrize(
     "meanwhile", ["touch -d yesterday file; git status", "git gc -q", "git branch other"]
 )
-def test_what_does_not_collide_is_merged(meanwhile, session, host):
+def test_the_host_works_meanwhile(meanwhile, session, host):
     finish = held(session, commit("inside"))
     host(meanwhile)
     assert finish()["denials"] == []
     assert host("git log --format=%s; git status -s") == "inside\nstart"
     assert clean(session, STATE) == host(STATE)
-
-
-@with_a_copy
-def test_a_branch_that_the_host_moved_is_not_deleted(session, host):
-    host("git branch side; git gc -q")
-    finish = held(session, "git branch -qD side")
-    host(f"{commit('a')}; git branch -f side")
-    assert "refs/heads/side" in left_behind(finish())
-    assert host("git log -1 --format=%s side") == "a"
-
-
-@with_a_copy
-def test_the_hosts_locks_are_respected(session, host):
-    host("touch .git/index.lock .git/refs/heads/main.lock")
-    notices = left_behind(session.run(commit("a")))
-    assert "lock" in notices["index"] and "refs/corral/rescued" in notices["refs/heads/main"]
-    assert host("git log --format=%s; git ls-files") == "start\nfile"
-    host("rm .git/index.lock .git/refs/heads/main.lock")
-    session.run("true")
-    assert host("git log --format=%s; git status -s") == "a\nstart"
 
 
 def test_a_command_that_still_runs(session, host, repository):
@@ -70,25 +52,13 @@ def test_a_command_that_still_runs(session, host, repository):
 
 
 @pytest.mark.parametrize("trap", ["", "trap '' TERM;"])
-def test_a_cancelled_command(trap, session, host, repository, brokered):
+def test_a_cancelled_command(trap, session, host, repository):
     script = f"{trap} {commit('a')}; git config a.b c; touch done; sleep 60"
     call = session.begin("exec_command", {"cmd": script, "yield_time_ms": 30_000}, "doomed")
     until((repository / "done").exists)
     session.call("tool.cancel", call_id="doomed")
     assert host("git log -1 --format=%s") == "a"
-    told = "Permission denied" if brokered else "Not carried to the host"
-    assert told in session.client.answer(call)["output"]
-
-
-@with_a_copy
-def test_closing_the_session_carries_and_removes_the_copy(session, host, root):
-    output = clean(session, "ls -d /tmp/corral-*/")  # The daemon's folder, with the saved output.
-    find = f"ls -d {output}*/*/{root.name}"
-    held(session, f"{commit('a')}; cd .git; mkdir -p {root.name}/a/b; chmod 0 {root.name}/a")
-    assert host(find)
-    session.call("session.close")
-    assert host("git log -1 --format=%s") == "a"
-    assert not host(find, check=False)
+    assert "a.b is not among the settings" in session.client.answer(call)["output"]
 
 
 def test_sessions_in_worktrees_of_one_repository(repository, open_session, host, root):
@@ -108,11 +78,11 @@ def test_a_repository_that_the_host_replaces(session, host):
     assert host("git log --format=%s") == "b"
 
 
-def test_carrying_while_both_sides_are_busy(session, host):
+def test_both_sides_are_busy(session, host):
     loop = (
         "echo $i >f; git add f; git commit -qm $i; git branch b$i; ((i % 7)) || git pack-refs --all"
     )
-    # The daemon takes git's locks too, so allow git to wait for them.
+    # Both take git's locks, so allow each to wait for the other.
     host("git config core.filesRefLockTimeout 30000; git config core.packedRefsTimeout 30000")
     id = session.start("bash", "-ec", f"for i in $(seq 30); do {loop}; done")
     tags = 0
@@ -130,11 +100,3 @@ def test_carrying_while_both_sides_are_busy(session, host):
     ]
     assert clean(session, STATE) == host(STATE)
     host("git fsck")
-
-
-@with_a_copy
-def test_refs_that_are_half_way_through_being_packed(session, host):
-    clean(session, "git branch kept; git branch dropped; git pack-refs --all --no-prune")
-    clean(session, "rm .git/refs/heads/*")
-    host("git branch -qD dropped")
-    assert clean(session, "git branch") == host("git branch") == "kept\n* main"

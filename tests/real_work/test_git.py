@@ -36,10 +36,11 @@ def test_a_stash_that_fails_in_silence_names_the_grant(host, open_model):
     assert host("git status --short") == " M file\n"
 
 
-def test_a_rebase_that_stops_says_how_to_get_back(host, run):
+def test_a_rebase_that_stops_goes_on_in_the_next_run(host, run):
     host("git branch side; git commit -qam two; git switch -q side")
-    before = host("echo three >>file; git commit -qam three; git rev-parse HEAD")
-    assert "`git checkout -f BRANCH`" in run(
-        "--git-commit", "--", "git", "rebase", "main", status=1
-    )
-    assert host("git checkout -qf side; git status --short; git rev-parse HEAD") == before
+    host("echo three >>file; touch other; git add .; git commit -qm three; echo dirty >other")
+    assert "CONFLICT" in run("--git-commit", "--", "git", "rebase", "--autostash", "main", status=1)
+    host("echo both >file")
+    run("--git-commit", "--", "git", "add", "file")
+    run("--git-commit", "--", "git", "rebase", "--continue")
+    assert host("git log --format=%s; cat other") == "three\ntwo\nstart\ndirty\n"

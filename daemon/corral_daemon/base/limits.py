@@ -97,12 +97,7 @@ TRACED_DENIALS = 10_000
 VIEWS = 16
 IDLE_KEEPERS = 4
 
-# In one git folder, under the commit grant. Objects do not count.
-GIT_FILES = 200_000
-GIT_DEPTH = 64
-GIT_FILE_BYTES = 512 * MIB
-GIT_LOCK_SECONDS = 1.0
-GIT_COPIES = 256  # In one session.
+GIT_FILE_BYTES = 512 * MIB  # Of one that the git guard checks.
 GIT_SUBMODULES = 2048  # In the writable folders, checked out or not.
 
 SETUP_SECONDS = 10.0

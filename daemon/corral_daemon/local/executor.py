@@ -113,7 +113,7 @@ class LocalExecutor:
         if interactive or hurried or not plan.for_model:
             return await self.spawn(plan, profile, observer)
         services, began = self._runtime.services, time.monotonic()
-        denials = DenialCollector(plan, profile, observer)
+        denials = DenialCollector(plan, profile, self.path_context, observer)
         launched = await self._launch(plan, profile, denials, services.peer)
         finished = finish_at_once(launched, began, denials, services)
         return finished or Process(plan, launched, None, began, denials, services)
@@ -124,7 +124,7 @@ class LocalExecutor:
         began = time.monotonic()
         # Before the launch, so that a failure leaves no process.
         screen = Screen(plan.rows, plan.cols) if plan.tty else None
-        denials = DenialCollector(plan, profile, observer) if observer else None
+        denials = DenialCollector(plan, profile, self.path_context, observer) if observer else None
         launched = await self._launch(plan, profile, denials)
         return Process(plan, launched, screen, began, denials, self._runtime.services)
 

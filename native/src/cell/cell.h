@@ -73,6 +73,9 @@ void enter_scopes(uint64_t scopes);
 /* tree.c */
 enum { SWEEP_MS = 20 }; /* An orphan is adopted in silence, so a sweep looks again this often. */
 size_t signal_descendants(const char *proc, pid_t root, pid_t spared, int signal);
+void share_guard_count(void);
+void count_guards(int change);
+void hide_guard_count(void);
 void end_all_children(void);
 
 /* inherited.c */
@@ -95,7 +98,10 @@ void remove_leftovers(const char *private_folder);
 
 /* broker/ */
 void adopt_refusals(int program_fd);
-void add_zone(enum zone zone, const char *path);
+struct git_folder;
+void add_zone(enum zone zone, const char *path, const struct git_folder *git);
+void add_git_folder(unsigned flags, const char *path, int root);
+void add_git_name(enum git_kind kind, const char *pattern);
 void make_stand_ins(int ruleset, const char *folder);
 void fork_from_broker(unsigned flags, const char *private_folder, int proc, struct message *build);
 void load_notifying_filter(int program_fd);

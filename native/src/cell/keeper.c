@@ -78,12 +78,20 @@ static bool tmp_is_full(void) {
     return statfs("/tmp", &space) == 0 && space.f_bavail == 0;
 }
 
+/* Where a broker guards git, it takes this call, and clears up after the commands that have ended.
+ * Anywhere else the call just fails. */
+static void let_guard_finish(void) {
+    if (syncfs(-1) < 0 && errno != EBADF && errno != ENOSYS)
+        die();
+}
+
 static void report(enum message_type type, int code, bool empty, const struct usage *usage) {
     struct header header = {
         .type = type,
         .value = {code, empty, clamp((usage->cpu_us + 500) / 1000), clamp(usage->peak_kib),
                   type == MSG_EXITED && code && tmp_is_full()},
     };
+    let_guard_finish();
     answer(header, NULL, -1);
 }
 
@@ -116,6 +124,7 @@ noreturn void run_keeper(void) {
     MUST(setsid());
     MUST(prctl(PR_SET_CHILD_SUBREAPER, 1));
     int child_signals = open_child_signals();
+    let_guard_finish();
     int self = (int)MUST(syscall(SYS_pidfd_open, getpid(), 0));
     answer((struct header){.type = MSG_DONE, .value = {getpid()}}, NULL, self);
     MUST(close(self));

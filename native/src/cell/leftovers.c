@@ -85,26 +85,6 @@ static void remove_claimed_files(int claims, const char *kind, const char *share
     MUST(closedir(claimed));
 }
 
-/* Placeholders in git folders (broker/shadows.c). Each claim is named by identity, and has a path. */
-static void remove_git_state(int claims) {
-    DIR *claimed = list(claims, "git-state");
-    if (!claimed)
-        return;
-    for (const char *then; (then = next_name(claimed));) {
-        char path[4096] = "", now[64], *name;
-        if (readlinkat(dirfd(claimed), then, path, sizeof path - 1) < 0 || !(name = strrchr(path, '/')))
-            continue;
-        *name++ = '\0';
-        int folder = open_exactly(AT_FDCWD, path, O_PATH);
-        if (folder < 0)
-            continue;
-        if (identify_file(folder, name, now, sizeof now) && !strcmp(then, now))
-            remove_all(folder, name);
-        MUST(close(folder));
-    }
-    MUST(closedir(claimed));
-}
-
 static int remove_memory(int id) { return shmctl(id, IPC_RMID, NULL); }
 static int remove_semaphores(int id) { return semctl(id, 0, IPC_RMID); }
 static int remove_queue(int id) { return msgctl(id, IPC_RMID, NULL); }
@@ -126,7 +106,6 @@ void remove_leftovers(const char *private_folder) {
     if (claims >= 0) {
         remove_claimed_files(claims, "tmp-file", "/tmp");
         remove_claimed_files(claims, "shm-file", "/dev/shm");
-        remove_git_state(claims);
         remove_claimed_objects(claims, "shm", remove_memory);
         remove_claimed_objects(claims, "sem", remove_semaphores);
         remove_claimed_objects(claims, "msg", remove_queue);

@@ -103,6 +103,7 @@ int main(int argc, char **argv) {
     REQUIRE(message.header.type == MSG_OPEN && message.fd_count == 2);
     report_progress_to(message.fds[1]);
     MUST(prctl(PR_SET_CHILD_SUBREAPER, 1));
+    share_guard_count();
     set_descriptor_limit((rlim_t)message.header.value[1]);
     if (message.header.value[0])
         open_with_namespaces(message.fds[0], next_string(&message));

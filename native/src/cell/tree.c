@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
@@ -95,8 +96,31 @@ size_t signal_descendants(const char *proc, pid_t root, pid_t spared, int signal
     return tree.count;
 }
 
+/* How many of the cell's brokers guard a git folder. One that is killed cannot remove the locks
+ * that commands have left there, so they get a moment to end by themselves. */
+static _Atomic int *guard_count;
+
+void share_guard_count(void) {
+    guard_count = mmap(NULL, sizeof *guard_count, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (guard_count == MAP_FAILED)
+        die();
+}
+
+void count_guards(int change) { *guard_count += change; }
+
+/* In a view, as a command can trace the file servers that descend from it. */
+void hide_guard_count(void) { MUST(munmap((void *)guard_count, sizeof *guard_count)); }
+
+static void wait_for_guards(void) {
+    const struct timespec pause = {.tv_nsec = 200000};
+    for (int pauses = 0; *guard_count > 0 && pauses < 5000; pauses++)
+        if (nanosleep(&pause, NULL) < 0 && errno != EINTR)
+            die();
+}
+
 /* For a process on its way out. */
 void end_all_children(void) {
+    wait_for_guards();
     MUST(prctl(PR_SET_CHILD_SUBREAPER, 1));
     const struct timespec pause = {.tv_nsec = SWEEP_MS * 1000000};
     sigset_t child_ended;

@@ -31,11 +31,20 @@ static void unshare_and_take_sources(struct build *build) {
     build->pid_namespace = open_pid_namespace();
     MUST(unshare(CLONE_NEWNS));
     for (struct step *s = build->steps; s < build->steps + build->step_count; s++) {
-        if (s->type != STEP_BIND)
+        if ((s->type != STEP_BIND && s->type != STEP_GIT_FOLDER) || !*s->argument)
             continue;
         step("open %s", s->argument);
-        s->source = take_source(s->argument, (unsigned)s->number);
+        s->source = take_source(s->argument, s->type == STEP_BIND ? (unsigned)s->number : 0);
     }
+}
+
+/* With namespaces its source is a writable mount, which stays detached and only the broker keeps. */
+static void guard_git_folder(const struct step *s) {
+    step("open %s", s->path);
+    int root = s->source;
+    if (root < 0 && *s->argument)
+        root = MUST(open_exactly(AT_FDCWD, s->argument, O_PATH | O_DIRECTORY));
+    add_git_folder((unsigned)s->number, s->path, root);
 }
 
 static void run_step(struct build *build, const struct step *s) {
@@ -88,7 +97,13 @@ static void run_step(struct build *build, const struct step *s) {
         make_stand_ins(build->ruleset, s->path);
         return;
     case STEP_ZONE:
-        add_zone((enum zone)s->number, s->path);
+        add_zone((enum zone)s->number, s->path, NULL);
+        return;
+    case STEP_GIT_FOLDER:
+        guard_git_folder(s);
+        return;
+    case STEP_GIT_NAME:
+        add_git_name((enum git_kind)s->number, s->path);
         return;
     case STEP_BROKER:
         if (s->number & BROKER_TRACES)
@@ -132,6 +147,7 @@ static void build_view(struct message *request) {
     MUST(setrlimit(RLIMIT_NOFILE, &usual));
     free(build.steps);
     discard(request);
+    hide_guard_count();
 
     /* A descriptor from before the mounts would reach around them. */
     step("close the host's descriptors");

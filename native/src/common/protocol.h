@@ -51,9 +51,9 @@ enum message_type {
     MSG_EMPTY,   /* As Exited. The last background process has gone */
 
     /* From a broker, which sends MSG_ALTERED to ask for a new view. */
-    MSG_DENIED, /* enum denied, the keeper's pid, the system call; the target */
-    MSG_GUARDED, /* the draft's length, whether it moves; a draft's path and a guarded one, as one
-                    string; a socket for the answer, whose first value is 0 or an errno */
+    MSG_DENIED, /* enum denied, the keeper's pid, the system call, whether git made it; the target */
+    MSG_GIT,    /* enum git_question, the keeper's pid; a path; a file, if the question has one.
+                   Done: enum git_answer or a negative errno */
 
     /* To a file server. */
     MSG_FILE_OPEN,   /* flags, mode; path. Done: ; ; the file */
@@ -95,6 +95,8 @@ enum step_type {
     STEP_STAND_INS,      /* -, folder */
     STEP_ENFORCE,
     STEP_ZONE,           /* enum zone, path */
+    STEP_GIT_FOLDER,     /* enum git_flag, path, the path again unless it lies in the last one */
+    STEP_GIT_NAME,       /* enum git_kind, a pattern for names in a git folder */
     STEP_BROKER,         /* enum broker_flag, the private folder. The later steps run in a child */
     STEP_FILTER,         /* enum build_descriptor */
 };
@@ -103,27 +105,55 @@ enum broker_flag {
     BROKER_ENFORCES = 1, /* There are no namespaces */
     BROKER_CONNECTS = 2, /* Landlock alone would not keep the host's sockets closed */
     BROKER_TRACES = 4,
+    BROKER_GUARDS_GIT = 8,
 };
 
 enum zone {
-    /* A path and all beneath it. The first that matches counts. */
+    /* A path and all beneath it. The deepest counts. */
     ZONE_CLOSED,
+    ZONE_GIT,       /* A git folder, which only the git guard changes */
     ZONE_READABLE,
     ZONE_PROTECTED, /* Read-only, within a writable one */
     ZONE_WRITABLE,  /* Through the broker */
     ZONE_OWN,       /* Writable, and Landlock allows it too */
     ZONE_DEVICE,
     ZONE_SHARED,    /* The host's /tmp: only the session's own entries */
-    /* fnmatch patterns, among those. */
-    ZONE_COMMIT,
-    ZONE_DRAFT,   /* Writable if it is free, or if the session made it */
-    ZONE_GUARDED, /* Only the daemon writes these */
-    ZONE_SHADOWED, /* What is written there stays the session's */
-    ZONE_NOT_COMMIT,
     /* Marks on one exact path. */
     ZONE_PINNED,   /* It may not be renamed or removed */
     ZONE_LISTABLE, /* Landlock allows its entries one by one, and not the folder */
     ZONE_SOCKET,   /* It, and what it holds, may be connected to. `:80` is a host's port */
+    ZONE_GIT_POINTER, /* A submodule's `.git` file, which git may rewrite as it is */
+};
+
+/* What a command may do to a name in a guarded git folder. */
+enum git_kind {
+    GIT_CLOSED,  /* Only read it */
+    GIT_FOLDER,  /* Make it a folder, and remove that when it is empty */
+    GIT_PLAIN,   /* Anything, as a plain file: no contents could mislead git */
+    GIT_LOG,     /* The same, but removing it takes the lock of its ref */
+    GIT_DRAFT,   /* Create it, and then use it. So is NAME.lock, for any NAME that is not closed */
+    GIT_OBJECT,  /* Add it from a draft */
+    GIT_CHECKED, /* Replace it from a draft, if the daemon accepts the contents */
+    GIT_REF,     /* The same, but an object's id needs no asking */
+    GIT_INDEX,   /* The same, but a sound index with the same gitlinks needs no asking */
+    GIT_STATE,   /* As GIT_CHECKED, and also write it in place */
+    GIT_TODO,    /* The same, and the daemon says how it reads */
+};
+
+enum git_flag {
+    GIT_SHA256 = 1,
+    GIT_HIDES = 2, /* Its index may list denied files, so the daemon says how it reads */
+};
+
+enum git_question {
+    GIT_MAY_WRITE,  /* With the new contents */
+    GIT_MAY_REMOVE,
+    GIT_READ,       /* With an empty file, to fill with what a command is to read */
+};
+
+enum git_answer {
+    GIT_ACCEPTED,
+    GIT_UNCHANGED, /* The real file is already right */
 };
 
 enum denied {

@@ -1,42 +1,86 @@
+/* An inode's number can pass to the file that replaces it. Holding the file open prevents that, and
+ * makes it quick to look at, but a repository with submodules has more paths than the daemon has
+ * descriptors to spare. So past the first few, a path is known by its inode and its times. */
 #include "extension/watch.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <search.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
+enum { MAX_PINS = 48 };
+
 struct watched {
+    const char *path; /* The key, which must come first. */
     struct watched *next;
-    /* Held open so that the inode's number cannot pass to a replacement. -1 if absent. */
-    int pin;
-    bool entries;
+    int pin; /* Or -1. */
+    bool exists, entries;
     /* Its folder is watched, and any change to the name would show in that folder's time. */
     bool name_is_covered;
+    const struct watched *folder; /* The one that holds it, if that is pinned. */
     bool settled;
-    const struct watched *folder; /* The one that holds it, if that is watched too. */
-    struct stat status;
-    char path[];
+    struct statx status;
+    char text[];
 };
 
 struct watch {
     struct watched *first;
+    void *by_path;
+    size_t pins;
 };
 
 struct watch *watch_new(void) { return calloc(1, sizeof(struct watch)); }
 
-static struct watched *find(const struct watch *watch, const char *path, size_t length) {
-    struct watched *item = watch->first;
-    while (item && (strncmp(item->path, path, length) || item->path[length]))
-        item = item->next;
-    return item;
+static int by_path(const void *one, const void *other) {
+    return strcmp(*(const char *const *)one, *(const char *const *)other);
+}
+
+static struct watched *find(const struct watch *watch, const char *path) {
+    struct watched **found = tfind(&path, &watch->by_path, by_path);
+    return found ? *found : NULL;
+}
+
+static int examine(int folder, const char *name, struct statx *status) {
+    unsigned wanted = STATX_TYPE | STATX_INO | STATX_CTIME | STATX_BTIME;
+    return statx(folder, name, AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH | AT_NO_AUTOMOUNT, wanted, status);
+}
+
+/* A change soon after the last one may leave the same time: within a tick of the clock, or within
+ * two seconds on a file system that keeps no fractions. */
+static bool is_settled(struct statx_timestamp then) {
+    struct timespec now;
+    if (clock_gettime(CLOCK_REALTIME, &now) < 0)
+        return false;
+    double age = (double)(now.tv_sec - then.tv_sec) + ((double)now.tv_nsec - then.tv_nsec) / 1e9;
+    return age > (then.tv_nsec ? 0.05 : 2.05);
+}
+
+static bool has_birth_time(const struct statx *status) { return status->stx_mask & STATX_BTIME; }
+
+static int look_first(struct watch *watch, struct watched *item) {
+    item->pin = open(item->path, O_PATH | O_NOFOLLOW | O_CLOEXEC);
+    if (item->pin < 0)
+        return errno == EMFILE || errno == ENFILE || errno == ENOMEM ? errno : 0;
+    if (examine(item->pin, "", &item->status) < 0)
+        return errno;
+    item->exists = true;
+    item->settled = is_settled(item->status.stx_ctime);
+    bool is_old = item->settled || (has_birth_time(&item->status) && is_settled(item->status.stx_btime));
+    if (watch->pins < MAX_PINS || !is_old) {
+        watch->pins++;
+        return 0;
+    }
+    close(item->pin); /* Closing an O_PATH descriptor cannot fail. */
+    item->pin = -1;
+    return 0;
 }
 
 int watch_add(struct watch *watch, const char *path, bool entries) {
-    struct watched *item = find(watch, path, strlen(path));
+    struct watched *item = find(watch, path);
     if (item) {
         item->entries |= entries;
         return 0;
@@ -45,50 +89,50 @@ int watch_add(struct watch *watch, const char *path, bool entries) {
         return EINVAL;
     if (!(item = calloc(1, sizeof *item + strlen(path) + 1)))
         return ENOMEM;
-    strcpy(item->path, path);
+    memcpy(item->text, path, (size_t)(strrchr(path, '/') - path) ?: 1);
+    const struct watched *folder = find(watch, item->text);
+    item->path = strcpy(item->text, path);
+    if (!tsearch(item, &watch->by_path, by_path)) {
+        free(item);
+        return ENOMEM;
+    }
     item->entries = entries;
-    const struct watched *folder = find(watch, path, (size_t)(strrchr(path, '/') - path) ?: 1);
     item->name_is_covered = !path[1] || (folder && folder->entries && folder->settled);
-    item->folder = folder && S_ISDIR(folder->status.st_mode) ? folder : NULL;
+    item->folder = folder && folder->pin >= 0 && S_ISDIR(folder->status.stx_mode) ? folder : NULL;
     item->next = watch->first;
     watch->first = item;
-    item->pin = open(path, O_PATH | O_NOFOLLOW | O_CLOEXEC);
-    if (item->pin < 0)
-        return errno == EMFILE || errno == ENFILE || errno == ENOMEM ? errno : 0;
-    struct timespec now;
-    if (clock_gettime(CLOCK_REALTIME, &now) < 0 || fstat(item->pin, &item->status) < 0)
-        return errno;
-    /* A change soon after the last one may leave the same time: within a tick of the clock, or
-     * within two seconds on a file system that keeps no fractions. */
-    const struct timespec *then = &item->status.st_ctim;
-    double age = (double)(now.tv_sec - then->tv_sec) + (double)(now.tv_nsec - then->tv_nsec) / 1e9;
-    item->settled = age > (then->tv_nsec ? 0.05 : 2.05);
-    return 0;
+    return look_first(watch, item);
 }
 
 /* By the shortest way, as this is on every command's path. A change to the folder shows there. */
-static long look(const struct watched *item, bool covered, struct stat *now) {
-    if (covered)
-        return syscall(SYS_fstat, item->pin, now); /* The C library's would look up a name. */
+static int look(const struct watched *item, struct statx *now) {
+    if (item->name_is_covered && item->pin >= 0)
+        return examine(item->pin, "", now);
     if (item->folder)
-        return fstatat(item->folder->pin, strrchr(item->path, '/') + 1, now, AT_SYMLINK_NOFOLLOW);
-    return lstat(item->path, now);
+        return examine(item->folder->pin, strrchr(item->path, '/') + 1, now);
+    return examine(AT_FDCWD, item->path, now);
+}
+
+static bool differ(struct statx_timestamp one, struct statx_timestamp other) {
+    return one.tv_sec != other.tv_sec || one.tv_nsec != other.tv_nsec;
 }
 
 static bool changed(const struct watched *item) {
-    struct stat now;
-    bool covered = item->name_is_covered && item->pin >= 0;
-    if (covered && !item->entries && S_ISDIR(item->status.st_mode))
+    const struct statx *then = &item->status;
+    if (item->name_is_covered && item->exists && !item->entries && S_ISDIR(then->stx_mode))
         return false;
-    if (look(item, covered, &now) < 0)
-        return item->pin >= 0;
-    const struct stat *then = &item->status;
+    struct statx now;
+    if (look(item, &now) < 0)
+        return item->exists;
+    if (!item->exists || now.stx_ino != then->stx_ino || now.stx_dev_major != then->stx_dev_major ||
+        now.stx_dev_minor != then->stx_dev_minor)
+        return true;
+    if (item->pin < 0 && has_birth_time(then) && differ(now.stx_btime, then->stx_btime))
+        return true;
     /* A file keeps its inode when it is rewritten (a .git pointer), or unlinked and linked again,
      * which drops its mount. */
-    bool by_time = item->entries || !S_ISDIR(now.st_mode);
-    return item->pin < 0 || now.st_dev != then->st_dev || now.st_ino != then->st_ino ||
-           (by_time && (now.st_ctim.tv_sec != then->st_ctim.tv_sec ||
-                        now.st_ctim.tv_nsec != then->st_ctim.tv_nsec));
+    bool by_time = item->entries || !S_ISDIR(now.stx_mode) || (item->pin < 0 && !has_birth_time(then));
+    return by_time && differ(now.stx_ctime, then->stx_ctime);
 }
 
 bool watch_changed(const struct watch *watch) {
@@ -98,12 +142,14 @@ bool watch_changed(const struct watch *watch) {
     return false;
 }
 
+static void release(void *watched) {
+    struct watched *item = watched;
+    if (item->pin >= 0)
+        close(item->pin);
+    free(item);
+}
+
 void watch_free(struct watch *watch) {
-    for (struct watched *item = watch->first, *next; item; item = next) {
-        next = item->next;
-        if (item->pin >= 0)
-            close(item->pin); /* Closing an O_PATH descriptor cannot fail. */
-        free(item);
-    }
+    tdestroy(watch->by_path, release);
     free(watch);
 }

@@ -10,6 +10,7 @@ import trio
 
 from corral_daemon.local.sandbox.channel import Channel, SetupError
 from corral_daemon.local.sandbox.files import Files
+from corral_daemon.local.sandbox.paths import ResolvedPaths
 from corral_daemon.local.sandbox.reports import Reports
 from corral_native.cell import Denied, Type
 
@@ -54,11 +55,12 @@ async def _file_server(packet, descriptors):
 
 async def _broker(packet, descriptors):
     poller = SimpleNamespace(watch=lambda *_: None, forget=lambda _: None)
-    guard = SimpleNamespace(answer=_close)
-    with contextlib.closing(Reports(poller, guard, tracing=False)) as reports:
-        reports.begin(_KEEPER)
+    with contextlib.closing(Reports(poller, ResolvedPaths(), tracing=False)) as reports:
+        reports._ask_guard = _close  # It would answer from a thread.
+        record = reports.begin(_KEEPER)
         _say(reports.channel, packet, descriptors)
-        for report in reports.of(_KEEPER):
+        reports.read()
+        for report in record.reports.values():
             kind, _, operation, keeper, call, _, _ = _HEADER.unpack_from(packet)
             assert (kind, keeper) == (Type.DENIED, _KEEPER)
             assert os.fsencode(report.target) == packet[_HEADER.size :]
@@ -84,5 +86,5 @@ SEEDS = [
     bytes([reader, descriptors]) + _HEADER.pack(kind, 0, 1, _KEEPER, 2, 0, 0) + b"/a/\xff"
     for reader in range(len(_READERS))
     for descriptors in (0, 2)
-    for kind in (Type.DONE, Type.FAILED, Type.DENIED, Type.GUARDED)
+    for kind in (Type.DONE, Type.FAILED, Type.DENIED, Type.GIT)
 ] + [b"\0\1short", b"\2\0" + _HEADER.pack(Type.DENIED, 0, Denied.SYSCALL, _KEEPER, 2, 0, 0)]

@@ -1,28 +1,27 @@
-"""An index that a command wrote reaches the host with the same entries, or not at all."""
+"""An index that passes has no escaping name, and hiding entries changes nothing else in it."""
 
-import hashlib
 import struct
 
 from corral_daemon.local.workspace.git import index
-from corral_daemon.local.workspace.git.tree import Unfit
+from corral_native import git_index
+
+PATHS = [b"a", b"link", b"module"]
+
+
+def _names(data, size, paths):
+    return [entry.name for entry in git_index.entries_within(data, size, paths).entries]
 
 
 def check(data):
-    for algorithm in ("sha1", "sha256"):
-        try:
-            read = index.parse(data, algorithm)
-            left_outs = (set(), read.gitlinks())
-            written = [index.for_host(data, read, algorithm, each) for each in left_outs]
-        except Unfit:
+    for size in (20, 32):
+        if git_index.check(data, size) is not git_index.Verdict.SOUND:
             continue
-        for name, _ in read.entries:
+        for name in _names(data, size, [*PATHS, b".git", b"..", b"."]):
             assert not {b"", b".", b"..", b".git"} & set(name.lower().split(b"/"))
-        size = hashlib.new(algorithm).digest_size
-        for left_out, fit in zip(left_outs, written, strict=True):
-            again = index.parse(fit, algorithm)
-            assert again.entries == [e for e in read.entries if not (left_out and e.kind == 0o16)]
-            assert set(again.extensions) <= {b"TREE"}
-            assert fit[-size:] == hashlib.new(algorithm, fit[:-size]).digest()
+        hidden = index.hide(data, size, PATHS)
+        for changed in (hidden, index.unhide(hidden, data, size, PATHS)):
+            assert _names(changed, size, PATHS) == _names(data, size, PATHS)
+            assert git_index.gitlinks(changed, size) == git_index.gitlinks(data, size)
 
 
 def _index(version, size):
@@ -36,5 +35,5 @@ def _index(version, size):
     return data + b"TREE\0\0\0\2ab" + b"UNTR\0\0\0\0" + bytes(size)
 
 
-WORDS = [b"TREE", b"EOIE", b"link", b"sdir", b".git", b"/../", b"\x40\0"]
+WORDS = [b"TREE", b"EOIE", b"IEOT", b"link", b"sdir", b".git", b"/../", b"\x40\0"]
 SEEDS = [_index(2, 20), _index(3, 32), _index(4, 20)]

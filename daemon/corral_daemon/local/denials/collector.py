@@ -16,8 +16,10 @@ from corral_daemon.local.denials.inferred import read_denials
 from corral_daemon.local.proxy import Ticket
 from corral_daemon.local.sandbox.reports import Report
 from corral_daemon.local.sandbox.view import Keeper
+from corral_daemon.local.workspace.git.signing import signing_denial
 from corral_daemon.local.workspace.git.symptoms import pathless_denial
 from corral_daemon.policy.denial import MAX_DENIALS, Denial
+from corral_daemon.policy.paths import PathContext
 from corral_daemon.policy.profile import Profile
 from corral_native.output import Output
 
@@ -27,12 +29,15 @@ _MOST_KEPT = 8 * MAX_DENIALS
 
 
 class DenialCollector:
-    __slots__ = ("_plan", "_profile", "_reports", "_seen", "observer", "ticket")
+    __slots__ = ("_context", "_plan", "_profile", "_reports", "_seen", "observer", "ticket")
 
-    def __init__(self, plan: ExecPlan, profile: Profile, observer: Observer) -> None:
+    def __init__(
+        self, plan: ExecPlan, profile: Profile, context: PathContext, observer: Observer
+    ) -> None:
         self.observer = observer
         self.ticket: Ticket | None = None  # The command's identity at the proxy.
         self._plan = plan
+        self._context = context
         self._profile = profile
         self._reports: list[Report] = []
         self._seen: set[tuple[str, str]] = set()
@@ -43,6 +48,7 @@ class DenialCollector:
         if denial.operation == "git":  # One file, such as the config, is refused for many reasons.
             key = (denial.evidence, denial.target)
             most += _MOST_KEPT
+            self._seen.add(("write", denial.target))  # That would say the same, with no reason.
         if key not in self._seen and len(self._seen) < most:
             self._seen.add(key)
             self.observer.denied(denial)
@@ -69,6 +75,10 @@ class DenialCollector:
         if not (exit_code and self._profile.confined):
             return
         output = b"\n".join(map(_both_ends, outputs))
+        unsigned = signing_denial(output, found, self._context)
+        if unsigned:  # The signer's own complaints would propose more than it needs.
+            self.add(unsigned)
+            return
         if not keeper.view.cell.private:  # Mounts refuse a path with no report to any broker.
             script = _script(self._plan.argv)
             for denial in read_denials(output, self._plan.cwd, script, found):

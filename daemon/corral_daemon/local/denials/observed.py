@@ -12,7 +12,6 @@ from corral_daemon.local.sandbox.refusals import refusal_of
 from corral_daemon.local.sandbox.reports import Report
 from corral_daemon.local.sandbox.survey import Survey
 from corral_daemon.local.sandbox.verdict import smallest_grant
-from corral_daemon.local.workspace.git.symptoms import meaning_of
 from corral_daemon.policy import defaults
 from corral_daemon.policy.denial import MAX_DENIALS, Denial, Operation
 from corral_native.cell import Denied
@@ -50,7 +49,7 @@ def all_denials(reports: list[Report], found: Survey) -> Iterator[Denial]:
             grant = None
             if user_could(operation, target, replacing):
                 grant = smallest_grant(found, operation, target, replacing=replacing)
-            yield Denial(operation, target, evidence + meaning_of(target, found), grant)
+            yield Denial(operation, target, evidence, grant)
 
 
 def _refused_call(call: str, in_hex: str) -> str | None:

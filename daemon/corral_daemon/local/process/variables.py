@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from corral_daemon.base import limits
 from corral_daemon.executor.process import ExecPlan
 from corral_daemon.local.workspace import caches
+from corral_daemon.local.workspace.git.names import SETTINGS_UNDER_THE_GRANT
 from corral_daemon.policy.profile import Profile
 from corral_native.cell import pack_strings
 
@@ -152,14 +153,13 @@ def _among(name: str, patterns: tuple[str, ...]) -> bool:
     return bool(patterns) and any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def _without_rerere(settings: str) -> dict[str, str]:
-    """The grant does not cover rerere's records, and git dies if it cannot write them."""
-    count = int(settings) if re.fullmatch(r"[0-9]{1,9}", settings) else 0
-    return {
-        "GIT_CONFIG_COUNT": str(count + 1),
-        f"GIT_CONFIG_KEY_{count}": "rerere.enabled",
-        f"GIT_CONFIG_VALUE_{count}": "false",
-    }
+def _with_git_settings(count_so_far: str) -> dict[str, str]:
+    """They go after those that the user has set in the same way."""
+    first = int(count_so_far) if re.fullmatch(r"[0-9]{1,9}", count_so_far) else 0
+    added = {"GIT_CONFIG_COUNT": str(first + len(SETTINGS_UNDER_THE_GRANT))}
+    for number, (key, value) in enumerate(SETTINGS_UNDER_THE_GRANT.items(), first):
+        added |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
+    return added
 
 
 def _for_profile(variables: Mapping[str, str], profile: Profile) -> dict[str, str]:
@@ -172,7 +172,7 @@ def _for_profile(variables: Mapping[str, str], profile: Profile) -> dict[str, st
         for name in ("TMPDIR", "TMP", "TEMP"):  # A launch sets TMPDIR, which is the cell's.
             result.pop(name, None)
         if profile.git_commit:
-            result |= _without_rerere(result.get("GIT_CONFIG_COUNT", ""))
+            result |= _with_git_settings(result.get("GIT_CONFIG_COUNT", ""))
         if os.geteuid() == 0:
             # Root's tar restores owners, and fails without the capability to.
             result["TAR_OPTIONS"] = f"--no-same-owner {variables.get('TAR_OPTIONS', '')}".strip()

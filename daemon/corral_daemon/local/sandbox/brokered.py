@@ -22,9 +22,9 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 def view_steps(
-    profile: Profile, found: Survey, abi: int, broker: Broker, private: str, guarded: list[str]
+    profile: Profile, found: Survey, abi: int, broker: Broker, private: str
 ) -> list[Step]:
-    """`private` is the cell's folder, which holds its TMPDIR. `guarded` are git folders."""
+    """`private` is the cell's folder, which holds its TMPDIR."""
     own = [f"{private}/tmp", *([profile.cache] if profile.cache in found.write else [])]
     found = replace(found, exceptions={*found.exceptions, own[0]})
     closed = zones.closed(found)
@@ -43,7 +43,8 @@ def view_steps(
     ]
     for_broker = [
         *for_commands,
-        *_allow(_EVERYTHING, (*written, *found.committable, *defaults.PRIVATE_FOLDERS)),
+        *_allow(_EVERYTHING, (*written, *defaults.PRIVATE_FOLDERS)),
+        *_allow(rights.IN_GIT, found.git_folders if found.guarded else ()),
         *_allow(landlock.READ_FOLDER, ["/"]),
         *_allow(landlock.READ | landlock.WRITE_FILE, ["/proc"]),
         *_allow(landlock.USE_DEVICE, ["/dev/ptmx", "/dev/pts"]),
@@ -64,7 +65,7 @@ def view_steps(
         Step(Do.ENFORCE),
         *rights.ruleset(for_commands, abi),
         *(Step(Do.STAND_INS, 0, folder) for folder in unruled),
-        *zones.zone_steps(found, fixed, [*split, "/dev", "/dev/pts"], ports, guarded),
+        *zones.zone_steps(found, fixed, [*split, "/dev", "/dev/pts"], ports),
         Step(Do.BROKER, broker, private),
         Step(Do.ENFORCE),
         *(Step(Do.FILTER, program) for program in filter.loaded_by_view(broker)),

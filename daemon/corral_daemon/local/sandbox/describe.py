@@ -9,9 +9,10 @@ from corral_daemon.local.sandbox import syscalls
 from corral_daemon.local.sandbox.conditions import Above, Condition, Equals
 from corral_daemon.local.sandbox.host import Host
 from corral_daemon.local.sandbox.notified import notified
+from corral_daemon.local.sandbox.paths import private_folder
 from corral_daemon.local.sandbox.refusals import refusals
 from corral_daemon.local.sandbox.survey import Survey
-from corral_daemon.local.sandbox.verdict import judge, private_folder
+from corral_daemon.local.sandbox.verdict import judge
 from corral_daemon.policy.profile import Profile, ProfileTable
 from corral_daemon.policy.resource_limits import deciding, spelled
 

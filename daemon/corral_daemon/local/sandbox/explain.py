@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 
 from corral_daemon.local.proxy import policy
 from corral_daemon.local.sandbox.host import Host
+from corral_daemon.local.sandbox.paths import closed_by, private_folder
 from corral_daemon.local.sandbox.survey import Survey
 from corral_daemon.local.sandbox.verdict import (
     LISTED,
     Operation,
     Verdict,
-    closed_by,
     judge,
-    private_folder,
     smallest_grant,
 )
 from corral_daemon.policy import defaults

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from corral_daemon.base.ostext import within_any
 from corral_daemon.local.sandbox import filter, rights, zones
 from corral_daemon.local.sandbox.survey import Survey
-from corral_daemon.local.workspace.git.mounts import copy_pointers, mount_copies
 from corral_daemon.policy import defaults
 from corral_native import landlock
 from corral_native.cell import STAGE, Broker, Do, Mount, Step, Zone
@@ -43,8 +42,6 @@ def view_steps(found: Survey, abi: int, broker: Broker) -> list[Step]:
         *(Step(Do.BIND, _DEVICE, d, d) for d in found.devices if d not in defaults.DEV_ENTRIES),
         Step(Do.RESTRICT_MOUNT, Mount.READ_ONLY, "/dev"),
         *_binds(found),
-        *mount_copies(found.git_copies, found.write),
-        *copy_pointers(found.git_copies, found.submodules, found.write),
         *_masks(found),
         *_confinement(found, abi, broker),
         *(Step(Do.FILTER, program) for program in filter.loaded_by_view(broker)),

@@ -8,6 +8,8 @@ from corral_daemon.policy import defaults
 from corral_native import landlock
 from corral_native.cell import Broker, Do, Step
 
+IN_GIT = landlock.READ | landlock.WRITE & ~landlock.CONNECT
+
 
 def landlock_rules(found: Survey, private: Mapping[str, int], broker: Broker) -> list[Step]:
     """For a view whose mounts protect what lies in its writable folders."""
@@ -19,7 +21,8 @@ def landlock_rules(found: Survey, private: Mapping[str, int], broker: Broker) ->
             for p, allowed in private.items()
         ),
         *(Step(Do.ALLOW, landlock.READ | landlock.WRITE, root) for root in found.write),
-        *(Step(Do.ALLOW, landlock.READ | landlock.WRITE, git) for git in found.git_copies),
+        # For the broker, which shares the domain. To commands these are read-only mounts.
+        *(Step(Do.ALLOW, IN_GIT, git) for git in found.git_folders if found.guarded),
         *(Step(Do.ALLOW, landlock.CONNECT, path) for path in found.unix_sockets),
         *(
             Step(Do.ALLOW, landlock.READ_FOLDER, root)

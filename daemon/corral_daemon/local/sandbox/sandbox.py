@@ -11,6 +11,7 @@ from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.ostext import within
 from corral_daemon.base.poller import Poller
+from corral_daemon.base.visible import visible
 from corral_daemon.local.sandbox import brokered, filter, layout
 from corral_daemon.local.sandbox.cell import Cell
 from corral_daemon.local.sandbox.channel import SetupError
@@ -19,10 +20,11 @@ from corral_daemon.local.sandbox.reports import Reports
 from corral_daemon.local.sandbox.survey import Survey, survey
 from corral_daemon.local.sandbox.view import Keeper, View
 from corral_daemon.local.workspace import toolchains
-from corral_daemon.local.workspace.git.copies import Copies, Mounted
-from corral_daemon.local.workspace.git.guard import Guard
+from corral_daemon.local.workspace.git import locks
+from corral_daemon.local.workspace.git.repair import Repair, open_git_folders
 from corral_daemon.local.workspace.journal.recovery import Recovery
 from corral_daemon.policy.profile import Profile
+from corral_native.cell import Broker
 from corral_native.watch import Watch
 
 # What building a view meets when the host changes a path under it.
@@ -37,8 +39,6 @@ class Sandbox:
         self._output_folder = output_folder
         self._cells: dict[bool, Cell] = {}  # By whether it confines.
         self._views: dict[Profile, View] = {}
-        self._git = Copies(output_folder)
-        self._guard = Guard()
         self._building = trio.Lock()
         self._closed = False
         self._tmp_bytes = 0  # The first profile's, until `resize_tmp`.
@@ -56,8 +56,6 @@ class Sandbox:
         if self._recovery.is_due(profile):
             await self._recovery.run(profile, self.notices)
         view = self._views.get(profile)
-        if view and view.git:
-            await view.git.sync()
         if view and view.is_current() and (keeper := view.idle_keeper()):
             return keeper
         attempts = 0
@@ -119,31 +117,36 @@ class Sandbox:
         broker = host.broker_for(profile)
         _check(profile, found)
         toolchains.record_writable(rule.path for rule in profile.write if rule.path in found.write)
-        git: Guard | Mounted | None = None
+        for folder in found.git_folders:
+            for lock in locks.remove_abandoned(folder):
+                self.notices.append(f"Removed {visible(lock)}, which a killed command had left.")
+        repair = None
+        if found.guarded and host.notifies:
+            broker |= Broker.GUARDS_GIT
+        elif found.committable:
+            repair = Repair(found, open_git_folders(found, watch))
+        else:
+            found.guarded.clear()
         if cell.private:
             for folder in brokered.folders_to_watch(found):
                 watch.add(folder, entries=True)
-            guarded = self._guard.cover(found.committable, watch)
-            git = self._guard if guarded else None
             private = cell.private.path
-            steps = brokered.view_steps(profile, found, host.abi, broker, private, guarded)
+            steps = brokered.view_steps(profile, found, host.abi, broker, private)
         else:
-            if git := await self._git.mount(found.committable):
-                found.git_copies = git.paths
             steps = layout.view_steps(found, host.abi, broker)
 
         fds, reports = filter.programs(host.abi, broker), None
         if not broker:
             channel = await cell.build_view(steps, fds)
         else:
-            reports = Reports(self.poller, self._guard, tracing=profile.trace)
+            reports = Reports(self.poller, found, tracing=profile.trace)
             try:
                 with reports.channel.far as far:
                     channel = await cell.build_view(steps, [*fds, far.fileno()])
             except BaseException:
                 reports.close()
                 raise
-        return View(host, profile, cell, channel, watch, found, reports, git)
+        return View(host, profile, cell, channel, watch, found, reports, repair)
 
     async def _cell(self, *, confined: bool) -> Cell:
         async with self._opening_cell(confined=confined) as cell:
@@ -179,7 +182,6 @@ class Sandbox:
                     self._retire(profile)
                 for cell in self._cells.values():
                     await cell.aclose()
-                await self._git.aclose()
 
 
 def _check(profile: Profile, found: Survey) -> None:

@@ -1,13 +1,12 @@
 """What a view lets a command do to a path, and why. The kernel's answers are tested against it."""
 
 import os
-from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 from corral_daemon.base.ostext import within
-from corral_daemon.local.sandbox.survey import Survey
-from corral_daemon.local.workspace.git.names import may_commit, wants_commit
-from corral_daemon.local.workspace.git.scope import PROTECTED
+from corral_daemon.local.sandbox.paths import ResolvedPaths, closed_by, deepest, private_folder
+from corral_daemon.local.workspace.git import names
+from corral_daemon.local.workspace.git.protection import PROTECTED
 from corral_daemon.policy import defaults
 
 Operation = Literal["read", "write", "connect"]
@@ -20,94 +19,83 @@ class Verdict(NamedTuple):
     path: str | None = None  # What it names.
 
 
-def _deepest(path: str, roots: Iterable[str]) -> str | None:
-    return max((root for root in roots if within(path, root)), key=len, default=None)
-
-
-def _denied(found: Survey, path: str) -> str | None:
+def _denied(paths: ResolvedPaths, path: str) -> str | None:
     # Nothing is reached through a mask, not even what a wider rule names.
-    masked = closed_by(found, path)
-    denied = _deepest(masked or path, found.deny)
+    masked = closed_by(paths, path)
+    denied = deepest(masked or path, paths.deny)
     if masked and denied:
         return denied
-    if denied is None or any(within(path, e) and within(e, denied) for e in found.exceptions):
+    if denied is None or any(within(path, e) and within(e, denied) for e in paths.exceptions):
         return None
     # What is absent from a writable folder cannot be masked, so a command can create it.
-    exists = denied in found.masks or denied in found.read_only
-    return denied if exists or _deepest(denied, found.write) is None else None
+    exists = denied in paths.masks or denied in paths.read_only
+    return denied if exists or deepest(denied, paths.write) is None else None
 
 
-def _is_listed(found: Survey, folder: str) -> bool:
+def _is_listed(paths: ResolvedPaths, folder: str) -> bool:
     """A denied folder stays open on the way to an exception in it."""
-    if closed_by(found, folder) or not any(within(e, folder) for e in found.exceptions):
+    if closed_by(paths, folder) or not any(within(e, folder) for e in paths.exceptions):
         return False
-    above = (root for root in (*found.read, *found.write) if within(folder, root))
-    return any(not _denied(found, root) for root in above)
+    above = (root for root in (*paths.read, *paths.write) if within(folder, root))
+    return any(not _denied(paths, root) for root in above)
 
 
-def private_folder(found: Survey, path: str) -> str | None:
-    """The session's own folder that hides the host's `path`, if one does."""
-    shown = _deepest(path, (*found.write, *found.read, *found.devices, *found.unix_sockets))
-    private = _deepest(path, defaults.PRIVATE_FOLDERS)
-    if not private or (shown and within(shown, private)) or closed_by(found, path):
-        return None
-    return private
-
-
-def closed_by(found: Survey, path: str) -> str | None:
-    """The mask that `path` is, or lies behind."""
-    return min((mask for mask in found.masks if within(path, mask)), key=len, default=None)
-
-
-def judge(found: Survey, operation: Operation, path: str) -> Verdict:
+def judge(paths: ResolvedPaths, operation: Operation, path: str) -> Verdict:
     """`path` is absolute, with its links resolved."""
-    if private := private_folder(found, path):
+    if private := private_folder(paths, path):
         return Verdict(True, "the session has its own, and does not see the host's", private)
-    if device := _deepest(path, found.devices):
-        return Verdict(True, found.devices[device], device)
+    if device := deepest(path, paths.devices):
+        return Verdict(True, paths.devices[device], device)
     if defaults.is_replaced(path):
-        known = within(path, "/proc") or _deepest(path, defaults.DEV_ENTRIES) or path == "/dev"
+        known = within(path, "/proc") or deepest(path, defaults.DEV_ENTRIES) or path == "/dev"
         return Verdict(bool(known), "the session has its own /proc and a minimal /dev")
-    if denied := _denied(found, path):
-        if operation == "read" and _is_listed(found, path):
+    if denied := _denied(paths, path):
+        if operation == "read" and _is_listed(paths, path):
             return Verdict(True, LISTED, denied)
-        return Verdict(False, found.deny[denied], denied)
+        return Verdict(False, paths.deny[denied], denied)
 
-    writable, fixed = _deepest(path, found.write), _deepest(path, found.read_only)
+    writable, fixed = deepest(path, paths.write), deepest(path, paths.read_only)
     if operation == "read":
-        if root := _deepest(path, found.read) or writable:
-            return Verdict(True, found.read.get(root) or found.write[root], root)
+        if root := deepest(path, paths.read) or writable:
+            return Verdict(True, paths.read.get(root) or paths.write[root], root)
         return Verdict(False, "it is not in files.read")
     if operation == "connect":
-        if root := _deepest(path, found.unix_sockets) or writable:
-            return Verdict(True, found.unix_sockets.get(root) or found.write[root], root)
+        if root := deepest(path, paths.unix_sockets) or writable:
+            return Verdict(True, paths.unix_sockets.get(root) or paths.write[root], root)
         return Verdict(False, "it is not in network.unix_sockets")
-    if (git := _deepest(path, found.committable)) and may_commit(git, path):
-        return Verdict(True, found.committable[git], git)
+    git = paths.guarded_folder(path)
+    if git and max(len(fixed or ""), len(writable or "")) <= len(git.path):
+        name = path[len(git.path) + 1 :]
+        if paths.committable and names.may_change(name):
+            return Verdict(True, 'git = "commit"', git.path)
+        if names.may_change(name, names.FOR_LFS):
+            return Verdict(True, "Git LFS may add objects", git.path)
     if within(path, "/sys"):
         return Verdict(False, "it belongs to the kernel", "/sys")
     if fixed and len(fixed) >= len(writable or ""):
-        return Verdict(False, found.read_only[fixed], fixed)
+        return Verdict(False, paths.read_only[fixed], fixed)
     if writable:
-        return Verdict(True, found.write[writable], writable)
+        return Verdict(True, paths.write[writable], writable)
     return Verdict(False, "it is not in a writable path")
 
 
 def smallest_grant(
-    found: Survey, operation: Operation, path: str, *, replacing: bool = False
+    paths: ResolvedPaths, operation: Operation, path: str, *, replacing: bool = False
 ) -> dict[str, Any] | None:
     """For what `judge` forbids. `replacing`: the file is to be removed or renamed, not changed."""
-    denied = _denied(found, path)
-    if (denied and denied not in found.credentials) or within(path, "/sys"):
+    denied = _denied(paths, path)
+    if (denied and denied not in paths.credentials) or within(path, "/sys"):
         return None
     if defaults.is_replaced(path):
         return {"files": {"devices": [path]}} if within(path, "/dev") else None
     # A git folder decides what the user's own git executes, whichever repository it belongs to.
-    if git := _deepest(path, found.git_folders):
-        lacking = operation == "write" and not _deepest(path, found.committable)
-        return {"git": "commit"} if lacking and wants_commit(git, path) else None
+    name = paths.name_in_git(path)
+    if name is not None:
+        lacking = operation == "write" and not paths.committable
+        helps = names.may_change(name) or name == "objects"
+        return {"git": "commit"} if lacking and helps else None
     if ".git" in path.split("/") or PROTECTED in (
-        origin for folder, origin in found.read_only.items() if within(path, folder)
+        origin for folder, origin in paths.read_only.items() if within(path, folder)
     ):
         return None
     if operation == "connect":

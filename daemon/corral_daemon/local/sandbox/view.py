@@ -12,10 +12,9 @@ from corral_daemon.local.resources.cgroups import Cgroup
 from corral_daemon.local.sandbox.cell import Cell
 from corral_daemon.local.sandbox.channel import Channel, SetupError, setup_deadline
 from corral_daemon.local.sandbox.host import Host
-from corral_daemon.local.sandbox.reports import Report, Reports
+from corral_daemon.local.sandbox.reports import Record, Report, Reports
 from corral_daemon.local.sandbox.survey import Survey
-from corral_daemon.local.workspace.git.copies import Mounted
-from corral_daemon.local.workspace.git.guard import Guard
+from corral_daemon.local.workspace.git.repair import Repair
 from corral_daemon.policy.denial import Denial
 from corral_daemon.policy.profile import Profile
 from corral_native import descriptors
@@ -32,6 +31,7 @@ class Keeper:
         self.pid = pid  # As the cell numbers it.
         self.pidfd = pidfd
         self.cgroup: Cgroup | None = None
+        self.record: Record | None = None  # Of its command, where there is a broker.
 
     def own_cgroup(self) -> Cgroup | None:
         if not self.cgroup and (cgroups := self.view.cgroups):
@@ -47,11 +47,21 @@ class Keeper:
 
     def reports(self) -> list[Report]:
         """What its command has been denied, where there is a broker to say."""
-        return self.view.reports.of(self.pid) if self.view.reports else []
+        if not (self.view.reports and self.record):
+            return []
+        self.view.reports.read(limits.TRACED_DENIALS)
+        return list(self.record.reports.values())
 
     def take_git_denials(self) -> list[Denial]:
-        """What the git guard has refused to its command since this was last asked."""
-        return list(self.view.git.take_notices()) if self.view.git else []
+        """What git has been refused since this was last asked. It may exit with 0 all the same."""
+        view = self.view
+        if view.repair:
+            return view.repair.check()
+        if not (view.found.guarded and view.reports and self.record):
+            return []
+        view.reports.read(limits.TRACED_DENIALS)
+        denials, self.record.git_denials = self.record.git_denials, []
+        return denials
 
     def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -65,6 +75,7 @@ class Keeper:
             with trio.move_on_after(limits.SWEEP_SECONDS):
                 await trio.lowlevel.wait_readable(self.pidfd)
             await self.view.cell.sweep()
+            await self.view.clear_git_locks()
         self.release(reusable=False)
 
     def close(self) -> None:
@@ -85,7 +96,7 @@ class View:
         watch: Watch,
         found: Survey,
         reports: Reports | None = None,
-        git: Mounted | Guard | None = None,
+        repair: Repair | None = None,
     ) -> None:
         self.cell = cell
         self.found = found
@@ -95,7 +106,7 @@ class View:
         # Whether even a brief command could reach the limits. If not, a keeper is spared the slow
         # move to a cgroup until the watchdog first looks at it.
         self.strict = any(limit.name in ("memory", "processes") for limit in profile.limits)
-        self.git = git
+        self.repair = repair
         self._channel = channel
         self._watch = watch
         self._idle: list[Keeper] = []
@@ -146,10 +157,19 @@ class View:
             raise
         return keeper
 
+    async def clear_git_locks(self) -> None:
+        """A keeper has the broker do that, and one that was killed could not. A new one does."""
+        has_broker = self.cell.alive and self.reports and not self.reports.channel.closed
+        if has_broker and self.found.guarded:
+            with contextlib.suppress(SetupError, OSError):
+                (await self.new_keeper()).release()
+
     def _lend(self, keeper: Keeper) -> Keeper:
+        if self.repair and not self._lent:
+            self.repair.trust()
         self._lent.add(keeper)
         if self.reports:
-            self.reports.begin(keeper.pid)
+            keeper.record = self.reports.begin(keeper.pid)
         return keeper
 
     def _kill_keepers(self) -> None:

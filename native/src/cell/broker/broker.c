@@ -26,6 +26,8 @@ static void configure(unsigned flags, const char *private_folder) {
     broker.enforcing = flags & BROKER_ENFORCES;
     broker.connecting = flags & BROKER_CONNECTS;
     broker.tracing = flags & BROKER_TRACES;
+    broker.guarding = flags & BROKER_GUARDS_GIT;
+    sort_zones();
     broker.began = time(NULL);
     broker.builder = getppid();
     struct rlimit descriptors; /* It holds some for each call that waits. */
@@ -58,7 +60,11 @@ static noreturn void serve(void) {
         }
         struct request request = {.id = call->id, .tid = (pid_t)call->pid, .number = call->data.nr};
         memcpy(request.args, call->data.args, sizeof request.args);
+        if (broker.guarding)
+            begin_guarded_call();
         respond(&request, handle(&request));
+        if (broker.guarding)
+            end_guarded_call();
     }
 }
 
@@ -93,6 +99,7 @@ void fork_from_broker(unsigned flags, const char *private_folder, int proc, stru
     MUST(close(reports));
     MUST(close(pair[0]));
     step("broker a system call");
+    count_guards(broker.guarding);
     start_minder();
     serve();
 }

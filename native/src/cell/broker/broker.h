@@ -36,6 +36,7 @@ struct broker {
     bool enforcing;
     bool connecting;
     bool tracing;
+    bool guarding; /* Git folders, on either tier: see git/guard.h. */
     time_t began;
     int descriptors; /* Its own, in /proc. */
     int registry;    /* The session's, if enforcing. */
@@ -65,6 +66,8 @@ long deny(const struct request *request, enum denied operation, const char *targ
 enum { KEEPER_DEPTH = 3 };
 long read_status(pid_t tid, const char *field, int base);
 pid_t keeper_of(pid_t pid, int *depth);
+pid_t as_the_cell_numbers(pid_t pid);
+bool is_git(pid_t tid);
 long flags_of_descriptor(pid_t tid, int number, ino_t *inode);
 bool may_borrow(void);
 int borrow_descriptor(const struct request *request, int number);
@@ -75,6 +78,8 @@ void forget_umask(pid_t tid);
 long on_umask(const struct request *request);
 
 /* zones.c */
+void sort_zones(void);
+const struct git_folder *git_folder_of(const char *path);
 bool has_zone(enum zone zone, const char *path);
 enum zone zone_of(const char *path);
 enum zone zone_by_name(const char *path);
@@ -103,7 +108,7 @@ long find(const struct request *request, int folder, const char *path, unsigned 
           struct place *place);
 long find_argument(const struct request *request, int folder, uint64_t address, unsigned how,
                    struct place *place);
-long if_missing(long error);
+long if_missing(long error, const char *path);
 enum zone zone_of_place(const struct place *place);
 bool is_shared(const struct place *place);
 bool is_still_there(const struct place *place);
@@ -123,9 +128,6 @@ void unclaim_if_shared(const struct place *place);
 bool owns_shared_entry(const char *path, size_t folder_length);
 void claim_socket(const struct place *place);
 bool owns_socket(const struct place *place);
-void claim_draft(int file);
-bool owns_draft(int file);
-bool give_up_draft(int file);
 void claim_terminal(int master);
 bool owns_terminal(const struct place *place);
 
@@ -173,18 +175,28 @@ long on_chown(const struct request *request, struct path_argument path, int flag
               gid_t group);
 long on_times(const struct request *request, struct path_argument path, int flags, uint64_t times,
               enum times_format format);
+long on_access(const struct request *request, struct path_argument path, int mode);
 long on_truncate(const struct request *request, struct path_argument path, off_t length);
 long on_xattr(const struct request *request, struct path_argument path, int flags, bool removing);
 
-/* commits.c */
-long ask_daemon(const struct request *request, const char *draft, const char *target, bool moving);
+/* git/calls.c. Each place lies in ZONE_GIT, or at least one of the two does. */
+void begin_guarded_call(void);
+void end_guarded_call(void);
+void stop_guarding(void);
+long on_command_end(const struct request *request);
+bool may_differ_for_commands(const char *path);
+long read_in_git(const struct request *request, const struct place *place, int flags);
+long write_in_git(const struct request *request, const struct place *place, int flags, mode_t mode);
+long write_git_pointer(const struct request *request, const struct place *place, int flags);
+long make_folder_in_git(const struct request *request, const struct place *place, mode_t mode);
+long remove_in_git(const struct request *request, const struct place *place, int flags);
+long link_in_git(const struct request *request, const struct place *from, const struct place *to);
+long rename_in_git(const struct request *request, const struct place *from, const struct place *to,
+                   unsigned flags);
+long pin_for_metadata_in_git(const struct request *request, struct place *place, mode_t *mode);
 
-/* shadows.c */
-long open_shadowed(const struct request *request, const struct place *place, int flags);
-long make_shadowed_folder(const struct request *request, const struct place *place);
-long remove_shadowed(const struct place *place, int flags);
-long rename_shadowed(const struct request *request, const struct place *source,
-                     const struct place *target);
+/* git/install.c */
+long on_fsync(const struct request *request);
 
 /* handles.c */
 enum socket_state { SOCKET_NONE, SOCKET_NEW, SOCKET_BOUND, SOCKET_CONNECTED };
@@ -224,7 +236,11 @@ long refuse_by_argument(const struct request *request);
 /* masks.c */
 void report_masked(const struct request *request, int folder, const char *written,
                    enum denied operation);
-long watch_masks(const struct request *request);
+enum { USES = 4 }; /* Beside FOLLOW: the call also fails on the mask itself. */
+void look_for_mask(const struct request *request, struct path_argument at, unsigned how,
+                   enum denied operation);
+void look_for_mask_at_open(const struct request *request, struct path_argument at, int flags);
+long trace_openat2(const struct request *request);
 
 /* calls.c */
 long handle(const struct request *request);

@@ -6,13 +6,10 @@
 #include <linux/openat2.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/inotify.h>
-#include <sys/syscall.h>
 
 #include "broker.h"
 
 enum { MAX_LINKS = 40 };
-enum { USES = 4 }; /* Beside FOLLOW: the call also fails on the mask itself. */
 
 static bool is_mask(const struct place *place) {
     return place->file >= 0 && !(place->status.st_mode & 0777) &&
@@ -76,98 +73,31 @@ void report_masked(const struct request *request, int folder, const char *writte
     }
 }
 
-static void look(const struct request *request, int folder, uint64_t address, unsigned how,
-                 enum denied operation) {
+void look_for_mask(const struct request *request, struct path_argument at, unsigned how,
+                   enum denied operation) {
     char path[PATH_MAX];
     SCOPED_PLACE(place);
-    if (read_string(request, address, path, sizeof path))
+    if (read_string(request, at.address, path, sizeof path))
         return;
-    long error = find(request, folder, path, how & FOLLOW, &place);
+    long error = find(request, at.folder, path, how & FOLLOW, &place);
     if (error == -EACCES)
-        report_masked(request, folder, path, operation);
+        report_masked(request, at.folder, path, operation);
     else if (!error && how & USES && is_mask(&place))
         deny(request, operation, place.path, EACCES);
 }
 
-static long look_at_open(const struct request *request, int folder, uint64_t path, int flags) {
-    bool names = flags & O_PATH, writes = !names && flags & (O_ACCMODE | O_CREAT | O_TRUNC);
+void look_for_mask_at_open(const struct request *request, struct path_argument at, int flags) {
+    bool writes = !(flags & O_PATH) && flags & (O_ACCMODE | O_CREAT | O_TRUNC);
     bool follows = !(flags & O_NOFOLLOW) && !(flags & O_CREAT && flags & O_EXCL);
-    look(request, folder, path, follows ? FOLLOW : 0, writes ? DENIED_WRITE : DENIED_READ);
-    if (!names)
-        on_open(request, folder, path, flags, 0);
-    return PROCEED;
+    look_for_mask(request, at, follows ? FOLLOW : 0, writes ? DENIED_WRITE : DENIED_READ);
 }
 
-#define PATH(index, how, operation) look(r, AT_FDCWD, a[index], how, DENIED_##operation)
-#define AT(index, how, operation) look(r, (int)a[index], a[index + 1], how, DENIED_##operation)
-#define UNLESS_NOFOLLOW(index) (a[index] & AT_SYMLINK_NOFOLLOW ? 0 : FOLLOW)
-#define IF_MODE(index) ((int)a[index] == F_OK ? 0 : USES)
-
-/* PROCEED if that is all there is to do for the call, or UNJUDGED if it has a handler too. */
-long watch_masks(const struct request *r) {
-    const uint64_t *a = r->args;
+/* Only a trace with namespaces sends this call. Its flags are in memory. */
+long trace_openat2(const struct request *request) {
     struct open_how how;
-    switch (r->number) {
-    case SYS_openat: return look_at_open(r, (int)a[0], a[1], (int)a[2]);
-    case SYS_openat2:
-        if (read_memory(r, a[2], &how, sizeof how) || how.resolve & RESOLVE_IN_ROOT)
-            return PROCEED;
-        return look_at_open(r, (int)a[0], a[1], (int)how.flags);
-    case SYS_newfstatat: return AT(0, UNLESS_NOFOLLOW(3), READ), PROCEED;
-    case SYS_statx: return AT(0, UNLESS_NOFOLLOW(2), READ), PROCEED;
-    case SYS_faccessat: return AT(0, FOLLOW | IF_MODE(2), READ), PROCEED;
-    case SYS_faccessat2: return AT(0, UNLESS_NOFOLLOW(3) | IF_MODE(2), READ), PROCEED;
-    case SYS_readlinkat: return AT(0, 0, READ), PROCEED;
-    case SYS_chdir: return PATH(0, FOLLOW | USES, READ), PROCEED;
-    case SYS_statfs:
-    case SYS_getxattr:
-    case SYS_listxattr: return PATH(0, FOLLOW, READ), PROCEED;
-    case SYS_lgetxattr:
-    case SYS_llistxattr: return PATH(0, 0, READ), PROCEED;
-    case SYS_inotify_add_watch:
-        return PATH(1, USES | (a[2] & IN_DONT_FOLLOW ? 0 : FOLLOW), READ), PROCEED;
-
-    case SYS_execve: PATH(0, FOLLOW, READ); break;
-    case SYS_execveat: AT(0, UNLESS_NOFOLLOW(4), READ); break;
-    case SYS_mkdirat:
-    case SYS_mknodat:
-    case SYS_unlinkat: AT(0, 0, REPLACE); break;
-    case SYS_symlinkat: AT(1, 0, REPLACE); break;
-    case SYS_linkat: AT(0, a[4] & AT_SYMLINK_FOLLOW ? FOLLOW : 0, READ), AT(2, 0, REPLACE); break;
-    case SYS_renameat:
-    case SYS_renameat2: AT(0, 0, REPLACE), AT(2, 0, REPLACE); break;
-    case SYS_fchmodat: AT(0, FOLLOW, WRITE); break;
-    case SYS_fchmodat2:
-    case SYS_utimensat: AT(0, UNLESS_NOFOLLOW(3), WRITE); break;
-    case SYS_fchownat: AT(0, UNLESS_NOFOLLOW(4), WRITE); break;
-    case SYS_truncate:
-    case SYS_setxattr:
-    case SYS_removexattr: PATH(0, FOLLOW, WRITE); break;
-    case SYS_lsetxattr:
-    case SYS_lremovexattr: PATH(0, 0, WRITE); break;
-
-#ifdef SYS_open /* Newer architectures have only the *at forms. */
-    case SYS_open: return look_at_open(r, AT_FDCWD, a[0], (int)a[1]);
-    case SYS_creat: return look_at_open(r, AT_FDCWD, a[0], O_CREAT | O_WRONLY | O_TRUNC);
-    case SYS_stat: return PATH(0, FOLLOW, READ), PROCEED;
-    case SYS_access: return PATH(0, FOLLOW | IF_MODE(1), READ), PROCEED;
-    case SYS_lstat:
-    case SYS_readlink: return PATH(0, 0, READ), PROCEED;
-
-    case SYS_mkdir:
-    case SYS_mknod:
-    case SYS_unlink:
-    case SYS_rmdir: PATH(0, 0, REPLACE); break;
-    case SYS_symlink: PATH(1, 0, REPLACE); break;
-    case SYS_link: PATH(0, 0, READ), PATH(1, 0, REPLACE); break;
-    case SYS_rename: PATH(0, 0, REPLACE), PATH(1, 0, REPLACE); break;
-    case SYS_chmod:
-    case SYS_chown:
-    case SYS_utime:
-    case SYS_utimes: PATH(0, FOLLOW, WRITE); break;
-    case SYS_lchown: PATH(0, 0, WRITE); break;
-    case SYS_futimesat: AT(0, FOLLOW, WRITE); break;
-#endif
-    }
-    return UNJUDGED;
+    struct path_argument at = {(int)request->args[0], request->args[1]};
+    if (read_memory(request, request->args[2], &how, sizeof how) || how.resolve & RESOLVE_IN_ROOT)
+        return PROCEED;
+    look_for_mask_at_open(request, at, (int)how.flags);
+    return on_open(request, at.folder, at.address, (int)how.flags, (mode_t)how.mode);
 }

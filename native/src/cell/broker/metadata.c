@@ -25,10 +25,15 @@ static bool is_being_written(const struct request *request, int number, struct p
     return place->borrowed;
 }
 
-/* 0 if the broker may change the file at `path`. Otherwise the answer to the call. `mild` is
- * for a change that leaves a guarded file as good to git as it was. */
-static long reach(const struct request *request, struct path_argument path, int flags, bool mild,
-                  struct place *place) {
+/* What a call changes. A guarded git folder allows only some of the first two. */
+struct change {
+    mode_t *mode;
+    bool times;
+};
+
+/* 0 if the broker may change the file at `path`. Otherwise the answer to the call. */
+static long reach(const struct request *request, struct path_argument path, int flags,
+                  struct change change, struct place *place) {
     if (!path.address && is_being_written(request, path.folder, place))
         return 0;
     unsigned how = (flags & AT_SYMLINK_NOFOLLOW ? 0 : FOLLOW) |
@@ -42,12 +47,11 @@ static long reach(const struct request *request, struct path_argument path, int 
         !S_ISLNK(place->status.st_mode))
         error = -ENOTDIR;
     enum zone zone = error ? ZONE_CLOSED : zone_of_place(place);
-    if (!error && !is_writable(zone) && !(zone == ZONE_GUARDED && mild)) {
+    if (zone == ZONE_GIT && (change.mode || change.times))
+        return pin_for_metadata_in_git(request, place, change.mode);
+    if (!error && !is_writable(zone)) {
         /* Its mode is right already, and a change would make it look like another terminal. */
         if (broker.enforcing && owns_terminal(place))
-            return UNCHANGED;
-        /* Git sets the mode of its drafts, and a placeholder's is of no use to it. */
-        if (zone == ZONE_SHADOWED && request->number != SYS_truncate)
             return UNCHANGED;
         error = deny(request, DENIED_WRITE, place->path, EACCES);
     }
@@ -66,7 +70,7 @@ static long outcome(struct place *place, long answer) {
 long on_chmod(const struct request *request, struct path_argument path, int flags, mode_t mode) {
     SCOPED_PLACE(place);
     link_name name;
-    long answer = reach(request, path, flags, (mode & S_IRWXU) == S_IRWXU, &place);
+    long answer = reach(request, path, flags, (struct change){.mode = &mode}, &place);
     if (!answer && S_ISLNK(place.status.st_mode))
         answer = -EOPNOTSUPP;
     if (!answer)
@@ -78,7 +82,7 @@ long on_chmod(const struct request *request, struct path_argument path, int flag
 long on_chown(const struct request *request, struct path_argument path, int flags, uid_t user,
               gid_t group) {
     SCOPED_PLACE(place);
-    return outcome(&place, reach(request, path, flags, true, &place)
+    return outcome(&place, reach(request, path, flags, (struct change){0}, &place)
                                ?: or_errno(fchownat(place.file, "", user, group, AT_EMPTY_PATH)));
 }
 
@@ -108,7 +112,7 @@ long on_times(const struct request *request, struct path_argument path, int flag
               enum times_format format) {
     SCOPED_PLACE(place);
     struct timespec times[2];
-    return outcome(&place, reach(request, path, flags, true, &place)
+    return outcome(&place, reach(request, path, flags, (struct change){.times = true}, &place)
                                ?: read_times(request, address, format, times)
                                ?: or_errno(utimensat(place.file, "", times, AT_EMPTY_PATH)));
 }
@@ -116,8 +120,20 @@ long on_times(const struct request *request, struct path_argument path, int flag
 long on_truncate(const struct request *request, struct path_argument path, off_t length) {
     SCOPED_PLACE(place);
     link_name name;
-    return outcome(&place, reach(request, path, 0, false, &place)
+    return outcome(&place, reach(request, path, 0, (struct change){0}, &place)
                                ?: or_errno(truncate(name_descriptor(name, place.file), length)));
+}
+
+/* Landlock lets a file that it closes pass for writable. A program that asks first, as gpg does of
+ * its keys, would go on to fail where it could have done without. So it hears what a read-only
+ * mount would say. */
+long on_access(const struct request *request, struct path_argument path, int mode) {
+    SCOPED_PLACE(place);
+    if (!broker.enforcing || !(mode & W_OK) || find_argument(request, path.folder, path.address, FOLLOW, &place) ||
+        place.file < 0 || !S_ISREG(place.status.st_mode) || is_within(place.path, "/proc"))
+        return PROCEED;
+    enum zone zone = zone_of_place(&place);
+    return zone == ZONE_READABLE || zone == ZONE_PROTECTED ? -EROFS : PROCEED;
 }
 
 /* Every form of these calls has the name second, then the value, its size and the flags. */
@@ -126,7 +142,7 @@ long on_xattr(const struct request *request, struct path_argument path, int flag
     SCOPED_PLACE(place);
     link_name file;
     char name[XATTR_NAME_MAX + 1];
-    long answer = reach(request, path, flags, false, &place)
+    long answer = reach(request, path, flags, (struct change){0}, &place)
                       ?: read_string(request, request->args[1], name, sizeof name);
     if (answer)
         return outcome(&place, answer == -ENAMETOOLONG ? -ERANGE : answer);

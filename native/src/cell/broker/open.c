@@ -35,8 +35,6 @@ static long create(const struct request *request, struct place *place, int flags
     long fd = or_errno(openat(place->folder, place->name, flags | O_EXCL | O_CLOEXEC, mode));
     if (fd >= 0)
         claim_if_shared(place);
-    if (fd >= 0 && zone_by_name(place->path) == ZONE_DRAFT)
-        claim_draft((int)fd);
     return fd == -EEXIST && !(flags & O_EXCL) ? RACED : give(request, fd, flags);
 }
 
@@ -101,6 +99,14 @@ static long open_terminal(struct job *job) {
 static long open_place(const struct request *request, struct place *place, int flags, mode_t mode) {
     bool writes = changes(flags) || (flags & O_CREAT && place->file < 0);
     enum zone zone = zone_of_place(place);
+    if (zone == ZONE_GIT) {
+        long answer = writes ? write_in_git(request, place, flags, mode) : read_in_git(request, place, flags);
+        if (answer != UNJUDGED)
+            return answer;
+        zone = ZONE_PROTECTED;
+    }
+    if (writes && zone == ZONE_PROTECTED && has_zone(ZONE_GIT_POINTER, place->path))
+        return write_git_pointer(request, place, flags);
     if (!broker.enforcing) {
         if (zone == ZONE_CLOSED ? writes || !has_zone(ZONE_LISTABLE, place->path)
                                 : writes && !is_writable(zone) && zone != ZONE_DEVICE)
@@ -124,17 +130,10 @@ static long open_place(const struct request *request, struct place *place, int f
         zone = ZONE_CLOSED;
     switch (zone) {
     case ZONE_WRITABLE:
-    case ZONE_COMMIT:
-    case ZONE_DRAFT:
         return perform(request, place, flags, mode);
     case ZONE_OWN:
     case ZONE_DEVICE:
         return leave_to_landlock(flags);
-    case ZONE_SHADOWED: {
-        long answer = open_shadowed(request, place, flags);
-        return answer == UNJUDGED ? perform(request, place, flags, mode) : answer;
-    }
-    case ZONE_GUARDED:
     case ZONE_PROTECTED:
         return writes ? refuse(request, place, flags) : perform(request, place, flags, mode);
     case ZONE_READABLE:
@@ -147,6 +146,8 @@ static long open_place(const struct request *request, struct place *place, int f
 /* Most opens are of libraries and headers. A name cannot be trusted, but needs no trust here: all
  * that it decides is that Landlock judges the call, with no help from the broker. */
 static bool landlock_suffices(const char *path, int flags) {
+    if (!broker.enforcing && !broker.tracing) /* Only the git guard asks for these. */
+        return !changes(flags) && !(flags & O_CREAT) && !may_differ_for_commands(path);
     if (*path != '/' || strstr(path, "/..") || strstr(path, "//") || broker.tracing)
         return false;
     enum zone zone = zone_by_name(path);
@@ -165,7 +166,7 @@ long on_open(const struct request *request, int folder, uint64_t address, int fl
     /* Landlock does not judge a file that is opened for neither reading nor writing. */
     if ((flags & O_ACCMODE) == O_ACCMODE && broker.enforcing)
         return -EACCES;
-    if (read_string(request, address, path, sizeof path) || landlock_suffices(path, flags))
+    if (flags & O_PATH || read_string(request, address, path, sizeof path) || landlock_suffices(path, flags))
         return leave_to_landlock(flags);
     bool follows = !(flags & O_NOFOLLOW) && !(flags & O_CREAT && flags & O_EXCL);
     long result = RACED;
@@ -174,7 +175,7 @@ long on_open(const struct request *request, int folder, uint64_t address, int fl
         long error = find(request, folder, path, follows ? FOLLOW : 0, &place);
         if (!error && names_broker(path, &place))
             return -ENOENT;
-        result = error ? if_missing(error) ?: leave_to_landlock(flags)
+        result = error ? if_missing(error, path) ?: leave_to_landlock(flags)
                        : open_place(request, &place, flags, mode);
     }
     return result == RACED ? -EAGAIN : result;

@@ -205,8 +205,12 @@ long find_argument(const struct request *request, int folder, uint64_t address, 
 }
 
 /* The answer to a call whose path `find` could not follow, or 0 to leave it to the kernel. A missing
- * folder may be there by the time the kernel looks, and Landlock would then refuse the call. */
-long if_missing(long error) { return error == -ENOENT && broker.enforcing ? error : 0; }
+ * folder may be there by the time the kernel looks. Landlock or the read-only mount of a git folder
+ * would then refuse the call, where git expects to try again. */
+long if_missing(long error, const char *path) {
+    bool is_refused = broker.enforcing || (broker.guarding && strstr(path, ".git/"));
+    return error == -ENOENT && is_refused ? error : 0;
+}
 
 bool is_shared(const struct place *place) {
     return *place->path == '/' && zone_by_name(place->path) == ZONE_SHARED;
@@ -241,7 +245,7 @@ enum zone zone_of_place(const struct place *place) {
                                 place->status.st_nlink == 0))
         return ZONE_OWN;
     enum zone zone = zone_by_path(place);
-    if (zone == ZONE_DRAFT && place->file >= 0 && !owns_draft(place->file))
+    if (zone == ZONE_GIT && place->unlinked) /* The guard goes by names. */
         return ZONE_PROTECTED;
     if (place->file < 0 || (zone != ZONE_WRITABLE && zone != ZONE_PROTECTED))
         return zone;
@@ -252,5 +256,5 @@ enum zone zone_of_place(const struct place *place) {
 }
 
 bool is_writable(enum zone zone) {
-    return zone == ZONE_WRITABLE || zone == ZONE_OWN || zone == ZONE_COMMIT || zone == ZONE_DRAFT;
+    return zone == ZONE_WRITABLE || zone == ZONE_OWN;
 }

@@ -100,18 +100,6 @@ void claim_socket(const struct place *place) { claim_file("socket", place->folde
 
 bool owns_socket(const struct place *place) { return owns_file("socket", place->file); }
 
-/* The host's git puts its own drafts in place unchecked, so a command may touch none of those. */
-void claim_draft(int file) { claim_file("draft", file, ""); }
-
-bool owns_draft(int file) { return owns_file("draft", file); }
-
-/* True for one caller only, which may then free the draft's name. Were it freed twice, the second
- * time could take the host's new draft away, and leave the name for a command to fill. */
-bool give_up_draft(int file) {
-    identity_text identity;
-    return identify_file(file, "", identity, sizeof identity) && unclaim("draft", identity);
-}
-
 /* Numbers are reused, so a terminal is also known by when it was made. */
 static void identify_terminal(const struct stat *status, identity_text identity) {
     snprintf(identity, sizeof(identity_text), "%lld",

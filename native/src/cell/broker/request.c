@@ -76,12 +76,11 @@ long replace_descriptor(const struct request *request, int fd, int number, bool 
 /* Tells the daemon, unless it has fallen behind: a flood of denials must not stall the broker. */
 long deny(const struct request *request, enum denied operation, const char *target, int error) {
     int depth;
+    pid_t keeper = as_the_cell_numbers(keeper_of(request->tid, &depth));
     struct header report = {
         .type = MSG_DENIED,
-        .value = {operation, keeper_of(request->tid, &depth), request->number},
+        .value = {operation, keeper, request->number, broker.guarding && is_git(request->tid)},
     };
-    if (report.value[1] && !broker.enforcing)
-        report.value[1] = (int32_t)read_status(report.value[1], "NSpid", 10);
     /* A trace must be whole, so it waits. */
     send_on(CHANNEL, report, target, -1, broker.tracing ? 0 : MSG_DONTWAIT);
     return -error;

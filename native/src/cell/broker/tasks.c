@@ -47,6 +47,18 @@ pid_t keeper_of(pid_t pid, int *depth) {
     return 0;
 }
 
+pid_t as_the_cell_numbers(pid_t pid) {
+    return pid > 0 && !broker.enforcing ? (pid_t)read_status(pid, "NSpid", 10) : pid;
+}
+
+/* Any program can take the name, so this may decide only what is reported. */
+bool is_git(pid_t tid) {
+    char name[32], text[8] = "";
+    snprintf(name, sizeof name, "%d/comm", tid);
+    SCOPED_FD fd = open(name, O_RDONLY | O_CLOEXEC);
+    return fd >= 0 && read(fd, text, sizeof text - 1) > 0 && !strcmp(text, "git\n");
+}
+
 /* Or a negative errno. The flags and the inode are those of one moment. */
 long flags_of_descriptor(pid_t tid, int number, ino_t *inode) {
     char name[48], text[256] = "";

@@ -142,6 +142,10 @@ static void *mind(void *unused) {
             die();
         working = (signal == WORKER_STARTED && ++starts % 16) || interrupt_abandoned();
     }
+    if (broker.guarding) {
+        stop_guarding();
+        count_guards(-1);
+    }
     _exit(0);
     return unused;
 }

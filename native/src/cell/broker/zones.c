@@ -1,5 +1,7 @@
-/* The profile, as the broker knows it: which zone each path lies in. */
-#include <fnmatch.h>
+/* The profile, as the broker knows it: which zone each path lies in.
+ *
+ * Every brokered call asks, and a repository with many submodules brings thousands of rules. So
+ * they are sorted, and a path costs one search for each of its folders. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -7,18 +9,29 @@
 
 static struct rule {
     enum zone zone;
-    size_t length;
     char *path;
+    size_t length;
+    const struct git_folder *git;
 } *rules;
 static size_t rule_count;
 
-/* The daemon sends the most specific first. */
-void add_zone(enum zone zone, const char *path) {
+void add_zone(enum zone zone, const char *path, const struct git_folder *git) {
     if (!(rules = reallocarray(rules, rule_count + 1, sizeof *rules)))
         die();
-    rules[rule_count] = (struct rule){zone, strlen(path), strdup(path)};
+    rules[rule_count] = (struct rule){zone, strdup(path), strlen(path), git};
     if (!rules[rule_count++].path)
         die();
+}
+
+/* Of two rules on one path, the one that comes first in enum zone counts. */
+static int in_order(const void *one, const void *other) {
+    const struct rule *a = one, *b = other;
+    return strcasecmp(a->path, b->path) ?: (int)a->zone - (int)b->zone;
+}
+
+void sort_zones(void) {
+    if (rules)
+        qsort(rules, rule_count, sizeof *rules, in_order);
 }
 
 bool is_within(const char *path, const char *folder) {
@@ -26,29 +39,59 @@ bool is_within(const char *path, const char *folder) {
     return !strncmp(path, folder, length) && (length == 1 || !path[length] || path[length] == '/');
 }
 
+static int compare(const struct rule *rule, const char *path, size_t length) {
+    return strncasecmp(rule->path, path, length) ?: rule->length > length;
+}
+
 /* Where a file system ignores case, `.GIT` is `.git`. So a rule that closes does too. */
-static bool covers(const struct rule *rule, const char *path, size_t length) {
-    if (rule->zone >= ZONE_COMMIT && rule->zone <= ZONE_NOT_COMMIT)
-        return !fnmatch(rule->path, path, rule->zone == ZONE_NOT_COMMIT ? FNM_CASEFOLD : 0);
-    if (rule->zone > ZONE_NOT_COMMIT || rule->length > length ||
-        (rule->length > 1 && path[rule->length] && path[rule->length] != '/'))
-        return false;
-    bool closes = rule->zone == ZONE_CLOSED || rule->zone == ZONE_PROTECTED;
-    return !(closes ? strncasecmp : strncmp)(path, rule->path, rule->length);
+static bool ignores_case(enum zone zone) {
+    return zone == ZONE_CLOSED || zone == ZONE_PROTECTED || zone == ZONE_PINNED;
+}
+
+/* The first rule from `lowest` to `highest` on exactly the first `length` bytes of `path`. */
+static const struct rule *rule_on(const char *path, size_t length, enum zone lowest, enum zone highest) {
+    size_t low = 0;
+    for (size_t high = rule_count; low < high;) {
+        size_t middle = (low + high) / 2;
+        if (compare(&rules[middle], path, length) < 0)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    for (; low < rule_count && !compare(&rules[low], path, length); low++) {
+        const struct rule *rule = &rules[low];
+        if (rule->zone >= lowest && rule->zone <= highest &&
+            (ignores_case(rule->zone) || !strncmp(rule->path, path, length)))
+            return rule;
+    }
+    return NULL;
+}
+
+static const struct rule *deepest_rule(const char *path, enum zone lowest, enum zone highest) {
+    for (size_t length = strlen(path); length > 0; length--) {
+        if (length > 1 && path[length] && path[length] != '/')
+            continue;
+        const struct rule *rule = rule_on(path, length, lowest, highest);
+        if (rule)
+            return rule;
+    }
+    return NULL;
 }
 
 static const struct rule *rule_for(const char *path) {
-    size_t length = strlen(path);
-    for (const struct rule *rule = rules; rule < rules + rule_count; rule++)
-        if (covers(rule, path, length))
-            return rule;
-    return NULL;
+    return deepest_rule(path, ZONE_CLOSED, ZONE_SHARED);
 }
 
 /* Without looking at the disk. */
 enum zone zone_by_name(const char *path) {
     const struct rule *rule = rule_for(path);
-    return !rule ? ZONE_CLOSED : rule->zone == ZONE_NOT_COMMIT ? ZONE_PROTECTED : rule->zone;
+    return rule ? rule->zone : ZONE_CLOSED;
+}
+
+/* NULL unless `path` lies in ZONE_GIT. */
+const struct git_folder *git_folder_of(const char *path) {
+    const struct rule *rule = rule_for(path);
+    return rule ? rule->git : NULL;
 }
 
 /* `path` is resolved. In a shared folder, it is writable if the session made the entry that it
@@ -56,7 +99,7 @@ enum zone zone_by_name(const char *path) {
 enum zone zone_of(const char *path) {
     const struct rule *rule = rule_for(path);
     if (!rule || rule->zone != ZONE_SHARED)
-        return zone_by_name(path);
+        return rule ? rule->zone : ZONE_CLOSED;
     if (!path[rule->length])
         return ZONE_PROTECTED;
     return owns_shared_entry(path, rule->length) ? ZONE_WRITABLE : ZONE_CLOSED;
@@ -70,21 +113,13 @@ const char *shared_entry(const char *path) {
 }
 
 /* For the zones that mark one exact path. */
-bool has_zone(enum zone zone, const char *path) {
-    for (const struct rule *rule = rules; rule < rules + rule_count; rule++)
-        if (rule->zone == zone && !(zone == ZONE_PINNED ? strcasecmp : strcmp)(path, rule->path))
-            return true;
-    return false;
-}
+bool has_zone(enum zone zone, const char *path) { return rule_on(path, strlen(path), zone, zone); }
 
 /* Whether the profile names the socket, or a folder that holds it with nothing closed in between. */
 bool is_listed_socket(const char *path) {
-    const struct rule *zone = rule_for(path);
+    const struct rule *zone = rule_for(path), *listed = deepest_rule(path, ZONE_SOCKET, ZONE_SOCKET);
     size_t closed = zone && (zone->zone == ZONE_CLOSED || zone->zone == ZONE_SHARED) ? zone->length : 0;
-    for (const struct rule *rule = rules; rule < rules + rule_count; rule++)
-        if (rule->zone == ZONE_SOCKET && rule->length >= closed && is_within(path, rule->path))
-            return true;
-    return false;
+    return listed && listed->length >= closed;
 }
 
 bool is_pinned(const char *path) { return has_zone(ZONE_PINNED, path); }

@@ -1,5 +1,6 @@
-"""The commit grant: commands may commit, and cannot change what the host's git executes.
+"""Commands may commit in the real git folder, and cannot change what the user's git executes.
 
-`folders` finds the git folders and `names` says what may change in them. Commands work in a private
-copy (`copies`, `mounts`), which `pair` keeps in step with the host's folder.
+`folders` finds git folders and `protection` makes them read-only. Under the commit grant the broker
+changes them for commands (native/src/cell/broker/git), by the table in `names`, and asks `guard`
+about their contents, which `checks`, `config` and `index` judge.
 """

@@ -4,41 +4,89 @@ import errno
 import os
 import re
 import stat
+import tempfile
 from collections.abc import Iterable, Iterator
 
+from corral_daemon.base import limits
 from corral_daemon.base.ostext import within
 from corral_daemon.policy.profile import Repository
 
 _MAX_BYTES = 1 << 20
-POINTER_BYTES = 4096
+_POINTER_BYTES = 4096
+_MAX_LINKS = 40
 _SUBMODULE = re.compile(r'(?mi)^[ \t]*\[submodule "((?:[^"\\\0\n]|\\[^\0\n])+)"\]')
 # Quoted text, an escape or plain text. A comment ends a value.
 _PIECE = re.compile(r'"((?:[^"\\\0\n]|\\[^\0\n])*)"|(\\[^\0\n]|[^"\\\0\r\n#;]+)')
 _ESCAPES = {"n": "\n", "t": "\t", "b": "\b"}
 
 
+class Refused(Exception):
+    """A change that must not reach a git folder. The message says why."""
+
+
 def read_text(path: str, most: int = _MAX_BYTES) -> str:
-    """A command may have put anything there."""
+    return os.fsdecode(read_bytes(path, most))
+
+
+def read_bytes(path: str, most: int = limits.GIT_FILE_BYTES) -> bytes:
+    """Empty unless it is a plain file. A command may have put anything there."""
     try:
         fd = os.open(path, os.O_PATH)  # Merely opening a device or a FIFO acts on it.
     except OSError as error:
         if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
             raise
-        return ""
+        return b""
     try:
-        if not stat.S_ISREG(os.fstat(fd).st_mode):
-            return ""
+        status = os.fstat(fd)
+        if not stat.S_ISREG(status.st_mode):
+            return b""
         with open(f"/proc/self/fd/{fd}", "rb") as file:
-            return os.fsdecode(file.read(most))
+            return file.read(min(status.st_size, most))
     except PermissionError:
-        return ""
+        return b""
     finally:
         os.close(fd)
 
 
+def replace(path: str, data: bytes) -> None:
+    """The new file appears whole, or not at all."""
+    # Git passes over a name like this.
+    fd, draft = tempfile.mkstemp(".lock", ".corral-", os.path.dirname(path))
+    try:
+        with open(fd, "wb") as file:
+            file.write(data)
+            os.fchmod(fd, 0o644)
+        os.rename(draft, path)
+    except OSError:
+        os.unlink(draft)
+        raise
+
+
+def changeable_steps(path: str) -> Iterator[str]:
+    """The real folder of each entry on the way to `path` that is a link, or is left by `..`."""
+    at, todo, links = "/", path.split("/")[::-1], 0
+    while todo and links <= _MAX_LINKS:
+        name = todo.pop()
+        if name in ("", "."):
+            continue
+        folder, at = at, os.path.normpath(os.path.join(at, name))
+        if name == "..":
+            yield at
+        elif os.path.islink(at):
+            yield folder
+            target, links = os.readlink(at), links + 1
+            todo += target.split("/")[::-1]
+            at = "/" if target.startswith("/") else folder
+
+
+def hash_size(folder: str) -> int:
+    common = read_pointer(f"{folder}/commondir") or folder
+    return 32 if "sha256" in values(read_text(f"{common}/config"), "objectformat") else 20
+
+
 def read_pointer(path: str, prefix: str = "") -> str | None:
     """The path in one of git's one-line files."""
-    text = read_text(path, POINTER_BYTES).rstrip("\r\n")
+    text = read_text(path, _POINTER_BYTES).rstrip("\r\n")
     if not text.startswith(prefix) or text == prefix or "\0" in text:
         return None
     return os.path.join(os.path.dirname(path), text.removeprefix(prefix))

@@ -1,154 +1,215 @@
-"""The commit grant on a brokered host, where no copy can be mounted over a git folder.
-
-Commands write only git's drafts there, such as `index.lock`. When one is to be put in place, the
-broker asks the daemon, which checks it as it would a file of a copy.
-"""
+"""Answers the broker's questions about a guarded git folder (native/src/cell/broker/git)."""
 
 import contextlib
-import errno
-import fnmatch
-import functools
-import logging
+import getpass
+import hashlib
 import os
-import socket
-import threading
-from collections.abc import Iterable, Iterator
+import re
+from io import BufferedRandom
+from urllib.parse import unquote
 
-import trio
+from corral_daemon.base import limits
+from corral_daemon.base.ostext import within, within_any
+from corral_daemon.local.sandbox.paths import GitFolder, ResolvedPaths, private_folder
+from corral_daemon.local.workspace.git import config, folders, index, names, state
+from corral_daemon.local.workspace.git.folders import Refused, read_bytes, read_text
+from corral_daemon.policy import defaults
+from corral_native import git_index
+from corral_native.cell import GitKind
 
-from corral_daemon.base.ostext import within
-from corral_daemon.local.workspace.git import carry, index, names, objects
-from corral_daemon.local.workspace.git.copies import nested
-from corral_daemon.local.workspace.git.names import Kind
-from corral_daemon.local.workspace.git.tree import Changed, Tree, Unfit, as_data, open_root
-from corral_daemon.policy.denial import Denial
-from corral_native import cell
-from corral_native.watch import Watch
-
-log = logging.getLogger(__name__)
-
-_MAX_NOTICES = 16
+# In a git folder: the gitlinks that commands took out of its index, as by switching branches.
+_FORMER_GITLINKS = "corral-gitlinks"
+_HOST = r"(?:(?P<user>\w[\w.-]*)@)?(?:\w[\w.-]*|\[[0-9a-f:.]+\])"
+_OVER_HTTP = re.compile(r"(?:https?|git)://[\w\[]\S*")
+_OVER_SSH = (
+    re.compile(rf"ssh://{_HOST}(?::\d+)?(?:/(?=~))?(?P<path>[/~]\S*)"),
+    re.compile(rf"{_HOST}:(?!//)(?P<path>[\w/~.]\S*)"),
+)
 
 
 class Guard:
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        # For each git folder, the gitlinks that its index has held.
-        self._gitlinks: dict[str, set[bytes]] = {}
-        self._notices: dict[str, str] = {}
-        # Those that commands have begun or moved on: the git folder, and the name in it.
-        self._operations: set[tuple[str, str]] = set()
+    """For one view. Each method may block, and raises Refused with the reason for the user."""
 
-    def cover(self, folders: Iterable[str], watch: Watch) -> list[str]:
-        """`folders`, and those of their submodules and worktrees."""
-        found = list(folders)
-        for folder in found:
-            self._gitlinks.setdefault(folder, set())
-            with _opened(folder) as tree:
-                for nest in names.NESTS:
-                    inner = [f"{folder}/{name}" for name in nested(tree, nest)]
-                    for parent in {f"{folder}/{nest}", *map(os.path.dirname, inner)}:
-                        watch.add(parent, entries=True)
-                    found += inner
-        return found
+    def __init__(self, paths: ResolvedPaths) -> None:
+        self._paths = paths
 
-    async def sync(self) -> None:
-        """Each change is made at once, so this only tells of the operations left unfinished."""
-        while self._operations:
-            folder, name = self._operations.pop()
-            with contextlib.suppress(OSError), _opened(folder) as tree:
-                if tree.stamp(name):
-                    self._tell(f"{folder}/{name}", carry.in_progress(tree, name))
+    def read(self, path: str, file: BufferedRandom) -> bool:
+        """Fills `file` with what a command is to read at `path`. False if that is the real one."""
+        folder, own, name = self._locate(path)
+        status = os.stat(path)
+        real = read_bytes(path)
+        if name == "index":
+            shown = index.hide(real, folder.hash_size, self._paths.denied_in_tree_of(own))
+        else:
+            shown = os.fsencode(state.rearm(os.fsdecode(real)))
+        if shown == real:
+            return False
+        file.write(shown)
+        file.seek(0)
+        # Git compares the time of the index with that of each file.
+        os.utime(file.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))
+        return True
 
-    def take_notices(self) -> Iterator[Denial]:
-        for path in list(self._notices):
-            yield Denial("git", path, self._notices.pop(path), None)
+    def write(self, path: str, file: BufferedRandom) -> bool:
+        """Checks what `file` holds, and may change that. False if `path` holds it already."""
+        if self._paths.guarded_folder(path) and self._locate(path)[2].startswith("lfs/"):
+            if hashlib.file_digest(file, "sha256").hexdigest() != os.path.basename(path):
+                raise Refused("an LFS object must be named by the hash of its contents")
+            return True
+        data = file.read(limits.GIT_FILE_BYTES + 1)
+        if len(data) > limits.GIT_FILE_BYTES:
+            raise Refused(f"it is larger than {limits.GIT_FILE_BYTES >> 20} MiB")
+        real = read_bytes(path)
+        fit = data if data == real else self.fit(path, data, real)
+        if fit != data:
+            file.seek(0)
+            file.write(fit)
+            file.truncate()
+        # Git writes an unchanged index to renew its time.
+        return fit != real or not os.path.exists(path) or os.path.basename(path) == "index"
 
-    def answer(self, question: cell.Message) -> None:
-        if question.fd is not None:
-            work = functools.partial(self._answer, question, socket.socket(fileno=question.fd))
-            trio.lowlevel.start_thread_soon(work, lambda _: None)
+    def fit(self, path: str, data: bytes, real: bytes) -> bytes:
+        """What is to be stored at `path`, in the place of `real`."""
+        if not self._paths.guarded_folder(path):
+            raise Refused("it tells the user's git where the submodule's config is")
+        folder, own, name = self._locate(path)
+        if name == "index":
+            return self._fit_index(folder, own, data, real)
+        text, real_text = os.fsdecode(data), os.fsdecode(real)
+        if name in ("config", "config.worktree"):
+            if not real and name != "config" and data == read_bytes(f"{folder.path}/{name}"):
+                return data  # A new worktree begins with the settings of the first.
+            text = config.check_change(real_text, text, self._check_url)
+        elif names.kind_of(name) is GitKind.TODO:
+            text = state.disarm(text, real_text)
+        elif name in ("gitdir", "commondir", "locked"):
+            self._check_worktree(own, name, text)
+        else:
+            state.check(name, text)
+        return os.fsencode(text)
 
-    def _answer(self, question: cell.Message, asker: socket.socket) -> None:
-        length, moving = question.values[:2]
-        draft, target = map(os.fsdecode, (question.text[:length], question.text[length:]))
-        error = errno.EPERM
-        with asker, self._lock:
-            try:
-                self._change(draft, target, moving=bool(moving))
-                error = 0
-            except Unfit as why:
-                self._tell(target, str(why))
-            except Changed:
-                error = errno.ENOENT
-            except OSError as failure:
-                error = failure.errno or errno.EIO
-            except Exception:  # What a command wrote must not pass in silence.
-                log.exception("cannot check %r", target)
-            with contextlib.suppress(OSError):
-                cell.send(asker, cell.Type.DONE, (error,))
-
-    def _tell(self, path: str, why: str) -> None:
-        if len(self._notices) < _MAX_NOTICES:
-            self._notices[path] = why
-
-    def _change(self, draft: str, target: str, *, moving: bool) -> None:
-        """With no draft, `target` is to be removed, or is state that the broker has just made."""
-        folder = max((f for f in list(self._gitlinks) if within(target, f)), key=len)
-        if draft and not within(draft, folder):
-            raise OSError(errno.EXDEV, draft)
-        draft, name = draft[len(folder) + 1 :], target[len(folder) + 1 :]
-        if not draft and any(fnmatch.fnmatchcase(name, each) for each in names.SHADOWED):
-            if names.kind_of(name) is Kind.OPERATION:
-                self._operations.add((folder, name.partition("/")[0]))
+    def remove(self, path: str) -> None:
+        """Raises PermissionError where git goes on without, and the user need not hear of it."""
+        folder, own, name = self._locate(path)
+        kind = names.kind_of(name)
+        if own != folder.path and self._may_remove_worktree(own):
             return
-        with _opened(folder) as tree, contextlib.ExitStack() as afterwards:
-            if moving:  # Even if it is refused: the command has given it up.
-                afterwards.callback(tree.remove, draft)
-            if objects.is_name(name):
-                if not draft:
-                    raise Unfit("the grant adds objects, and removes none")
-                objects.add(tree, draft, tree, name)
-            elif names.kind_of(name) in names.CARRIED:
-                self._write(tree, folder, draft, name)
-            else:
-                raise Unfit("the grant does not cover it")
+        if name.endswith(".lock") or name.startswith("lfs/tmp/"):
+            raise PermissionError
+        if name.partition("/")[0] in names.OPERATIONS or kind is GitKind.STATE:
+            return
+        if kind is GitKind.REF and "/" not in name:
+            return
+        if name.startswith("reftable/0x") and kind is GitKind.OBJECT:
+            if os.path.basename(name) in read_text(f"{own}/reftable/tables.list").lower():
+                raise Refused("it still holds refs")
+            return
+        if own != folder.path:
+            raise Refused("it belongs to a worktree outside the writable folders")
+        if name.startswith(("objects/", "lfs/")):
+            raise Refused("the commit grant adds objects, and removes none")
+        raise Refused("only git may remove it, under its lock")
 
-    def _write(self, tree: Tree, folder: str, draft: str, name: str) -> None:
-        data, stamp = tree.snapshot(draft) if draft else (None, None)
-        if draft and not stamp:
-            raise Changed
-        carry.check(name, data)
-        # Git holds the lock of what it removes. `rm -r .git` does not.
-        if not draft and names.kind_of(name) is not Kind.STATE and not tree.stamp(f"{name}.lock"):
-            raise Unfit("only git may remove it")
-        if name == "index" and data is not None:
-            data = self._fit_index(tree, folder, data)
-        tree.write(name, data, stamp and as_data(stamp))
+    def _locate(self, path: str) -> tuple[GitFolder, str, str]:
+        """Its git folder, that of the worktree that it belongs to, and its name in the latter."""
+        folder = self._paths.guarded_folder(path)
+        assert folder
+        worktree, name = names.split_worktree(path[len(folder.path) + 1 :])
+        return folder, os.path.join(folder.path, worktree).rstrip("/"), name.lower()
 
-    def _fit_index(self, tree: Tree, folder: str, data: bytes) -> bytes:
-        algorithm = _algorithm(folder)
-        new, known = index.parse(data, algorithm), self._gitlinks[folder]
-        if old := tree.read("index"):
-            known |= index.parse(old, algorithm).gitlinks()
-        added = new.gitlinks() - known
-        data = index.for_host(data, new, algorithm, added)
-        if added:
-            self._tell(f"{folder}/index", carry.without_gitlinks(added))
+    def _fit_index(self, folder: GitFolder, own: str, data: bytes, real: bytes) -> bytes:
+        index.check(data, folder.hash_size)
+        before = git_index.gitlinks(real, folder.hash_size)
+        after = git_index.gitlinks(data, folder.hash_size)
+        if after != before:
+            record = f"{folder.path}/{_FORMER_GITLINKS}"
+            former = set(read_bytes(record).split(b"\0"))
+            main_index = read_bytes(f"{folder.path}/index")  # A new worktree has the same.
+            known = former | git_index.gitlinks(main_index, folder.hash_size)
+            for name in sorted(after - before):
+                self._check_gitlink(folder, own, os.fsdecode(name), was_there=name in known)
+            if before - after - former:
+                with contextlib.suppress(OSError):  # Then they just cannot come back.
+                    folders.replace(record, b"\0".join(sorted(former | before)))
+        if folder.hides:
+            return index.unhide(data, real, folder.hash_size, self._paths.denied_in_tree_of(own))
         return data
 
+    def _check_gitlink(self, folder: GitFolder, own: str, name: str, *, was_there: bool) -> None:
+        paths = self._paths
+        tree = paths.working_trees.get(own) or _worktree_of(own)
+        location = f"{tree}/{name}"
+        if tree and location in paths.registered_submodules:
+            its_own = (git for git, its_tree in paths.working_trees.items() if its_tree == location)
+            if was_there or any(within(git, folder.path) for git in its_own):
+                return
+        if tree and was_there and not os.path.lexists(f"{location}/.git"):
+            return
+        raise Refused(
+            f"{name} would be a new submodule or nested repository, and the user's `git status` "
+            "would run its config. Leave it out, or take this step outside the sandbox"
+        )
 
-@contextlib.contextmanager
-def _opened(folder: str) -> Iterator[Tree]:
-    root = open_root(folder)
-    try:
-        yield Tree(root)
-    finally:
-        os.close(root)
+    def _check_worktree(self, own: str, name: str, text: str) -> None:
+        if not self._may_remove_worktree(own):
+            raise Refused("it belongs to a worktree outside the writable folders")
+        if name == "commondir" and text.rstrip("\n") != "../..":
+            raise Refused("a worktree must use the git folder that holds it")
+        if name == "gitdir":
+            # The user's `git worktree repair` and `remove` act on that path.
+            pointer = os.path.join(own, text.rstrip("\n"))
+            if "\0" in text or not self._is_writable_tree(os.path.dirname(pointer)):
+                raise Refused("a worktree must lie in the workspace, or another writable folder")
+
+    def _is_writable_tree(self, tree: str) -> bool:
+        tree = os.path.realpath(tree)
+        in_use = tree in self._paths.working_trees.values()
+        return within_any(tree, self._paths.write) and not in_use
+
+    def _may_remove_worktree(self, own: str) -> bool:
+        """`git worktree prune` takes one that the sandbox hides for one that has gone."""
+        tree = _worktree_of(own)
+        return not tree or self._is_writable_tree(tree) or not os.path.lexists(f"{tree}/.git")
+
+    def _check_url(self, url: str) -> None:
+        if _OVER_HTTP.fullmatch(url):
+            return
+        over_ssh = _OVER_SSH[0].fullmatch(url) or _OVER_SSH[1].fullmatch(url)
+        if over_ssh:
+            # Any name may be this machine's own.
+            if over_ssh["user"] not in (None, getpass.getuser()):
+                return
+            bases, path = [os.path.expanduser("~")], over_ssh["path"]
+        elif url.startswith("file:///") or re.fullmatch(r"[\w./][^:]*", url):
+            bases, path = list(self._paths.working_trees.values())[:1], url.removeprefix("file://")
+        else:
+            raise Refused(f"{url!r:.200} is not an https, ssh or git URL, nor a path")
+        for spelling in {path, unquote(path)}:
+            for base in bases or ["/"]:
+                place = os.path.join(base, os.path.expanduser(spelling))
+                if self._can_fill(place) or self._can_fill(place.rstrip("/") + ".git"):
+                    raise Refused(
+                        f"commands can write in {url:.200}, and the user's `git push` would run "
+                        "the hooks there. Use it with no remote, or add it outside the sandbox"
+                    )
+
+    def _can_fill(self, path: str) -> bool:
+        """Whether a command could put a repository there, unless the user granted that very one."""
+        if "\0" in path or defaults.is_replaced(os.path.normpath(path)):
+            return True
+        paths, real = self._paths, os.path.realpath(path)
+        granted = real in paths.write and real not in paths.working_trees.values()
+        if not granted and within_any(real, paths.write):
+            return True
+        if private_folder(paths, real) and not os.path.lexists(real.removesuffix(".git")):
+            return True
+        # A command could change a link on the way.
+        return any(
+            within_any(folder, (*paths.write, "/proc")) or folder in defaults.PRIVATE_FOLDERS
+            for folder in folders.changeable_steps(path)
+        )
 
 
-def _algorithm(folder: str) -> str:
-    with _opened(folder) as tree:
-        common = os.fsdecode(tree.read("commondir") or b".").rstrip("\n")
-    with _opened(os.path.realpath(os.path.join(folder, common))) as tree:
-        return index.algorithm_of(tree.read("config") or b"")
+def _worktree_of(own: str) -> str | None:
+    pointer = folders.read_pointer(f"{own}/gitdir")
+    return os.path.normpath(os.path.dirname(pointer)) if pointer else None

@@ -1,123 +1,90 @@
-"""Reads git's index, and makes one that a command wrote fit for the host. No I/O."""
+"""The index under the guard: which gitlinks it may gain, and how denied files are kept from git.
+
+The user's `git status` runs git wherever the index has a gitlink, under the config that it finds
+there. So a command must not add one for a folder whose `.git` it could write.
+
+Git takes a tracked file that it cannot read for a changed one, and then fails to commit or stash.
+So commands read the index with those entries marked skip-worktree, and the marks are taken off
+again when they write it.
+"""
 
 import hashlib
-import re
 import struct
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
-from corral_daemon.base import limits
-from corral_daemon.local.workspace.git.tree import Unfit
+from corral_daemon.local.workspace.git.folders import Refused
+from corral_native import git_index
+from corral_native.git_index import Entry, Verdict
 
-_GITLINK = 0o16
-_KINDS = (0o10, 0o12, _GITLINK)
 _STAT_BYTES = 40
-_EXTENDED = 0x4000
-_LONG_NAME = 0xFFF
-_MAX_NAME = 4096
-# Git checks a path when it adds one, and trusts those that it reads from the index.
-_ESCAPING = re.compile(rb"(?i)/(\.{0,2}|\.git[. ]*|git~1)/")
+_EXTENDED = 0x4000  # In the flags of an entry: more flags follow.
+_SKIP_WORKTREE = 0x4000  # In those.
+_WITH_OFFSETS = (b"EOIE", b"IEOT")  # Extensions that would be wrong once entries have moved.
+
+_FAULTS = {
+    Verdict.MALFORMED: "it is not a valid index",
+    Verdict.INCOMPLETE: "it is a split or sparse index, which cannot be checked",
+    Verdict.BAD_ENTRY: "it has an entry that git would not have added",
+}
 
 
-class Entry(NamedTuple):
-    name: bytes
-    fields: bytes  # All that comes before the name.
-
-    @property
-    def kind(self) -> int:
-        return self.fields[26] >> 4
+def check(data: bytes, hash_size: int) -> None:
+    verdict = git_index.check(data, hash_size)
+    if verdict is not Verdict.SOUND:
+        raise Refused(_FAULTS[verdict])
 
 
-class Index(NamedTuple):
-    entries: list[Entry]
-    end: int  # Of the entries.
-    extensions: dict[bytes, bytes]
-
-    def gitlinks(self) -> set[bytes]:
-        return {entry.name for entry in self.entries if entry.kind == _GITLINK}
-
-    def staged(self) -> object:
-        """Equal for two that differ only in what `git status` refreshes."""
-        entries = [(name, fields[24:28], fields[_STAT_BYTES:]) for name, fields in self.entries]
-        return entries, self.extensions.get(b"link")
+def hide(data: bytes, hash_size: int, paths: Sequence[bytes]) -> bytes:
+    """The checksum stays, as git uses it only to see whether the file has changed."""
+    if git_index.check(data, hash_size) is not Verdict.SOUND:
+        return data
+    return _mark(data, hash_size, paths, lambda _: True) + data[-hash_size:]
 
 
-def algorithm_of(config: bytes) -> str:
-    return "sha256" if re.search(rb"(?mi)^\s*objectformat\s*=\s*sha256", config) else "sha1"
+def unhide(data: bytes, real: bytes, hash_size: int, paths: Sequence[bytes]) -> bytes:
+    """Leaves the marks that the `real` index has, which are the user's own."""
+    entries = git_index.entries_within(real, hash_size, paths).entries
+    marked = {e.name for e in entries if _extended_flags(real, e, hash_size) & _SKIP_WORKTREE}
+    body = _mark(data, hash_size, paths, marked.__contains__)
+    return body + (hashlib.sha1 if hash_size == 20 else hashlib.sha256)(body).digest()
 
 
-def parse(data: bytes, algorithm: str) -> Index:
-    try:
-        return _parse(data, hashlib.new(algorithm).digest_size)
-    except (ValueError, IndexError, struct.error):
-        raise Unfit("it is not a valid index") from None
+def _extended_flags(data: bytes, entry: Entry, hash_size: int) -> int:
+    flags, extended = struct.unpack_from(">HH", data, entry.start + _STAT_BYTES + hash_size)
+    return int(extended) if flags & _EXTENDED else 0
 
 
-def _parse(data: bytes, hash_size: int) -> Index:
-    magic, version, count = struct.unpack_from(">4sII", data)
-    if magic != b"DIRC" or version not in (2, 3, 4):
-        raise ValueError
-    entries, at, name, flags_at, total = [], 12, b"", _STAT_BYTES + hash_size, 0
-    for _ in range(count):
-        flags = data[at + flags_at] << 8 | data[at + flags_at + 1]
-        start = at + flags_at + (4 if flags & _EXTENDED else 2)
-        fields = data[at:start]
-        if version == 4:
-            dropped, start = _varint(data, start)
-            end = data.index(0, start)
-            if dropped > len(name):
-                raise ValueError
-            name, at = name[: len(name) - dropped] + data[start:end], end + 1
+def _mark(
+    data: bytes, hash_size: int, paths: Sequence[bytes], skips: Callable[[bytes], bool]
+) -> bytes:
+    """A sound index less its checksum. Of the entries in `paths`, it marks those that `skips`."""
+    selection = git_index.entries_within(data, hash_size, paths)
+    version = max(int.from_bytes(data[4:8]), 3)  # The first with extended flags.
+    parts, at = [b"DIRC", version.to_bytes(4)], 8
+    for entry in selection.entries:
+        flags_at = entry.start + _STAT_BYTES + hash_size
+        flags = int.from_bytes(data[flags_at : flags_at + 2])
+        name = data[flags_at + (4 if flags & _EXTENDED else 2) : entry.end]
+        extended = _extended_flags(data, entry, hash_size) & ~_SKIP_WORKTREE
+        if skips(entry.name):
+            extended |= _SKIP_WORKTREE
+        row = data[entry.start : flags_at]
+        if extended:
+            row += struct.pack(">HH", flags | _EXTENDED, extended)
         else:
-            end = data.index(0, start)
-            name, at = data[start:end], at + ((end - at + 8) & ~7)
-        total += len(name)
-        # Git goes by the stated length, so it must not see another name than this one.
-        if flags & _LONG_NAME != min(len(name), _LONG_NAME) or len(name) > _MAX_NAME:
-            raise ValueError
-        if total > limits.GIT_FILE_BYTES:
-            raise ValueError
-        entries.append(Entry(name, fields))
-    end = at
-    extensions: dict[bytes, bytes] = {}
+            row += struct.pack(">H", flags & ~_EXTENDED)
+        if version == 4:
+            row += name
+        else:
+            row += entry.name
+            row += bytes(8 - len(row) % 8)
+        parts += (data[at : entry.start], row)
+        at = entry.end
+    parts.append(data[at : selection.end])
+    at = selection.end
     while at < len(data) - hash_size:
-        signature, size = struct.unpack_from(">4sI", data, at)
-        if signature in extensions or len(extensions) > 32:
-            raise ValueError
-        extensions[signature] = data[at : at + 8 + size]
-        at += 8 + size
-    if at != len(data) - hash_size:
-        raise ValueError
-    return Index(entries, end, extensions)
-
-
-def _varint(data: bytes, at: int) -> tuple[int, int]:
-    value = data[at] & 0x7F
-    while data[at] & 0x80 and value <= _MAX_NAME:
-        at += 1
-        value = (value + 1) << 7 | data[at] & 0x7F
-    return value, at + 1
-
-
-def for_host(data: bytes, index: Index, algorithm: str, left_out: Collection[bytes]) -> bytes:
-    """Without the gitlinks in `left_out`, and with no extension but the cache of trees.
-
-    The others are caches too, or lead git to entries that were not seen here.
-    """
-    if not all(signature[:1].isupper() for signature in index.extensions):
-        raise Unfit("it is a split or sparse index")
-    for entry in index.entries:
-        if entry.kind not in _KINDS or _ESCAPING.search(b"/%b/" % entry.name):
-            raise Unfit("it has an entry that git would not have added")
-    if left_out:
-        kept = [e for e in index.entries if e.kind != _GITLINK or e.name not in left_out]
-        rows = [entry.fields + entry.name for entry in kept]
-        padded = (row.ljust((len(row) + 8) & ~7, b"\0") for row in rows)
-        body = struct.pack(">4sII", b"DIRC", 3, len(kept)) + b"".join(padded)
-    else:
-        body = data[: index.end] + index.extensions.get(b"TREE", b"")
-    checksum = hashlib.new(algorithm, body).digest()
-    # Git looks for this extension from the end, and it leads to a table of where entries begin.
-    if any(body[-size - 12 :].startswith(b"EOIE") for size in (20, len(checksum))):
-        raise Unfit("it is not a valid index")
-    return body + checksum
+        end = at + 8 + int.from_bytes(data[at + 4 : at + 8])
+        if data[at : at + 4] not in _WITH_OFFSETS:
+            parts.append(data[at:end])
+        at = end
+    return b"".join(parts)

@@ -1,148 +1,149 @@
-"""What the commit grant lets change in a git folder, by name."""
+"""What commands may do to each name in a git folder. A name that is not listed is read-only.
 
-import fnmatch
+The broker gets this very table, and native/src/common/protocol.h says what each kind allows. In a
+pattern, `*` stays within one name, and a closing `**` also covers all beneath it. The first match
+counts. The folder of a linked worktree, `worktrees/NAME`, takes the same names.
+"""
+
 import functools
-import re
-from collections.abc import Iterable
-from enum import Enum, auto
+from fnmatch import fnmatchcase
 
-from corral_daemon.base.ostext import within
+from corral_native.cell import GitKind
 
-# Git may write through these as it does through any ref, so their content matters.
-PSEUDO_REFS = (
-    "ORIG_HEAD",
-    "FETCH_HEAD",
-    "MERGE_HEAD",
-    "CHERRY_PICK_HEAD",
-    "REVERT_HEAD",
-    "REBASE_HEAD",
-    "AUTO_MERGE",
-    "MERGE_AUTOSTASH",
-)
-_PLAIN = (
-    "COMMIT_EDITMSG",
-    "TAG_EDITMSG",
-    "NOTES_EDITMSG",
-    "MERGE_MSG",
-    "MERGE_MODE",
-    "SQUASH_MSG",
-    "shallow",
-)
-# An operation in progress. These hold commands to run, and name programs and files.
+Table = tuple[tuple[GitKind, str], ...]
+
 OPERATIONS = ("rebase-merge", "rebase-apply", "sequencer")
-# What git keeps for itself and can do without.
-_SCRATCH = re.compile(
-    r"(rr-cache|MERGE_RR|BISECT_\w+|gc\.\w+|info/refs.*|(shared)?index[._].*|packed-refs\.new)"
-)
-NESTS = ("modules", "worktrees")
 
-
-class Kind(Enum):
-    REF = auto()
-    LOG = auto()
-    INDEX = auto()
-    STATE = auto()
-    # The rest never reach the host.
-    OPERATION = auto()
-    SCRATCH = auto()
-    SETTING = auto()
-
-
-CARRIED = (Kind.REF, Kind.LOG, Kind.INDEX, Kind.STATE)
-_BY_FOLDER = {"refs": Kind.REF, "logs": Kind.LOG, **dict.fromkeys(OPERATIONS, Kind.OPERATION)}
-_BY_NAME = {
-    "HEAD": Kind.REF,
-    "packed-refs": Kind.REF,
-    "index": Kind.INDEX,
-    **dict.fromkeys((*PSEUDO_REFS, *_PLAIN), Kind.STATE),
+# Git LFS stores a file whenever it looks at one that has been touched, even for `git status`.
+_LFS = {
+    GitKind.FOLDER: "lfs/tmp lfs/tmp/** lfs/objects lfs/objects/?? lfs/objects/??/??",
+    GitKind.DRAFT: "lfs/tmp/**",
+    GitKind.CHECKED: "lfs/objects/??/??/*",
+}
+_COMMITS = {
+    GitKind.FOLDER: """
+        refs/** logs logs/** objects/?? objects/pack objects/tmp_objdir-** info
+        rebase-merge rebase-apply sequencer worktrees worktrees/* worktrees/*/refs
+        worktrees/*/reftable lfs lfs/incomplete lfs/logs lfs/cache lfs/cache/**
+    """,
+    GitKind.TODO: "rebase-merge/git-rebase-todo sequencer/todo",
+    GitKind.STATE: """
+        rebase-*/head-name rebase-*/strategy rebase-*/strategy_opts rebase-apply/apply-opt
+        rebase-merge/refs-to-delete rebase-merge/update-refs sequencer/opts
+        BISECT_START MERGE_AUTOSTASH
+        worktrees/*/HEAD worktrees/*/gitdir worktrees/*/commondir worktrees/*/locked
+        worktrees/*/config.worktree worktrees/*/refs/heads
+    """,
+    GitKind.CHECKED: "HEAD config config.worktree packed-refs reftable/tables.list",
+    GitKind.INDEX: "index",
+    GitKind.REF: "refs/** ORIG_HEAD CHERRY_PICK_HEAD REVERT_HEAD REBASE_HEAD BISECT_HEAD",
+    GitKind.LOG: "logs/**",
+    GitKind.PLAIN: """
+        COMMIT_EDITMSG* TAG_EDITMSG NOTES_EDITMSG EDIT_DESCRIPTION ADD_EDIT.patch
+        addp-hunk-edit.diff MERGE_MSG* MERGE_MODE SQUASH_MSG FETCH_HEAD MERGE_HEAD AUTO_MERGE
+        BISECT_LOG BISECT_NAMES BISECT_TERMS BISECT_RUN BISECT_ANCESTORS_OK BISECT_EXPECTED_REV
+        BISECT_FIRST_PARENT shallow rebased-patches info/exclude info/sparse-checkout
+        lint-staged_unstaged.patch lfs/incomplete/* lfs/logs/* lfs/cache/**
+    """
+    # What a rebase, `am` or a series of picks keeps that names no program, option or ref.
+    + " ".join(
+        f"{folder}/{name}"
+        for folder, names in {
+            "rebase-*": """
+                onto orig-head autostash author-script patch quiet verbose signoff gpg_sign_opt
+                allow_rerere_autoupdate
+            """,
+            "rebase-merge": """
+                done end msgnum interactive message message-squash message-fixup current-fixups
+                amend stopped-sha squash-onto rewritten-list rewritten-pending dropped
+                git-rebase-todo.backup drop_redundant_commits keep_redundant_commits
+                reschedule-failed-exec no-reschedule-failed-exec cdate_is_adate ignore_date
+            """,
+            "rebase-apply": """
+                [0-9][0-9][0-9][0-9]* next last msg info final-commit original-commit rewritten
+                threeway sign utf8 keep messageid scissors quoted-cr rerere-autoupdate rebasing
+                applying abort-safety dirtyindex patch-merge-index
+            """,
+            "sequencer": "head abort-safety",
+        }.items()
+        for name in names.split()
+    ),
+    GitKind.OBJECT: """
+        objects/??/[0-9a-f]* objects/pack/pack-*.pack objects/pack/pack-*.idx
+        objects/pack/pack-*.rev objects/pack/pack-*.promisor objects/pack/pack-*.mtimes
+        reftable/0x*.ref
+    """,
+    # The last few are for editors. An unknown file of a rebase thus never outlasts its command.
+    GitKind.DRAFT: """
+        objects/??/tmp_obj* objects/tmp_obj** objects/maintenance objects/pack/tmp_*
+        objects/pack/.tmp-* objects/pack/*.keep reftable/0x* packed-refs.new index.stash.*
+        next-index-* shallow_* sed?????? .*.sw? rebase-merge/* rebase-apply/* sequencer/*
+    """,
 }
 
 
-def kind_of(name: str) -> Kind:
-    """`name` is relative to one git folder, and lies outside its objects and nested folders."""
-    if kind := _BY_NAME.get(name) or _BY_FOLDER.get(name.partition("/")[0]):
-        return kind
-    return Kind.SCRATCH if _SCRATCH.fullmatch(name) else Kind.SETTING
+def _table(patterns: dict[GitKind, str]) -> Table:
+    return tuple((kind, pattern) for kind, text in patterns.items() for pattern in text.split())
 
 
-_OWN = (
-    *(name + suffix for name in _BY_NAME for suffix in ("", ".lock")),
-    *("refs", "refs/*", "logs", "logs/*"),
-    *("objects/[0-9a-f][0-9a-f]", "objects/[0-9a-f][0-9a-f]/*", "objects/pack", "objects/pack/*"),
-    *("objects/tmp_obj*", "objects/maintenance.lock"),
-    *("packed-refs.new", "index.stash.*", "next-index-*.lock"),
-)
-# Those of them that git writes in place, and that cannot mislead it whatever they hold.
-IN_PLACE = (*_PLAIN, "FETCH_HEAD", "MERGE_HEAD", "AUTO_MERGE", "logs", "logs/*")
-# Those that it creates, fills and then renames or removes.
-DRAFTS = (
-    *(f"{name}.lock" for name in _BY_NAME),
-    *("index.lock.lock", "refs/*.lock"),
-    *("objects/[0-9a-f][0-9a-f]/tmp_obj*", "objects/tmp_obj*", "objects/maintenance.lock"),
-    *("objects/pack/tmp_*", "objects/pack/.tmp-*", "objects/pack/*.keep"),
-    *("packed-refs.new", "index.stash.*", "next-index-*.lock"),
-)
-# On a brokered host, what commands write here stays in the session (broker/shadows.c).
-SHADOWED = (*OPERATIONS, *(f"{each}/*" for each in OPERATIONS), "BISECT_*", "rebased-patches")
-# But for these, which only name a commit. The daemon tells the model of it.
-AUTOSTASHES = ("rebase-merge/autostash", "rebase-apply/autostash")
-_ALLOWED = (*_OWN, *(f"{nest}/*/{pattern}" for nest in NESTS for pattern in _OWN))
-# A star also matches slashes, and a submodule may be called `a/logs/b`: in a nested folder, these
-# names are refused at any depth.
-_NEVER = (
-    *("config", "config.*", "commondir", "commondir.*", "gitdir", "gitdir.*", "sharedindex.*"),
-    *("MERGE_RR", "BISECT_*"),
-    *(
-        folder + rest
-        for folder in ("hooks", "info", "branches", "rr-cache", *OPERATIONS)
-        for rest in ("", "/*")
-    ),
-)
-_REFUSED = (
-    "objects/info",
-    "objects/info/*",
-    *(f"{nest}/*/{pattern}" for nest in NESTS for pattern in _NEVER),
-)
+FOR_LFS = _table(_LFS)
+FOR_COMMITS = _table(_COMMITS) + FOR_LFS
+
+# What the guard cannot allow is switched off, as git would fail on it in the middle of other work.
+SETTINGS_UNDER_THE_GRANT = {
+    "rerere.enabled": "false",  # Its records would steer the user's later merges.
+    "gc.auto": "0",
+    "maintenance.auto": "false",
+    "fetch.writeCommitGraph": "false",
+    # An index must be whole to be checked.
+    "core.splitIndex": "false",
+    "index.sparse": "false",
+}
 
 
-def commit_patterns(git_folder: str) -> tuple[list[str], list[str]]:
-    """The allowed and the refused paths, for fnmatch(3) with no flags. Refused wins.
-
-    They include the lock and temporary files of a git that works in the folder itself.
-    """
-    return patterns_in(git_folder, _ALLOWED), patterns_in(git_folder, _REFUSED)
-
-
-def patterns_in(folder: str, patterns: Iterable[str]) -> list[str]:
-    # Brackets escape in Python's fnmatch too, where a backslash does not.
-    escaped = re.sub(r"[*?[]", r"[\g<0>]", folder).replace("\\", r"[\\]")
-    return [f"{escaped}/{each}" for each in patterns]
+def split_worktree(name: str) -> tuple[str, str]:
+    """The folder of the linked worktree that `name` lies in, if any, and the name within that."""
+    parts = name.split("/", 2)
+    if parts[0] == "worktrees" and len(parts) == 3:
+        return f"worktrees/{parts[1]}", parts[2]
+    return "", name
 
 
-@functools.lru_cache(maxsize=16)
-def _matchers(git_folder: str) -> list[re.Pattern[str]]:
-    lists = commit_patterns(git_folder)
-    return [re.compile("|".join(map(fnmatch.translate, patterns))) for patterns in lists]
+def _matches(pattern: str, name: str) -> bool:
+    wanted, parts = pattern.lower().split("/"), name.lower().split("/")
+    if len(parts) != len(wanted) and not (len(parts) > len(wanted) and pattern.endswith("**")):
+        return False
+    return all(map(fnmatchcase, parts, wanted))
 
 
-def may_commit(git_folder: str, path: str) -> bool:
-    """Whether the commit grant lets a change to `path` reach the host."""
-    allowed, refused = _matchers(git_folder)
-    return bool(allowed.match(path)) and not refused.match(path)
+def _look_up(table: Table, name: str, *, as_folder: bool) -> GitKind:
+    for spelling in dict.fromkeys((name, split_worktree(name)[1])):
+        for kind, pattern in table:
+            if (kind is GitKind.FOLDER) == as_folder and _matches(pattern, spelling):
+                return kind
+    return GitKind.CLOSED
 
 
-def wants_commit(git_folder: str, path: str) -> bool:
-    """Whether the grant would help a git that could not write to `path`."""
-    parts = path[len(git_folder) + 1 :].split("/")
-    return (
-        may_commit(git_folder, path)
-        or parts[-1] == "objects"
-        or not {*parts}.isdisjoint(OPERATIONS)
-    )
+@functools.lru_cache(maxsize=1024)
+def kind_of(name: str, table: Table = FOR_COMMITS) -> GitKind:
+    """`name` is relative to its git folder."""
+    if not name.lower().endswith(".lock"):
+        return _look_up(table, name, as_folder=False)
+    locked = kind_of(name[: -len(".lock")], table)
+    return GitKind.CLOSED if locked is GitKind.CLOSED else GitKind.DRAFT
 
 
-def holds_commits(git_folder: str, path: str) -> bool:
-    """Whether the grant could change `path`, or something in it."""
-    return within(path, git_folder) and any(
-        may_commit(git_folder, path + rest) for rest in ("", "/HEAD", "/pack", "/name/HEAD")
-    )
+def may_be_folder(name: str, table: Table = FOR_COMMITS) -> bool:
+    return _look_up(table, name, as_folder=True) is GitKind.FOLDER
+
+
+def may_change(name: str, table: Table = FOR_COMMITS) -> bool:
+    return kind_of(name, table) is not GitKind.CLOSED or may_be_folder(name, table)
+
+
+def holds_commits(name: str) -> bool:
+    """Whether committing needs to change `name`, or something in it."""
+    name = split_worktree(name)[1]
+    if name.partition("/")[0] in ("config", "config.worktree", "info", "lfs"):
+        return False
+    return name in ("", "objects", "refs", "reftable", "modules") or may_change(name)

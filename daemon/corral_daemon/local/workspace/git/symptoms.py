@@ -1,20 +1,34 @@
-"""The failures of git in a sandbox that name no path, and others that puzzle."""
+"""Explains the failures of git in a sandbox that name no path, or that leave its exit code at 0."""
 
 import os
 import re
 
 from corral_daemon.base.ostext import within_any
-from corral_daemon.local.sandbox.survey import Survey
+from corral_daemon.local.sandbox.paths import ResolvedPaths, deepest
+from corral_daemon.local.sandbox.verdict import judge, smallest_grant
+from corral_daemon.policy import defaults
 from corral_daemon.policy.denial import Denial
 
 _NO_OBJECT = b"error: unable to create temporary file: Read-only file system"
 _STASH = re.compile(r"(?m)(^|[;(]\s*)git\s+stash\b(?!\s+(list|show))")
 # All that `git stash` says when it cannot lock the index. Older versions say nothing.
 _NO_INDEX = (b"", b"error: could not write index")
+_NO_CONFIG = re.compile(rb"could not write config file .*: Device or resource busy")
+
+# By how the name in the git folder begins.
+_NOT_GRANTED = {
+    "gc.pid": "git gc removes objects, and the commit grant only adds them",
+    "modules": "a new submodule brings a config and hooks, which the user's git would run",
+}
 
 
-def pathless_denial(output: bytes, script: str, found: Survey) -> Denial | None:
-    if not found.git_folders or found.committable:
+def pathless_denial(output: bytes, script: str, paths: ResolvedPaths) -> Denial | None:
+    if not paths.git_folders:
+        return None
+    folder = paths.git_folders[0]
+    if paths.committable:
+        if _NO_CONFIG.search(output) and f"{folder}/config" in paths.read_only:
+            return Denial("git", f"{folder}/config", paths.read_only[f"{folder}/config"], None)
         return None
     if _NO_OBJECT in output:
         name, evidence = "objects", _NO_OBJECT.decode()
@@ -22,11 +36,32 @@ def pathless_denial(output: bytes, script: str, found: Survey) -> Denial | None:
         name, evidence = "index", "git stash failed, and cannot work without writing there"
     else:
         return None
-    return Denial("write", f"{found.git_folders[0]}/{name}", evidence, {"git": "commit"})
+    return Denial("write", f"{folder}/{name}", evidence, {"git": "commit"})
 
 
-def meaning_of(path: str, found: Survey) -> str:
-    """To add to the evidence of a write that a broker refused."""
-    if os.path.basename(path) != "gc.pid.lock" or not within_any(path, found.committable):
-        return ""
-    return ": git gc removes objects, and the commit grant only adds them. Run it on the host"
+def denial_to_git(path: str, paths: ResolvedPaths) -> Denial | None:
+    """For a write that a broker refused to git itself, if the user must hear of it in any case."""
+    if not paths.committable:
+        return None
+    name = paths.name_in_git(path)
+    if name is not None:
+        for start, why in _NOT_GRANTED.items():
+            if name.startswith(start):
+                return Denial("git", path, f"{why}. Run that outside the sandbox", None)
+        return None
+    if not within_any(path, paths.working_trees.values()) or ".git" in path.split("/"):
+        return None
+    # Git tries to remove each folder that it has removed a file from.
+    if os.path.isdir(path) or judge(paths, "write", path).allowed:
+        return None
+    # Git moves HEAD and the index all the same, so the next `commit -a` would undo the difference.
+    why = (
+        "git could not update it, so it now looks like an edit. Do not commit that: "
+        "run `git restore` on it with the grant, or remove it if git no longer tracks it"
+    )
+    protected = deepest(path, paths.read_only)
+    if protected and os.path.basename(protected) in defaults.PROTECTED_NAMES:
+        grant = smallest_grant(paths, "write", protected)
+    else:
+        grant = smallest_grant(paths, "write", path, replacing=True)
+    return Denial("git", path, why, grant)

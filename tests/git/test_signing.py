@@ -15,7 +15,8 @@ def sign_with_the_named_grant(repository, open_session, host, client):
     def sign():
         host("git config commit.gpgSign true")
         ran = open_session().run(commit("a"))
-        [denial] = ran["denials"] or [ran]
+        [denial] = ran["denials"]
+        assert "must sign" in denial["evidence"]
         assert ran["exit_code"] and host("git log --format=%s") == "start"
         client.handlers["approval.request"] = lambda _: {"decision": "approved"}
         open_session(approval="on-failure").output(commit("a"))

@@ -12,9 +12,10 @@ from corral_daemon.base.ostext import within
 from corral_daemon.executor.files import Applied, Change, FileStatus, Write, WriteCheck, WriteError
 from corral_daemon.executor.files import Files as Files
 from corral_daemon.local.sandbox.file_server import FileServer, open_file_server
+from corral_daemon.local.sandbox.paths import private_folder
 from corral_daemon.local.sandbox.sandbox import Sandbox
 from corral_daemon.local.sandbox.survey import Survey
-from corral_daemon.local.sandbox.verdict import judge, private_folder, smallest_grant
+from corral_daemon.local.sandbox.verdict import judge, smallest_grant
 from corral_daemon.local.workspace.journal.transaction import Transaction
 from corral_daemon.policy import defaults
 from corral_daemon.policy.denial import Denial

@@ -46,7 +46,8 @@ def _lacking(paths: ResolvedPaths, files: list[str], sockets: list[str]) -> Gran
 def _for_ssh(key: str, paths: ResolvedPaths, context: PathContext) -> Denial | None:
     agent = context.variables.get("SSH_AUTH_SOCK", "")
     private = key.removesuffix(".pub")
-    if os.path.exists(agent) and (key != private or not os.path.isfile(private)):
+    is_closed = os.path.isfile(key) and not judge(paths, "read", key).allowed
+    if os.path.exists(agent) and not (is_closed and key == private):
         grant = _lacking(paths, [key], [agent])
         grant = grant and grant | {"env": {"pass": ["SSH_AUTH_SOCK"]}}
         target, why = agent, "git must sign, and needs the SSH agent, which can use all its keys"

@@ -238,7 +238,33 @@ def test_a_deleted_file_outlasts_a_cleaning(start, fuse, workspace):
     assert kept_as(notice_of(start().session()), workspace / "gone").read_text() == FILES["gone"]
 
 
-@pytest.mark.parametrize("way", ["patch", "heredoc", "run", "unsandboxed", "above", "below"])
+def test_a_large_file_whose_middle_was_changed(start, fuse, workspace):
+    old = "".join(f"line {n}\n" for n in range(100_000))
+    fill(workspace, {"big": old, "last": "a\nb\n"})
+    lines = update("big", "-line 50000", "+longer than it was"), update("last", "-a")
+    interrupt(daemon := start(), fuse, *lines)
+    assert (workspace / "big").read_text() != old
+    assert journals(daemon)[0].stat().st_size < 1.3 * len(old)
+    assert "left alone" not in notice_of(start().session())
+    assert (workspace / "big").read_text() == old
+
+
+def test_an_original_that_cannot_be_kept_holds_everything_back(start, fuse, workspace):
+    prepare(workspace)
+    interrupt(start(), fuse)
+    fill(workspace, {"shorter": "mine\n"})
+    daemon = start()
+    daemon.state.chmod(0o500)
+    with pytest.raises(RpcError, match="cannot be rolled back yet: Permission denied"):
+        daemon.session()
+    daemon.state.chmod(0o700)
+    notice = notice_of(daemon.session())
+    assert kept_as(notice, workspace / "shorter").read_text() == FILES["shorter"]
+
+
+@pytest.mark.parametrize(
+    "way", ["patch", "heredoc", "script", "run", "unsandboxed", "above", "below"]
+)
 def test_it_comes_before_anything_runs(start, fuse, root, workspace, way):
     prepare(workspace)
     interrupt(start(), fuse)
@@ -250,6 +276,12 @@ def test_it_comes_before_anything_runs(start, fuse, root, workspace, way):
     elif way == "heredoc":
         cmd = "apply_patch <<'EOF'\n*** Begin Patch\n*** Delete File: gone\n*** End Patch\nEOF"
         assert ROLLED_BACK in daemon.session().run(cmd)["notices"][0]
+    elif way == "script":
+        script = "await tools.exec_command({cmd: 'true'})"
+        result = daemon.session(code_mode="on").call(
+            "tool.call", call_id="s", name="exec", input=script
+        )
+        assert ROLLED_BACK in str(result["item"])
     elif way == "run":
         assert daemon.cli("run", "--", *look.split()).stdout == FILES["sub/longer"]
     else:

@@ -144,7 +144,3 @@ class Environment:
     profile: Profile  # Before any grant.
     limits: Limits
     executor: Executor
-
-    @property
-    def place(self) -> PathContext:
-        return self.path_context

@@ -15,13 +15,13 @@ from corral_daemon.tools.invocation import Invocation
 from corral_daemon.tools.spec import Exposure, Json, Key, Outcome, Skipped, Tool, typed
 
 
-class _Step(Struct):
+class _PlanItem(Struct):
     step: str
     status: Literal["pending", "in_progress", "completed"]
 
 
 class _Plan(Struct):
-    plan: list[_Step]
+    plan: list[_PlanItem]
     explanation: str | None = None
 
 

@@ -59,7 +59,8 @@ class DynamicTools:
         answer = await self._peer.request(call.call_id, "tool.invoke", params)
         if not isinstance(answer, dict) or "output" not in answer:
             raise Refusal("invalid_params", "the client's answer has no `output`")
-        if not isinstance(success := answer.get("success", True), bool):
+        success = answer.get("success", True)
+        if not isinstance(success, bool):
             raise Refusal("invalid_params", "the client's `success` is not true or false")
         status = Status.COMPLETED if success else Status.FAILED
         return Outcome(checked_output(answer["output"]), status)

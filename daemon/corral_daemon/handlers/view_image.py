@@ -8,13 +8,13 @@ import trio
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
-from corral_daemon.base.ostext import OsText
 from corral_daemon.base.peer import Peer
+from corral_daemon.base.text import OsText
 from corral_daemon.orchestrator.orchestrator import Orchestrator
 from corral_daemon.tools.arguments import parser
 from corral_daemon.tools.context import Context
-from corral_daemon.tools.images import image_item
 from corral_daemon.tools.invocation import Invocation
+from corral_daemon.tools.results import image_item
 from corral_daemon.tools.spec import Key, Outcome, Skipped, Tool, object_schema, typed
 
 _KEY = Key(None, "view_image")

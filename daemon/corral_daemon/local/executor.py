@@ -14,6 +14,7 @@ from corral_daemon.base.errors import Refusal
 from corral_daemon.base.peer import Peer
 from corral_daemon.base.poller import Poller
 from corral_daemon.base.spill import Spills
+from corral_daemon.executor.files import Files
 from corral_daemon.executor.interface import Executor, Explanation, ProfileSource, Proposal
 from corral_daemon.executor.process import (
     ExecPlan,
@@ -183,7 +184,7 @@ class LocalExecutor:
 
     # Files
 
-    def files(self, profile: Profile) -> AbstractAsyncContextManager[Any]:
+    def files(self, profile: Profile) -> AbstractAsyncContextManager[Files]:
         return open_files(self._runtime.sandbox, profile, self.umask)
 
     async def real_path(self, path: str) -> str:

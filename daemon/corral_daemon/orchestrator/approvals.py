@@ -59,9 +59,6 @@ class Caller(Protocol):
     @property
     def policy(self) -> SessionPolicy: ...
 
-    @property
-    def terms(self) -> SessionPolicy: ...
-
     def standing_aside(self) -> contextlib.AbstractAsyncContextManager[None]:
         """Lets other calls run while this one waits for a person."""
 
@@ -227,6 +224,3 @@ class Approvals:
             # The yes stands, and holds for this session.
             log.warning("an approval could not be saved: %s", error)
             self._peer.emit(caller.call_id, "approval.unsaved", {"error": str(error)})
-
-
-rejected = Rejected

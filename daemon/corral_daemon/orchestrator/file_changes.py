@@ -8,18 +8,14 @@ from dataclasses import dataclass
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
-from corral_daemon.base.ostext import within
-from corral_daemon.base.visible import visible
+from corral_daemon.base.text import visible, within
 from corral_daemon.executor.files import Files, Write
-from corral_daemon.local.denials.denials import MAX_DENIALS
-from corral_daemon.local.process.environment import Environment
-from corral_daemon.orchestrator.approvals import Question, rejected
+from corral_daemon.executor.interface import Environment
+from corral_daemon.orchestrator.approvals import Caller, Question, Rejected
 from corral_daemon.orchestrator.orchestrator import Orchestrator
 from corral_daemon.policy.approval import Action, Situation
-from corral_daemon.policy.denial import Denial
-from corral_daemon.policy.grants import Grant
-from corral_daemon.policy.profile import Profile, merge_grants
-from corral_daemon.policy.terms import Caller
+from corral_daemon.policy.denial import MAX_DENIALS, Denial
+from corral_daemon.policy.profile import Grant, Profile, merge_grants
 
 _SUMMARY_LINES = 400
 
@@ -55,12 +51,12 @@ class FileChanges:
     async def judge(
         self, caller: Caller, environment: Environment, files: Files, writes: list[Write]
     ) -> Ruling:
-        actions = caller.terms.actions
+        actions = caller.policy.actions
         ruling = Ruling(environment, list(dict.fromkeys(write.path for write in writes)), [], [])
         ruling.denials, ruling.readable = await files.check_writes(writes)
         if ruling.denials:
             ruling.situations.append(Situation.GRANT)
-            self._find_grant(caller, ruling)
+            await self._find_grant(caller, ruling)
             ruling.hopeless = not ruling.grant or actions[Situation.GRANT] is Action.REFUSE
             for denial in ruling.denials[: 8 * MAX_DENIALS]:
                 fields = {"operation": "write", "target": denial.target, "grant": denial.grant}
@@ -72,7 +68,7 @@ class FileChanges:
     async def approve(self, caller: Caller, ruling: Ruling, cwd: str, patch: str) -> None:
         """Returns only with a yes."""
         if ruling.denials and not ruling.grant:
-            raise rejected("rejected: the sandbox does not allow it")
+            raise Rejected("rejected: the sandbox does not allow it")
         reason = "The patch would change these files."
         if ruling.grant:
             reason = "The patch would change these files, in the sandbox, with this grant added."
@@ -83,12 +79,12 @@ class FileChanges:
         approvals = self._orchestrator.approvals
         try:
             await approvals.obtain(caller, question)
-        except Refusal as refusal:
-            if not (ruling.hopeless and refusal.code == "rejected"):
+        except Rejected:
+            if not ruling.hopeless:
                 raise
             inside = all(within(each.target, ruling.environment.cwd) for each in ruling.denials)
             why = "is blocked by read-only sandbox" if inside else "outside of the project"
-            raise rejected(f"rejected: writing {why}; rejected by user approval settings") from None
+            raise Rejected(f"rejected: writing {why}; rejected by user approval settings") from None
         if approvals.is_remembered(question.key):
             self._approved |= dict.fromkeys(ruling.keys())
             while len(self._approved) > limits.REMEMBERED_APPROVALS:
@@ -99,14 +95,17 @@ class FileChanges:
         audit = self._orchestrator.audit
         fields = {"paths": ruling.paths, "cwd": cwd, "grant": ruling.grant, "sandboxed": sandboxed}
         fields["profile"] = ruling.environment.profile.name
-        (audit.add if sandboxed else audit.commit)("patch", caller.call_id, fields)
+        write = audit.add if sandboxed else audit.commit
+        write("patch", caller.call_id, fields)
 
-    def _find_grant(self, caller: Caller, ruling: Ruling) -> None:
+    async def _find_grant(self, caller: Caller, ruling: Ruling) -> None:
         if not all(denial.grant for denial in ruling.denials):
             return
         wanted = merge_grants(denial.grant for denial in ruling.denials)
         try:
-            ruling.grant = self._orchestrator.grants.check(caller.terms, ruling.environment, wanted)
+            ruling.grant = await self._orchestrator.grants.pin(
+                caller.policy, ruling.environment, wanted
+            )
         except Refusal as refusal:
             ruling.denials = [
                 denial._replace(evidence=refusal.message, grant=None) for denial in ruling.denials

@@ -42,15 +42,6 @@ class Grants:
         await self.profile(policy, environment, grant)
         return grant
 
-    def check(self, policy: SessionPolicy, environment: Environment, wanted: Any) -> Grant:
-        """`pin`, for a caller that cannot wait. The local executor never does."""
-        try:
-            self.pin(policy, environment, wanted).send(None)
-        except StopIteration as done:
-            grant: Grant = done.value
-            return grant
-        raise RuntimeError("the executor had to wait")
-
     def remember(self, environment: Environment, grant: Grant) -> None:
         key = _key(environment)
         grants = self._remembered.get(key, [])

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from corral_daemon.audit.log import Audit
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.visible import visible
+from corral_daemon.executor.files import Files
 from corral_daemon.executor.interface import Environment
 from corral_daemon.executor.process import ExecPlan
 from corral_daemon.orchestrator.approvals import Aborted, Approvals, Caller, Question, Rejected
@@ -55,7 +56,7 @@ class Orchestrator:
     @asynccontextmanager
     async def files(
         self, caller: Caller, environment: Environment, grant: Grant | None = None
-    ) -> AsyncIterator[Any]:
+    ) -> AsyncIterator[Files]:
         """The file tools' way into the sandbox. `grant` has been approved."""
         profile = await self.grants.profile(caller.policy, environment, grant)
         async with environment.executor.files(profile) as files:

@@ -17,9 +17,8 @@ from corral_daemon.handlers.collaboration.tools import CollaborationTools, Spawn
 from corral_daemon.handlers.conversation import ConversationTools
 from corral_daemon.handlers.dynamic import DynamicTools
 from corral_daemon.handlers.extensions.tools import ExtensionTools
-from corral_daemon.handlers.mcp.resources import ResourceTools
 from corral_daemon.handlers.mcp.servers import Servers
-from corral_daemon.handlers.mcp.tools import McpTools
+from corral_daemon.handlers.mcp.tools import McpTools, ResourceTools
 from corral_daemon.handlers.patch.tools import PatchTools
 from corral_daemon.handlers.patch.tracker import Tracker
 from corral_daemon.handlers.shell.tools import ShellTools
@@ -57,9 +56,8 @@ class Session:
         self.runtime = shared.open_runtime(self.link, self._spills)
         # MCP servers and scripts get sandboxes of their own, out of the commands' reach. They save
         # no output: commands can read those files, and a server's log may hold its secrets.
-        open_runtime: Any = partial(shared.open_runtime, self.link)
-        around: Any = getattr(self.runtime, "services")  # noqa: B009
-        self._mcp = Servers(open_runtime, around, self._tools_changed)
+        open_runtime = partial(shared.open_runtime, self.link)
+        self._mcp = Servers(open_runtime, shared.nursery, self._tools_changed)
         self._collides = False
         self.agent = Agent(self.id, self.link)
         self._collaboration = CollaborationTools(self.agent, spawn)
@@ -78,7 +76,9 @@ class Session:
         self._code = CodeTools(
             self.dispatcher,
             hosts,
-            around,
+            self.link,
+            shared.nursery,
+            self._spills.open,
             self._prepared_step,
         )
         running = self.link.calls = self.dispatcher.running.values()

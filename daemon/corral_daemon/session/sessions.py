@@ -16,7 +16,7 @@ import trio
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.handlers.collaboration.agent import Agent, State
-from corral_daemon.handlers.collaboration.specs import Spawn
+from corral_daemon.handlers.collaboration.tools import Spawn
 from corral_daemon.session import inheritance
 from corral_daemon.session.link import Client
 from corral_daemon.session.session import Session

@@ -106,10 +106,6 @@ class Invocation:
     def policy(self) -> SessionPolicy:
         return self.step.context.policy
 
-    @property
-    def terms(self) -> SessionPolicy:
-        return self.policy
-
     async def consult_hooks(self, question: dict[str, Any]) -> HookDecision | None:
         return await self.hooks.permission(self, question) if self.hooks else None
 

@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
-from corral_daemon.handlers.code.specs import MAX_TOKENS
-from corral_daemon.tools.images import image_item
+from corral_daemon.tools.results import image_item
 from corral_daemon.tools.spec import Json
 from corral_native.output import Output
+
+MAX_TOKENS = 10_000
 
 _IMAGE_URL = re.compile(r"data:[^,]{0,100};base64,")
 _DETAILS = ("auto", "low", "high", "original")
@@ -48,7 +49,8 @@ class Transcript:
             data = base64.b64decode(url[prefix.end() :], validate=True) if prefix else b""
         except ValueError:
             data = b""
-        if not (size := len(data)):
+        size = len(data)
+        if not size:
             raise Refusal("invalid_params", "an image is a base64 data: URL")
         if detail not in _DETAILS:
             raise Refusal("invalid_params", f"an image's detail is one of {', '.join(_DETAILS)}")

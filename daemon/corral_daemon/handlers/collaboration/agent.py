@@ -31,7 +31,7 @@ class Agent:
         self.children: dict[str, Agent] = {}  # By path.
         self.state = State.RUNNING
         self.task: str | None = None
-        self.wishes: Json = {}  # What the model asked of its host.
+        self.model_options: Json = {}  # What `spawn_agent` asked of its host.
         self.spawned_by = ""  # A call of its parent's.
         self.hosted = False  # Whether the client has agreed to run it.
         self.forbids: Callable[[Invocation], bool] = lambda invocation: False
@@ -78,7 +78,7 @@ class Agent:
 
     def description(self) -> Json:
         """All that a host needs to run it."""
-        return self.summary() | self.wishes
+        return self.summary() | self.model_options
 
     def check_child(self, name: str) -> None:
         if f"{self.path}/{name}" in self.children:
@@ -89,11 +89,13 @@ class Agent:
             raise Refusal("limit", message)
         self._check_new_turn()
 
-    def adopt(self, child: "Agent", name: str, call_id: str, task: str, wishes: Json) -> None:
+    def adopt(
+        self, child: "Agent", name: str, call_id: str, task: str, model_options: Json
+    ) -> None:
         """The child's first turn begins."""
         child.parent, child.path, child.spawned_by = self, f"{self.path}/{name}", call_id
         child.settling, child._changed = self.settling, self._changed
-        child.task, child.wishes = task, wishes
+        child.task, child.model_options = task, model_options
         child._mailbox.append({"sender": self.path, "kind": "task", "text": task})
         self.children[child.path] = child
 
@@ -134,10 +136,10 @@ class Agent:
 
     async def wait_for_mail(self) -> None:
         """Also returns when nobody is left who could send any."""
-        while not self._mailbox and self.has_company():
+        while not self._mailbox and self.others_are_active():
             await self._changed.park()
 
-    def has_company(self) -> bool:
+    def others_are_active(self) -> bool:
         return any(agent.active for agent in self.root.family() if agent is not self)
 
     async def interrupt(self) -> None:
@@ -160,10 +162,10 @@ class Agent:
             raise Refusal("invalid_params", f"{self.path} is not a child in the middle of a turn")
         if self.state is State.STOPPING:
             self.state, text = State.INTERRUPTED, message
+        elif error is None:
+            self.state, text = State.COMPLETED, message
         else:
-            self.state, text = (
-                (State.COMPLETED, message) if error is None else (State.FAILED, error)
-            )
+            self.state, text = State.FAILED, error
         # A report is never refused: a full mailbox stops new turns instead.
         self.parent._put(self, self.state, text or "")
         if self._task_is_unread:

@@ -1,4 +1,9 @@
-"""Loads each enabled extension once for the whole daemon, in a thread."""
+"""Loads each enabled extension once for the whole daemon, in a thread.
+
+An extension is someone else's code inside the daemon. It may hang or raise anything, so its loading
+and its listeners get threads that can be abandoned. `corral.extension` is imported late, as most
+daemons never need it.
+"""
 
 import copy
 import importlib
@@ -22,7 +27,7 @@ log = logging.getLogger(__name__)
 GROUP = "corral.extensions"
 
 
-class Loaded:
+class LoadedExtension:
     """An extension with one set of options. It has `extension`, or `problem` says why not."""
 
     def __init__(self, name: str, options: dict[str, Any], nursery: trio.Nursery) -> None:
@@ -32,7 +37,7 @@ class Loaded:
         self.extension: Extension | None = None
         self.problem = "it is still loading"
         self.settled = trio.Event()
-        self.patience = trio.current_time() + limits.EXTENSION_LOAD_SECONDS
+        self.deadline = trio.current_time() + limits.EXTENSION_LOAD_SECONDS
         self.on_settled: set[Callable[[], None]] = set()
         # Its own, so that one that hangs takes no thread from anything else.
         self.threads = trio.CapacityLimiter(limits.EXTENSION_THREADS)
@@ -41,7 +46,7 @@ class Loaded:
         self._nursery = nursery
         nursery.start_soon(self._load)
 
-    async def failure(self, doing: str, error: BaseException) -> str:
+    async def log_failure(self, doing: str, error: BaseException) -> str:
         """Logs what its code raised, which may be anything, and returns that in a line."""
         from corral.functions import describe_error
 
@@ -69,7 +74,7 @@ class Loaded:
             try:
                 await _in_own_thread(self.backlog[0])
             except BaseException as error:
-                await self.failure("in a listener", error)
+                await self.log_failure("in a listener", error)
             self.backlog.popleft()
         self._dropping = False
 
@@ -80,7 +85,7 @@ class Loaded:
             self.problem = refusal.message
             log.warning("skipped %s: %s", self.origin, self.problem)
         except BaseException as error:
-            self.problem = f"it failed to load: {await self.failure('to load', error)}"
+            self.problem = f"it failed to load: {await self.log_failure('to load', error)}"
         self.settled.set()
         while self.on_settled:
             self.on_settled.pop()()
@@ -88,9 +93,9 @@ class Loaded:
 
 class Extensions:
     def __init__(self) -> None:
-        self._loaded: dict[str, Loaded] = {}
+        self._loaded: dict[str, LoadedExtension] = {}
 
-    def get(self, name: str, options: dict[str, Any], nursery: trio.Nursery) -> Loaded:
+    def get(self, name: str, options: dict[str, Any], nursery: trio.Nursery) -> LoadedExtension:
         """One that failed is tried again: it may have been installed or mended since."""
         known = self._loaded.get(name)
         if (
@@ -98,7 +103,7 @@ class Extensions:
             or known.options != options
             or (known.settled.is_set() and not known.extension)
         ):
-            known = self._loaded[name] = Loaded(name, options, nursery)
+            known = self._loaded[name] = LoadedExtension(name, options, nursery)
         return known
 
     @property

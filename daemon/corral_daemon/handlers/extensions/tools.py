@@ -10,8 +10,8 @@ from weakref import WeakKeyDictionary
 import trio
 
 from corral_daemon.base import config
-from corral_daemon.base.userfiles import invalid
-from corral_daemon.handlers.extensions.loading import Extensions, Loaded
+from corral_daemon.base.config import invalid
+from corral_daemon.handlers.extensions.loading import Extensions, LoadedExtension
 from corral_daemon.tools.context import Context
 from corral_daemon.tools.invocation import Invocation
 from corral_daemon.tools.outside import checked_output, outside_tool
@@ -26,20 +26,21 @@ class ExtensionTools:
         self._session_id = session_id
         self._extensions = extensions
         self._nursery = nursery
-        self._enabled: WeakKeyDictionary[Context, list[Loaded]] = WeakKeyDictionary()
-        self._listening: dict[Invocation, list[Loaded]] = {}
+        self._enabled: WeakKeyDictionary[Context, list[LoadedExtension]] = WeakKeyDictionary()
+        self._listening: dict[Invocation, list[LoadedExtension]] = {}
 
     async def prepare(self, context: Context) -> None:
         """Loads what `context` enables, and waits for each only so long."""
         enabled = []
         for name, section in context.config.extensions.items():
             options = dict(section)
-            if not isinstance(on := options.pop("enabled", True), bool):
+            is_on = options.pop("enabled", True)
+            if not isinstance(is_on, bool):
                 raise invalid(config.path(), f"extensions.{name}.enabled must be true or false")
-            if on:
+            if is_on:
                 enabled.append(self._extensions.get(name, options, self._nursery))
         for loaded in enabled:
-            with trio.move_on_at(loaded.patience):
+            with trio.move_on_at(loaded.deadline):
                 await loaded.settled.wait()
         self._enabled[context] = enabled
 
@@ -71,7 +72,7 @@ class ExtensionTools:
                 )
 
     async def _run(
-        self, loaded: Loaded, tool: "functions.Tool[..., Any]", invocation: Invocation
+        self, loaded: LoadedExtension, tool: "functions.Tool[..., Any]", invocation: Invocation
     ) -> Outcome:
         from corral.functions import ToolCall, output_of
 
@@ -92,7 +93,7 @@ class ExtensionTools:
         except BaseException as error:
             if invocation.scope.cancel_called:
                 call.cancelled.set()
-            return Outcome(await loaded.failure(f"in {made.key}", error), Status.FAILED)
+            return Outcome(await loaded.log_failure(f"in {made.key}", error), Status.FAILED)
         return Outcome(checked_output(output))
 
     def started(self, invocation: Invocation) -> None:

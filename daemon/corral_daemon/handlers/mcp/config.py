@@ -1,15 +1,25 @@
-"""An `[mcp_servers.NAME]` table of config.toml."""
+"""An `[mcp_servers.NAME]` table of config.toml, and the program or URL that it gives a session.
 
+A server usually runs with no sandbox, and sandboxed commands write the workspace. So nothing of
+the workspace, not even as the current folder, gets into a server's start unless its table asks.
+"""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
 
 from corral_daemon.base import config
+from corral_daemon.base.config import invalid
 from corral_daemon.base.errors import Refusal
-from corral_daemon.base.ostext import OsText, convert
 from corral_daemon.base.settings import Table
-from corral_daemon.base.userfiles import invalid
+from corral_daemon.base.text import OsText, convert, within
+from corral_daemon.policy.paths import PathContext
+from corral_daemon.tools.context import Context
 from corral_daemon.tools.spec import Exposure
 
 _Seconds = Annotated[float, Meta(gt=0, le=86_400)]
@@ -17,6 +27,9 @@ _KEYS_OF = {
     "command": ("args", "env", "env_vars", "cwd", "profile"),
     "url": ("bearer_token_env_var", "http_headers", "env_http_headers"),
 }
+_INHERITED = ("HOME", "LANG", "LC_ALL", "LOGNAME", "SHELL", "TERM", "TMPDIR", "TZ", "USER")
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_HEADER_VALUE = re.compile(r"[\t -~]*")
 
 
 class ServerTable(Table, frozen=True):
@@ -59,11 +72,11 @@ class ServerTable(Table, frozen=True):
         return Exposure.CODE_MODE_ONLY if scripts else Exposure.HIDDEN
 
 
-def mistake(server: str, problem: object) -> Refusal:
+def _mistake(server: str, problem: object) -> Refusal:
     return invalid(config.path(), f"mcp_servers.{server}: {problem}")
 
 
-def says(entry: Any, key: str, value: bool) -> bool:
+def has_switch(entry: Any, key: str, value: bool) -> bool:
     """Reads a switch of an entry that may have mistakes elsewhere."""
     return isinstance(entry, dict) and entry.get(key) is value
 
@@ -72,14 +85,105 @@ def read_table(server: str, entry: Any) -> ServerTable:
     try:
         table = convert(entry, ServerTable)
     except msgspec.ValidationError as error:
-        raise mistake(server, error) from None
+        raise _mistake(server, error) from None
     if bool(table.command) == bool(table.url):
-        raise mistake(server, "it needs either `command` or `url`")
+        raise _mistake(server, "it needs either `command` or `url`")
     other = "url" if table.command else "command"
     for key in _KEYS_OF[other]:
         if key in entry:
-            raise mistake(server, f"`{key}` is only for a server with a `{other}`")
+            raise _mistake(server, f"`{key}` is only for a server with a `{other}`")
     for name in table.env:
         if not name or "=" in name:
-            raise mistake(server, f"env: {name!r} cannot be the name of a variable")
+            raise _mistake(server, f"env: {name!r} cannot be the name of a variable")
     return table
+
+
+@dataclass(frozen=True)
+class Program:
+    argv: tuple[str, ...]
+    cwd: str
+    inherited: dict[str, str]
+    given: dict[str, str]  # The table asks for these, so a profile does not take them away.
+    profile: str | dict[str, Any] | None
+    workspace: str | None  # Matters only to a profile.
+    # Left out of the repr, which is what tells one server from another.
+    path_context: PathContext = field(repr=False)
+    umask: int = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Remote:
+    url: str
+    headers: dict[str, str]
+
+
+def endpoint_of(server: str, table: ServerTable, context: Context) -> Program | Remote:
+    path_context = context.outside.path_context
+    if table.url:
+        return Remote(table.url, _headers(server, table, path_context.variables))
+    assert table.command
+    inherited = _pick(path_context.variables, _INHERITED) | {"PATH": _search_path(context)}
+    given = _pick(path_context.variables, table.env_vars) | {
+        str(k): v for k, v in table.env.items()
+    }
+    return Program(
+        (_expand(table.command, path_context), *table.args),
+        os.path.join(path_context.workspace, _expand(table.cwd, path_context))
+        if table.cwd
+        else "/",
+        inherited,
+        given,
+        table.profile,
+        None if table.profile is None else path_context.workspace,
+        path_context,
+        context.outside.umask,
+    )
+
+
+def _pick(variables: Mapping[str, str], names: tuple[str, ...]) -> dict[str, str]:
+    return {name: variables[name] for name in names if name in variables}
+
+
+def _expand(path: str, path_context: PathContext) -> str:
+    return path_context.home + path[1:] if path == "~" or path.startswith("~/") else path
+
+
+def _search_path(context: Context) -> str:
+    """The session's PATH, less what its commands could plant a program in."""
+    path_context = context.outside.path_context
+    roots = {path_context.workspace}
+    for environment in context.environments.values():
+        roots |= {environment.cwd, *(rule.path for rule in environment.profile.write)}
+    # Whoever can write the home folder needs no such trick, and the user's programs are there.
+    roots = {root for root in roots if not within(os.path.realpath(path_context.home), root)}
+
+    def trusted(folder: str) -> bool:
+        # A link on the way may lead into a root and out again, as a command sees fit.
+        parts = folder.split("/")
+        way = (os.path.realpath("/".join(parts[: end + 1])) for end in range(1, len(parts)))
+        return os.path.isabs(folder) and not any(within(at, root) for at in way for root in roots)
+
+    return (
+        ":".join(filter(trusted, path_context.variables.get("PATH", "").split(":"))) or os.defpath
+    )
+
+
+def _headers(server: str, table: ServerTable, variables: Mapping[str, str]) -> dict[str, str]:
+    headers = {name.lower(): value.strip() for name, value in table.http_headers.items()}
+    for name, variable in table.env_http_headers.items():
+        value = variables.get(variable, "").strip()
+        if value:
+            headers[name.lower()] = value
+    source = table.bearer_token_env_var
+    if source is not None:
+        token = variables.get(source, "").strip()
+        if not token:
+            raise _mistake(server, f"bearer_token_env_var: the session has no variable {source}")
+        headers["authorization"] = f"Bearer {token}"
+    for name, value in headers.items():
+        # The HTTP library would refuse it too, but quote the value, which may be a secret.
+        if not (_HEADER_NAME.fullmatch(name) and _HEADER_VALUE.fullmatch(value)):
+            raise _mistake(
+                server, f"the header {name!r} holds a character that HTTP does not allow"
+            )
+    return headers

@@ -1,10 +1,20 @@
-"""A server's tools as it lists them, and the lists that the daemon remembers."""
+"""A server's tools: as it lists them, as the daemon remembers them, and under the model's names.
 
-from collections import OrderedDict
+Providers accept only short names of a few characters, so two tools can end up with one name. A hash
+then tells them apart. No name depends on which servers are up, or on the order of a list.
+"""
+
+import hashlib
+import re
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 _REMEMBERED = 256
 _INSTRUCTIONS_LENGTH = 4096
+_FLAT_LENGTH = 128
+_NAMESPACE_LENGTH = 96
+_NOT_ALLOWED = re.compile(r"[^A-Za-z0-9_]")
 
 
 class Listed(NamedTuple):
@@ -22,12 +32,12 @@ class Listing(NamedTuple):
 
 def read_tool(raw: Any) -> Listed:
     """Judges only the fields that Corral uses."""
-    if not isinstance(raw, dict) or not isinstance(name := raw.get("name"), str):
+    if not isinstance(raw, dict) or not isinstance(raw.get("name"), str):
         return Listed("", problem="it has no name")
     description = raw.get("description") or raw.get("title")
     hints = raw.get("annotations")
     return Listed(
-        name,
+        raw["name"],
         description if isinstance(description, str) else "",
         raw.get("inputSchema"),
         isinstance(hints, dict) and hints.get("readOnlyHint") is True,
@@ -52,3 +62,38 @@ def remember(identity: bytes, listing: Listing) -> None:
     _known.move_to_end(identity)
     if len(_known) > _REMEMBERED:
         _known.popitem(last=False)
+
+
+def _with_hash(name: str, room: int, *identity: str) -> str:
+    digest = hashlib.sha1("\0".join(identity).encode(errors="replace"), usedforsecurity=False)
+    mark = f"_{digest.hexdigest()[:12]}"
+    return name[: room - len(mark)] + mark
+
+
+def namespaces_of(servers: Iterable[str]) -> dict[str, str]:
+    cleaned = {server: "mcp__" + _NOT_ALLOWED.sub("_", server) for server in servers}
+    uses = Counter(cleaned.values())
+    return {
+        server: name
+        if uses[name] == 1 and len(name) <= _NAMESPACE_LENGTH
+        else _with_hash(name, _NAMESPACE_LENGTH, server, server, "")
+        for server, name in cleaned.items()
+    }
+
+
+def tool_names(
+    server: str, namespace: str, tools: Iterable[str], all_namespaces: Collection[str]
+) -> dict[str, str]:
+    cleaned = {tool: _NOT_ALLOWED.sub("_", tool) for tool in tools}
+    uses = Counter(cleaned.values())
+    room = _FLAT_LENGTH - len(namespace) - len("__")
+    # As flat names, the tool `b__c` of `a` and the tool `c` of `a__b` would be the same.
+    taken = tuple(f"{other}__" for other in all_namespaces if len(other) > len(namespace))
+    names = {}
+    for tool, name in cleaned.items():
+        is_unique = uses[name] == 1 and not f"{namespace}__{name}".startswith(taken)
+        if is_unique and 0 < len(name) <= room:
+            names[tool] = name
+        else:
+            names[tool] = _with_hash(name, room, server, server, "", tool, tool)
+    return names

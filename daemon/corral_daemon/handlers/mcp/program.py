@@ -2,24 +2,21 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Callable
-from typing import Any
 
 import trio
 
 from corral_daemon.base import limits
 from corral_daemon.executor.interface import Runtime
-from corral_daemon.executor.process import ExecPlan, Service
-from corral_daemon.handlers.mcp.endpoint import Program
+from corral_daemon.executor.process import ExecPlan, Running, Service
+from corral_daemon.handlers.mcp.config import Program
 from corral_daemon.policy.profile import Profile
 from corral_daemon.policy.requirements import Requirements
-
-Running = Any
 
 _STDERR_LENGTH = 2000
 
 
 class Launcher:
-    def __init__(self, program: Program, open_runtime: Callable[[], Any], _: object = None) -> None:
+    def __init__(self, program: Program, open_runtime: Callable[[], Runtime]) -> None:
         self._program = program
         self._open_runtime = open_runtime
         # Kept for restarts: a link planted since must not widen it.
@@ -32,7 +29,7 @@ class Launcher:
         return f". Its stderr ends with:\n{tail}" if tail else ""
 
     @contextlib.asynccontextmanager
-    async def run(self) -> AsyncIterator[Any]:
+    async def run(self) -> AsyncIterator[Service]:
         """On the way out, the whole tree ends."""
         self._latest = None
         async with contextlib.aclosing(self._open_runtime()) as runtime:
@@ -45,7 +42,7 @@ class Launcher:
                 await trio.aclose_forcefully(service.stdout)
 
     async def _start(self, runtime: Runtime) -> Service:
-        program, where = self._program, self._program.place
+        program, where = self._program, self._program.path_context
         # All of the session's variables say where its credentials are. The server gets only a few.
         resolver = await runtime.open_executor(where.workspace, where.variables, program.umask)
         if self._profile is None:

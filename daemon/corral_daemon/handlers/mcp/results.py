@@ -8,7 +8,7 @@ from typing import Any
 
 from corral_daemon.base import limits
 from corral_daemon.base.portable import portable
-from corral_daemon.tools.images import image_item
+from corral_daemon.tools.results import image_item
 from corral_daemon.tools.spec import Json, Outcome, Status
 from corral_native.output import Output
 
@@ -23,7 +23,8 @@ def tool_outcome(result: Json, seconds: float, open_spill: OpenSpill) -> Outcome
     items = [_item(content) for content in result["content"]]
     images = [item for item in items if item["type"] == "input_image"]
     output: str | list[Json]
-    if (structured := result.get("structuredContent")) is not None:
+    structured = result.get("structuredContent")
+    if structured is not None:
         text = _fit(_compact(structured), open_spill)
         output = [_text(f"{header}\n{text}"), *images] if images else f"{header}\n{text}"
     else:

@@ -1,4 +1,9 @@
-"""One server of one session: started on demand, and again after it has died."""
+"""One server of one session: started on demand, and again after it has died.
+
+A server can take half a minute to start, and a step must not wait for that. So its last known tools
+are offered at once, a task of its own holds the connection, and only a call waits for it. The SDK
+is slow to import, so that too is left to the first start, in a thread.
+"""
 
 import importlib
 import logging
@@ -9,9 +14,10 @@ from typing import TYPE_CHECKING
 import trio
 
 from corral_daemon.base.errors import Refusal, shortage
-from corral_daemon.handlers.mcp.endpoint import Remote
+from corral_daemon.handlers.mcp.config import Remote
 from corral_daemon.handlers.mcp.listing import Listing, recall, remember
 from corral_daemon.handlers.mcp.program import Launcher
+from corral_daemon.handlers.mcp.sdk import ConnectionLost, SessionEnded
 from corral_daemon.tools.invocation import Invocation
 from corral_daemon.tools.spec import Json
 
@@ -35,12 +41,12 @@ class _Run:
         self.client: Client | None = None
         self.problem = "it was stopped"
         self.over = False  # From here on a call starts another, though this one still clears up.
-        self.loaded = trio.Event()  # The SDK.
+        self.loaded = trio.Event()  # The SDK has been imported.
         self.loaded_at = 0.0
         self.settled = trio.Event()  # It has listed its tools, or failed.
         self.ended = trio.Event()
-        self.stale = trio.Event()  # Its list.
-        self.fresh = trio.Event()
+        self.stale = trio.Event()  # It has said that its list has changed.
+        self.fresh = trio.Event()  # Its list has been read since.
         self.fresh.set()
 
     def note_change(self) -> None:
@@ -54,7 +60,7 @@ class Server:
         self,
         name: str,
         identity: bytes,
-        way: Launcher | Remote,
+        endpoint: Launcher | Remote,
         startup_seconds: float,
         nursery: trio.Nursery,
         on_change: Callable[[], None],
@@ -65,7 +71,7 @@ class Server:
         self.problem: str | None = None  # Why the latest start failed.
         self.has_started = False
         self._identity = identity
-        self._way = way
+        self._endpoint = endpoint
         self._startup_seconds = startup_seconds
         self._nursery = nursery
         self._on_change = on_change
@@ -90,7 +96,8 @@ class Server:
         await self._connected()
 
     async def ready_soon(self) -> None:
-        await _wait_briefly(run := self._start())
+        run = self._start()
+        await _wait_briefly(run)
         if run.client is None:
             raise self._refusal(run.problem if run.over else "it is still starting")
 
@@ -103,11 +110,9 @@ class Server:
     async def request(self, ask: Request, seconds: float) -> Json:
         try:
             return await self._ask(ask, seconds)
-        except Refusal as refusal:
-            if refusal.code != "mcp_forgotten":
-                raise
-        # Only then is it certain that the server did nothing, so that asking again is safe.
-        return await self._ask(ask, seconds)
+        except SessionEnded:
+            # Only then is it certain that the server did nothing, so that asking again is safe.
+            return await self._ask(ask, seconds)
 
     def stop(self) -> None:
         self._closed = True
@@ -153,24 +158,29 @@ class Server:
                 result = await ask(client)
         except trio.TooSlowError:
             raise self._refusal(f"it did not answer in {seconds:g} s (tool_timeout_sec)") from None
+        except SessionEnded as ended:
+            run.over = True
+            run.scope.cancel()
+            raise SessionEnded(self._about(ended.message)) from None
+        except ConnectionLost as lost:
+            problem = lost.message
+            # Over HTTP, one request can be lost while the connection lives on.
+            with trio.move_on_after(1 if isinstance(self._endpoint, Remote) else math.inf):
+                await run.ended.wait()
+                problem = run.problem
+            raise ConnectionLost(self._about(problem)) from None
         except Refusal as refusal:
-            problem = refusal.message
-            if refusal.code == "mcp_forgotten":
-                run.over = True
-                run.scope.cancel()
-            elif refusal.code == "mcp_closed":
-                # Over HTTP, one request can be lost while the connection lives on.
-                with trio.move_on_after(1 if isinstance(self._way, Remote) else math.inf):
-                    await run.ended.wait()
-                    problem = run.problem
-            raise self._refusal(problem, refusal.code) from None
+            raise Refusal(refusal.code, self._about(refusal.message)) from None
         # So that the tools which a call adds are in the very next step.
         with trio.move_on_after(1):
             await run.fresh.wait()
         return result
 
-    def _refusal(self, problem: str, code: str = "mcp_failed") -> Refusal:
-        return Refusal(code, f"MCP server {self.name!r}: {problem}")
+    def _about(self, problem: str) -> str:
+        return f"MCP server {self.name!r}: {problem}"
+
+    def _refusal(self, problem: str) -> Refusal:
+        return Refusal("mcp_failed", self._about(problem))
 
     async def _serve(self, run: _Run, previous: _Run | None) -> None:
         try:
@@ -185,7 +195,7 @@ class Server:
             problem = refusal.message if refusal else repr(error)
             log.warning("MCP server %r: %r", self.name, problem)
             run.problem = problem + (
-                self._way.last_words() if isinstance(self._way, Launcher) else ""
+                self._endpoint.last_words() if isinstance(self._endpoint, Launcher) else ""
             )
             if not run.settled.is_set():
                 self._publish(self.listing, run.problem)
@@ -204,7 +214,7 @@ class Server:
         run.loaded_at = trio.current_time()
         run.loaded.set()
         with trio.move_on_after(self._startup_seconds) as starting:
-            async with connect(self._way, run.note_change) as client:
+            async with connect(self._endpoint, run.note_change) as client:
                 self._publish(await client.list_tools(), None)
                 starting.deadline = math.inf
                 run.client, self.has_started = client, True

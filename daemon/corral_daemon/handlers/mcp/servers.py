@@ -6,14 +6,20 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import trio
+
 from corral_daemon.base.errors import Refusal
-from corral_daemon.handlers.mcp import names
-from corral_daemon.handlers.mcp.config import ServerTable, read_table, says
-from corral_daemon.handlers.mcp.endpoint import Program, endpoint_of
+from corral_daemon.executor.interface import Runtime
+from corral_daemon.handlers.mcp.config import (
+    Program,
+    ServerTable,
+    endpoint_of,
+    has_switch,
+    read_table,
+)
+from corral_daemon.handlers.mcp.listing import namespaces_of
 from corral_daemon.handlers.mcp.program import Launcher
 from corral_daemon.handlers.mcp.server import Request, Server
-from corral_daemon.local.process.process import Surroundings
-from corral_daemon.local.sandbox.sandbox import Sandbox
 from corral_daemon.tools.context import Context
 from corral_daemon.tools.spec import Json
 
@@ -38,14 +44,14 @@ class Unusable(NamedTuple):
 class Servers:
     def __init__(
         self,
-        new_sandbox: Callable[[], Sandbox],
-        around: Surroundings,
+        open_runtime: Callable[[], Runtime],
+        nursery: trio.Nursery,
         on_change: Callable[[], None],
     ) -> None:
         """`on_change` hears that a new plan would differ from the last."""
         self.wanted = False  # Until then, a session pays nothing for its servers.
-        self._new_sandbox = new_sandbox
-        self._around = around
+        self._open_runtime = open_runtime
+        self._nursery = nursery
         self._on_change = on_change
         self._servers: dict[bytes, Server] = {}
         self._stopping: list[Server] = []
@@ -59,7 +65,7 @@ class Servers:
             entries = context.config.mcp_servers
             self._bound[context] = {
                 name: self._bind(name, namespace, entries[name], context)
-                for name, namespace in names.namespaces(entries).items()
+                for name, namespace in namespaces_of(entries).items()
             }
         return self._bound[context]
 
@@ -112,24 +118,25 @@ class Servers:
             return Unusable(namespace, "off", "the session has closed")
         if context.settings.restricted:
             return Unusable(namespace, "not_allowed", "the session is restricted")
-        if says(entry, "enabled", False):
+        if has_switch(entry, "enabled", False):
             return Unusable(namespace, "off", f"mcp_servers.{name}.enabled is false")
         try:
             table = read_table(name, entry)
             endpoint = endpoint_of(name, table, context)
         except Refusal as refusal:
-            return Unusable(namespace, "invalid", refusal.message, says(entry, "required", True))
+            return Unusable(
+                namespace, "invalid", refusal.message, has_switch(entry, "required", True)
+            )
         # Hashed, because it outlives the session, and variables and headers hold secrets.
         seconds = table.startup_timeout_sec
         identity = hashlib.sha256(repr((name, endpoint, seconds)).encode()).digest()
         if identity not in self._servers:
-            around = self._around
-            way = (
-                Launcher(endpoint, self._new_sandbox, around)
+            connector = (
+                Launcher(endpoint, self._open_runtime)
                 if isinstance(endpoint, Program)
                 else endpoint
             )
-            server = Server(name, identity, way, seconds, around.nursery, self._on_change)
+            server = Server(name, identity, connector, seconds, self._nursery, self._on_change)
             self._servers[identity] = server
         return Binding(namespace, table, self._servers[identity])
 

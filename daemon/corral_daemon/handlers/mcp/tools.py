@@ -1,23 +1,34 @@
-"""The servers' own tools."""
+"""The servers' own tools, and the core tools that list and read their resources."""
 
 import time
 from collections.abc import Collection, Iterator
 from functools import partial
 from weakref import WeakKeyDictionary
 
-from corral_daemon.handlers.mcp import names
-from corral_daemon.handlers.mcp.listing import Listing
-from corral_daemon.handlers.mcp.results import OpenSpill, tool_outcome
+import msgspec
+import trio
+
+from corral_daemon.base.errors import Refusal
+from corral_daemon.handlers.mcp.config import has_switch
+from corral_daemon.handlers.mcp.listing import Listing, tool_names
+from corral_daemon.handlers.mcp.results import OpenSpill, json_outcome, tool_outcome
 from corral_daemon.handlers.mcp.server import Server
 from corral_daemon.handlers.mcp.servers import Binding, Servers, Unusable
+from corral_daemon.tools.arguments import parser
 from corral_daemon.tools.context import Context
 from corral_daemon.tools.invocation import Invocation
 from corral_daemon.tools.outside import outside_tool, unusable
-from corral_daemon.tools.spec import Key, Outcome, Skipped, Tool
+from corral_daemon.tools.spec import Json, Key, Outcome, Skipped, Tool, object_schema, typed
+
+_ORIGIN = "the MCP server"
 
 
 def _origin(server: str) -> str:
-    return f"the MCP server {server!r}"
+    return f"{_ORIGIN} {server!r}"
+
+
+def is_mcp_tool(tool: Tool) -> bool:
+    return tool.origin.startswith(_ORIGIN)
 
 
 class McpTools:
@@ -53,11 +64,12 @@ class McpTools:
     ) -> Iterator[Tool | Skipped]:
         server, table, origin = binding.server, binding.table, _origin(binding.server.name)
         listed = (tool.name for tool in listing.tools)
-        valid = names.tool_names(server.name, binding.namespace, listed, namespaces)
+        valid = tool_names(server.name, binding.namespace, listed, namespaces)
         exposure = table.exposure(can_search=context.settings.provider.tool_search)
         for tool in listing.tools:
             key = Key(binding.namespace, valid[tool.name])
-            if off := table.why_off(tool.name):
+            off = table.why_off(tool.name)
+            if off:
                 yield Skipped(key, origin, "off", off)
             elif tool.problem:
                 yield unusable(key, origin, tool.problem)
@@ -85,3 +97,115 @@ async def _call(
         lambda client: client.call_tool(name, invocation.arguments), seconds
     )
     return tool_outcome(result, time.monotonic() - began, open_spill)
+
+
+class _List(msgspec.Struct):
+    server: str = ""
+    cursor: str = ""
+
+
+class _Read(msgspec.Struct):
+    server: str
+    uri: str
+
+
+_LIST_SCHEMA = object_schema(
+    [],
+    server=typed("string", "One server's name. Default: every server."),
+    cursor=typed("string", "The `nextCursor` of that server's previous page."),
+)
+_READ_SCHEMA = object_schema(
+    ["server", "uri"],
+    server=typed("string", "The server's name, as a listing gives it."),
+    uri=typed("string", "A listed URI, or one made from a template."),
+)
+_DESCRIPTIONS = {
+    "list_mcp_resources": "Lists what MCP servers offer to read, such as files and schemas.",
+    "list_mcp_resource_templates": "Lists the URI patterns that MCP servers can read.",
+    "read_mcp_resource": "Reads one resource from an MCP server.",
+}
+
+
+class ResourceTools:
+    def __init__(self, servers: Servers, open_spill: OpenSpill) -> None:
+        self._servers = servers
+        self._open_spill = open_spill
+
+    def tools(self, context: Context) -> Iterator[Tool | Skipped]:
+        off = context.why_off("mcp_resources")
+        if all(
+            has_switch(entry, "enabled", False) for entry in context.config.mcp_servers.values()
+        ):
+            off = off or "no MCP server is configured"
+        if off:
+            yield from (Skipped(Key(None, name), "core", "off", off) for name in _DESCRIPTIONS)
+            return
+        behaviours = (
+            (_LIST_SCHEMA, parser(_List), partial(self._list, "resources")),
+            (_LIST_SCHEMA, parser(_List), partial(self._list, "resourceTemplates")),
+            (_READ_SCHEMA, parser(_Read), partial(self._read)),
+        )
+        for name, (schema, parse, run) in zip(_DESCRIPTIONS, behaviours, strict=True):
+            yield Tool(
+                key=Key(None, name),
+                description=_DESCRIPTIONS[name],
+                parameters=schema,
+                parse=parse,
+                run=run,
+                parallel=True,
+                read_only=True,
+            )
+
+    async def _read(self, invocation: Invocation) -> Outcome:
+        name, uri = invocation.arguments.server, invocation.arguments.uri
+        binding = await self._started(name, invocation)
+        result = await binding.request(lambda client: client.read_resource(uri))
+        found = {"server": name, "uri": uri, "contents": result["contents"]}
+        return json_outcome(found, self._open_spill)
+
+    async def _list(self, field: str, invocation: Invocation) -> Outcome:
+        name, cursor = invocation.arguments.server, invocation.arguments.cursor
+        if name:
+            binding = await self._started(name, invocation)
+            found = {"server": name} | await _list_one(binding, field, cursor, whole=False)
+        elif cursor:
+            raise Refusal("invalid_params", "a cursor needs the `server` that gave it")
+        else:
+            found = await self._list_all(field, invocation)
+        return json_outcome(found, self._open_spill)
+
+    async def _list_all(self, field: str, invocation: Invocation) -> Json:
+        """A server that is slow to start, or fails, does not cost the others' resources."""
+        entries = self._servers.of(invocation.step.context)
+        found: dict[str, list[Json]] = {name: [] for name in entries}
+        errors: dict[str, str] = {}
+
+        async def collect(name: str, binding: Binding) -> None:
+            try:
+                await binding.server.ready_soon()
+                found[name] = (await _list_one(binding, field, "", whole=True))[field]
+            except Refusal as refusal:
+                errors[name] = refusal.message
+
+        async with invocation.standing_aside(), trio.open_nursery() as nursery:
+            for name, entry in entries.items():
+                if isinstance(entry, Binding):
+                    nursery.start_soon(collect, name, entry)
+        listed: Json = {field: [item for items in found.values() for item in items]}
+        return listed | {"errors": dict(sorted(errors.items()))} if errors else listed
+
+    async def _started(self, name: str, invocation: Invocation) -> Binding:
+        entries = self._servers.of(invocation.step.context)
+        entry = entries.get(name)
+        if entry is None:
+            problem = f"there is no MCP server {name!r:.100}; there are: {', '.join(entries)}"
+            raise Refusal("invalid_params", problem)
+        if isinstance(entry, Unusable):
+            raise Refusal("invalid_params", entry.reason)
+        await entry.server.ready_for(invocation)
+        return entry
+
+
+async def _list_one(binding: Binding, field: str, cursor: str, *, whole: bool) -> Json:
+    page = await binding.request(lambda client: client.list_resources(field, cursor, whole=whole))
+    return page | {field: [{"server": binding.server.name} | item for item in page[field]]}

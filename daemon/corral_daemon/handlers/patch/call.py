@@ -8,24 +8,24 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from corral_daemon.base.errors import Refusal
 from corral_daemon.base.peer import Peer
-from corral_daemon.base.visible import visible
+from corral_daemon.base.text import visible
 from corral_daemon.executor.files import CHANGED, Change, Files, WriteError
+from corral_daemon.executor.interface import Environment
+from corral_daemon.executor.process import NO_USAGE
 from corral_daemon.handlers.patch import language
 from corral_daemon.handlers.patch.language import Operation, Patch, PatchError
 from corral_daemon.handlers.patch.pacing import paced
 from corral_daemon.handlers.patch.plan import Planner
 from corral_daemon.handlers.patch.tracker import Tracker
-from corral_daemon.local.denials.denials import MAX_DENIALS
-from corral_daemon.local.process.environment import Environment
-from corral_daemon.local.process.meter import UNUSED
+from corral_daemon.orchestrator.approvals import Aborted, Rejected
 from corral_daemon.orchestrator.file_changes import FileChanges
 from corral_daemon.orchestrator.orchestrator import Orchestrator
-from corral_daemon.policy.denial import Denial
+from corral_daemon.policy.denial import MAX_DENIALS, Denial
 from corral_daemon.tools.invocation import Invocation
 from corral_daemon.tools.spec import Json, Outcome, Status
 
+_SHORT_PATCH = 4096  # Characters. It is parsed sooner than a thread wakes.
 _LETTERS = {"add": "A", "update": "M", "delete": "D"}
 
 
@@ -42,6 +42,12 @@ class Services(NamedTuple):
     changes: FileChanges
     peer: Peer
     tracker: Tracker
+
+
+async def _parse(text: str) -> Patch:
+    if len(text) <= _SHORT_PATCH:
+        return language.parse(text)
+    return await paced(partial(language.parse, text))
 
 
 class PatchCall:
@@ -61,7 +67,7 @@ class PatchCall:
             text = "\n".join([*map(visible, self._facts.notices), str(outcome.output)])
             return Outcome(text, status, {"patch": self._facts.fields()})
         except Exception as error:
-            if not (isinstance(error, Refusal) and error.code == "aborted"):
+            if not isinstance(error, Aborted):
                 status = Status.FAILED
             raise
         finally:
@@ -78,7 +84,7 @@ class PatchCall:
     async def _attempt(self) -> Outcome:
         began, facts = time.monotonic(), self._facts
         try:
-            patch = await paced(partial(language.parse, self._arguments.input))
+            patch = await _parse(self._arguments.input)
             facts.operations = patch.operations
             environment = self._environment(patch)
             folder = self._arguments.folder
@@ -92,9 +98,7 @@ class PatchCall:
         except WriteError as error:
             facts.left = error.left
             return _unwritten(facts, error, time.monotonic() - began)
-        except Refusal as refusal:
-            if refusal.code != "rejected":
-                raise
+        except Rejected as refusal:
             return _rejected(facts, refusal.message)
         return _applied(facts, time.monotonic() - began)
 
@@ -219,7 +223,7 @@ def as_command(outcome: Outcome) -> Outcome:
         "wall_time": 0.0,
         "omitted_bytes": 0,
         "timed_out": False,
-        **UNUSED,
+        **NO_USAGE,
         **{name: patch[name] for name in ("denials", "created", "notices", "sandbox")},
     }
     text = f"Wall time: 0.0000 seconds\nOutput:\n{outcome.output}"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from corral_daemon.base import limits
-from corral_daemon.base.visible import visible
+from corral_daemon.base.text import visible
 from corral_daemon.handlers.patch.pacing import Pause, no_pause
 
 BEGIN, END = "*** Begin Patch", "*** End Patch"

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import trio
 
 from corral_daemon.base import limits
-from corral_daemon.base.visible import visible
+from corral_daemon.base.text import visible
 from corral_daemon.executor.files import Change, Files, FileStatus, Write
 from corral_daemon.handlers.patch.edit import edit, encoded
 from corral_daemon.handlers.patch.language import Operation, PatchError

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
-from corral_daemon.base.ostext import within
+from corral_daemon.base.text import within
 from corral_daemon.executor.files import Change
 from corral_daemon.handlers.patch.pacing import Pause
 from corral_daemon.handlers.patch.unified import ABSENT, Version, unified

@@ -9,7 +9,6 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from corral_daemon.executor.process import NO_USAGE
 from corral_daemon.local.resources import machine, shared_tmp, tree
 from corral_daemon.local.resources.cgroups import Cgroup
 from corral_daemon.local.resources.shared_tmp import SharedTmp
@@ -17,7 +16,6 @@ from corral_daemon.local.sandbox.view import Keeper
 from corral_daemon.policy.limits import Limits, spelled
 from corral_native.output import Output
 
-UNUSED = NO_USAGE
 _MESSAGES = {
     "memory": "the command was stopped for using more than {} of memory",
     "processes": "the command needed more than {} processes and threads at once",

@@ -348,6 +348,3 @@ class Process:
             self._denials.observer.exited(self.status)
         self.exited.set()
         self.activity.unpark_all()
-
-
-Surroundings = ProcessServices

@@ -8,9 +8,8 @@ from typing import Any
 
 import trio
 
-from corral_daemon.base.ostext import within
+from corral_daemon.base.text import within
 from corral_daemon.executor.files import Applied, Change, FileStatus, Write, WriteCheck, WriteError
-from corral_daemon.executor.files import Files as Files
 from corral_daemon.local.sandbox.file_server import FileServer, open_file_server
 from corral_daemon.local.sandbox.paths import private_folder
 from corral_daemon.local.sandbox.sandbox import Sandbox

@@ -35,7 +35,8 @@ class Inbox:
     def fill(self, seconds: float | None = None) -> None:
         if not select.select([0], [], [], seconds)[0]:
             return
-        if not (data := os.read(0, 1 << 16)):
+        data = os.read(0, 1 << 16)
+        if not data:
             os._exit(0)
         first, *others = data.split(b"\n")
         self._open += first
@@ -67,16 +68,20 @@ class Script:
         }
 
     def send(self, line: str) -> bool:
-        if fits := len(data := line.encode()) < self._host.frame_bytes:
+        data = line.encode()
+        fits = len(data) < self._host.frame_bytes
+        if fits:
             _write(data)
         return fits
 
     def ask(self, line: str) -> str | None:
         if not self.send(line):
             return None
-        while (message := self._host.inbox.take())[0] != "answer":
-            self._results.append(message[1])
-        return message[1]
+        while True:
+            kind, body = self._host.inbox.take()
+            if kind == "answer":
+                return body
+            self._results.append(body)
 
     def schedule(self, id: int, milliseconds: float) -> None:
         heapq.heappush(self._timers, (time.monotonic() + milliseconds / 1000, id))

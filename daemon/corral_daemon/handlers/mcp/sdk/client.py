@@ -13,11 +13,11 @@ from mcp_types.methods import validate_server_result
 from corral.version import VERSION
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
-from corral_daemon.handlers.mcp.endpoint import Remote
+from corral_daemon.handlers.mcp.config import Remote
 from corral_daemon.handlers.mcp.listing import Listed, Listing, make_listing, read_tool
 from corral_daemon.handlers.mcp.program import Launcher
-from corral_daemon.handlers.mcp.sdk import http, stdio
-from corral_daemon.handlers.mcp.sdk.errors import describe
+from corral_daemon.handlers.mcp.sdk import ConnectionLost, SessionEnded
+from corral_daemon.handlers.mcp.sdk.transports import describe, open_http, open_stdio
 from corral_daemon.tools.spec import Json
 
 _PAGES = 1000
@@ -26,9 +26,11 @@ _LONGEST_PAUSE = 60
 
 
 @contextlib.asynccontextmanager
-async def connect(way: Launcher | Remote, on_change: Callable[[], None]) -> AsyncIterator["Client"]:
+async def connect(
+    endpoint: Launcher | Remote, on_change: Callable[[], None]
+) -> AsyncIterator["Client"]:
     """Raises a Refusal if it fails, then or later. `on_change` hears that the tools may differ."""
-    streams = http.open_streams(way) if isinstance(way, Remote) else stdio.open_streams(way)
+    streams = open_http(endpoint) if isinstance(endpoint, Remote) else open_stdio(endpoint)
     try:
         async with streams as (incoming, outgoing):
             client = Client(incoming, outgoing, on_change)
@@ -116,7 +118,8 @@ class Client:
     async def _screen_tools(self, message: Any, send: Callable[[Any], Awaitable[Json]]) -> Json:
         """The SDK refuses a whole page for one odd tool, so it sees only those that it accepts."""
         result = await send(message)
-        if message.method != "tools/list" or not isinstance(tools := result.get("tools"), list):
+        tools = result.get("tools") if message.method == "tools/list" else None
+        if not isinstance(tools, list):
             return result
 
         def acceptable(tool: Any) -> bool:
@@ -171,9 +174,9 @@ def _as_refusal() -> Iterator[None]:
     try:
         yield
     except SessionNotFoundError:
-        raise Refusal("mcp_forgotten", "it has ended the session") from None
+        raise SessionEnded("it has ended the session") from None
     except ConnectionClosedError as error:
-        raise Refusal("mcp_closed", f"the connection was lost: {error.message}") from None
+        raise ConnectionLost(f"the connection was lost: {error.message}") from None
     except (MCPError, ValueError) as error:
         raise Refusal("mcp_failed", describe(error)) from None
 
@@ -186,7 +189,8 @@ async def _walk(
     with _as_refusal():
         while True:
             params = None if cursor is None else types.PaginatedRequestParams(cursor=cursor)
-            if (cursor := await read_page(params)) is None:
+            cursor = await read_page(params)
+            if cursor is None:
                 return
             if cursor in seen or len(seen) == _PAGES:
                 raise Refusal("limit", "the pages of its list never end")
@@ -197,12 +201,14 @@ async def _final(send: Callable[[str | None], Awaitable[types.Result]]) -> Json:
     """A server may answer "not yet", with a state to send back. The caller has the deadline."""
     state = None
     with _as_refusal():
-        while isinstance(result := await send(state), types.InputRequiredResult):
+        while True:
+            result = await send(state)
+            if not isinstance(result, types.InputRequiredResult):
+                return _plain(result)
             if result.input_requests:
                 raise Refusal("mcp_failed", "it asks the user for input, which Corral cannot give")
             state = result.request_state
             await trio.sleep(_RETRY_SECONDS)
-        return _plain(result)
 
 
 def _plain(result: types.Result) -> Json:

@@ -10,7 +10,7 @@ A journal is one file. Its first two lines will mean the same in every version:
     PROGRESS     one letter for the whole patch, and then one for each entry
     CHECKSUM     of the second line, the entries and the old contents
     ENTRIES      as JSON
-    the old contents of each entry, and then the new
+    the old contents of each entry, and then the new, less the ends that it shares with the old
 
 It is written whole before any file is touched. After that only the letters change, in place, so
 that progress needs no disk space and cannot be half written. Its daemon holds a lock on it, which
@@ -31,7 +31,7 @@ from typing import BinaryIO, NamedTuple
 import msgspec
 
 from corral import paths
-from corral_daemon.base.ostext import within
+from corral_daemon.base.text import within
 from corral_daemon.executor.files import FileStatus
 
 WHOLE, PARTIAL = ".journal", ".partial"
@@ -40,6 +40,7 @@ README = "README.txt"
 _TITLE, _VERSION = b"corral patch journal ", b"1\n"
 _APPLYING, _COMMITTED = b"A", b"C"
 _NAME_BYTES = 240
+_BLOCK = 64 << 10
 
 
 class Progress(enum.Enum):
@@ -65,10 +66,18 @@ class Entry(NamedTuple):
     new: bytes
 
 
-# With sizes in place of the contents.
-_Row = tuple[
-    str | None, str | None, str | None, tuple[str, ...], FileStatus | None, int | None, int
-]
+class _Row(NamedTuple):
+    """An entry as it is stored."""
+
+    source: str | None
+    target: str | None
+    aside: str | None
+    folders: tuple[str, ...]
+    status: FileStatus | None
+    old_size: int | None
+    head: int  # The new contents are this much of the start of the old,
+    middle: int  # this much of their own,
+    tail: int  # and this much of the end of the old.
 
 
 class DamagedJournal(Exception):
@@ -108,9 +117,8 @@ class Journal:
         """Raises OSError, and then leaves nothing."""
         named = (path for entry in entries for path in (entry.source, entry.target) if path)
         scope = _line([workspace, *(path for path in named if not within(path, workspace))])
-        rows = _line(
-            [(*e[:-2], None if e.old is None else len(e.old), len(e.new)) for e in entries]
-        )
+        listed = list(map(_row_of, entries))
+        rows = _line(listed)
         olds = [entry.old for entry in entries if entry.old]
         heading = _TITLE + _VERSION + scope
         letters = _APPLYING + Progress.UNTOUCHED.value * len(entries) + b"\n"
@@ -120,7 +128,8 @@ class Journal:
         try:
             with open(fd, "wb", closefd=False) as file:
                 file.writelines([heading, letters, checksum, rows, *olds])
-                file.writelines(entry.new for entry in entries)
+                for entry, row in zip(entries, listed, strict=True):
+                    file.write(memoryview(entry.new)[row.head : row.head + row.middle])
             os.rename(path + PARTIAL, path + WHOLE)
         except BaseException:
             with contextlib.suppress(OSError):
@@ -140,19 +149,21 @@ class Journal:
             progress = [Progress(bytes([letter])) for letter in letters[1:-1]]
         except (ValueError, msgspec.ValidationError):
             raise DamagedJournal from None
-        size = file.tell() + sum((row[5] or 0) + row[6] for row in listed)
+        size = file.tell() + sum((row.old_size or 0) + row.middle for row in listed)
         if size != os.fstat(file.fileno()).st_size or len(progress) != len(listed):
             raise DamagedJournal
-        olds = [None if row[5] is None else file.read(row[5]) for row in listed]
+        olds = [None if row.old_size is None else file.read(row.old_size) for row in listed]
         if (
             title != _TITLE + _VERSION
             or letters[:1] not in (_APPLYING, _COMMITTED)
             or checksum != _checksum([scope, rows, *filter(None, olds)])
         ):
             raise DamagedJournal
-        entries = [
-            Entry(*row[:5], old, file.read(row[6])) for row, old in zip(listed, olds, strict=True)
-        ]
+        entries = []
+        for row, old in zip(listed, olds, strict=True):
+            shared = old or b""
+            new = shared[: row.head] + file.read(row.middle) + shared[len(shared) - row.tail :]
+            entries.append(Entry(*row[:5], old, new))
         journal = cls(name, file.fileno(), letters_at, entries)
         journal.progress, journal.committed = progress, letters[:1] == _COMMITTED
         return journal
@@ -203,6 +214,21 @@ class KeptFolder:
         finally:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(draft)
+
+
+def _row_of(entry: Entry) -> _Row:
+    old, new = entry.old or b"", memoryview(entry.new)
+    room = min(len(old), len(new)) - _BLOCK
+    head = tail = 0
+    while head <= room and old.startswith(new[head : head + _BLOCK], head):
+        head += _BLOCK
+    while head + tail <= room:
+        end = len(new) - tail
+        if not old.endswith(new[end - _BLOCK : end], 0, len(old) - tail):
+            break
+        tail += _BLOCK
+    old_size = None if entry.old is None else len(old)
+    return _Row(*entry[:5], old_size, head, len(new) - head - tail, tail)
 
 
 def _open_locked() -> tuple[str, int]:

@@ -23,8 +23,7 @@ import trio
 
 from corral import paths
 from corral_daemon.base.errors import Refusal, shortage
-from corral_daemon.base.ostext import within
-from corral_daemon.base.visible import visible
+from corral_daemon.base.text import visible, within
 from corral_daemon.local.workspace.journal import record, rollback
 from corral_daemon.local.workspace.journal.record import DamagedJournal, Journal, KeptFolder
 from corral_daemon.local.workspace.journal.rollback import LeftAlone

@@ -257,8 +257,11 @@ def _open(folder: int, name: str, flags: int) -> Iterator[int]:
 
 
 def holds(fd: int, data: bytes) -> bool:
-    blocks = range(0, len(data) + 1, BLOCK)
-    return all(os.pread(fd, BLOCK, at) == data[at : at + BLOCK] for at in blocks)
+    for start in range(0, len(data) + 1, BLOCK):
+        block = os.pread(fd, BLOCK, start)
+        if len(block) != min(BLOCK, len(data) - start) or not data.startswith(block, start):
+            return False
+    return True
 
 
 def write_all(fd: int, data: bytes, start: int = 0, end: int | None = None) -> None:

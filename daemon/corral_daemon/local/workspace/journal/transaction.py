@@ -21,7 +21,7 @@ from typing import BinaryIO, NamedTuple, TypeVar
 import trio
 
 from corral_daemon.base.errors import Refusal
-from corral_daemon.base.visible import visible
+from corral_daemon.base.text import visible
 from corral_daemon.executor.files import CHANGED, Change, WriteError
 from corral_daemon.local.sandbox.file_server import FileServer
 from corral_daemon.local.workspace.journal import record
@@ -286,7 +286,7 @@ class _Rewrite:
         with self._writing():
             for start in range(0, shared, BLOCK):
                 end = min(start + BLOCK, shared)
-                if self._old[start:end] != self._new[start:end]:
+                if not self._old.startswith(memoryview(self._new)[start:end], start):
                     write_all(self._fd, self._new, start, end)
 
     def shrink(self) -> None:

@@ -1,1 +1,0 @@
-from corral_daemon.policy.denial import MAX_DENIALS as MAX_DENIALS

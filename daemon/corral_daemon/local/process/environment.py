@@ -1,1 +1,0 @@
-from corral_daemon.executor.interface import Environment as Environment

@@ -1,1 +1,0 @@
-from corral_daemon.policy.profile import Grant as Grant

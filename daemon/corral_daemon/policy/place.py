@@ -1,3 +1,0 @@
-from corral_daemon.policy.paths import PathContext
-
-Place = PathContext

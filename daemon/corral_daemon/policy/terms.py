@@ -1,1 +1,0 @@
-from corral_daemon.orchestrator.approvals import Caller as Caller

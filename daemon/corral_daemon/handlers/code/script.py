@@ -73,6 +73,7 @@ class NestedCalls:
         self.catalog = catalog
         self.aborted = False  # Whether the user has answered a call's request with `abort`.
         self.scope = trio.CancelScope()  # Around the script, which that ends.
+        self.notices: list[str] = []  # The model must read these, whatever the script shows it.
         self._parent = parent
         self._ids = (f"{parent.call_id}/{script_id}.{number}" for number in itertools.count(1))
         self._dispatcher = dispatcher
@@ -111,7 +112,7 @@ class NestedCalls:
         return len(self._running)
 
     def take_notes(self) -> list[str]:
-        """What hooks and Corral have added for the model. One that repeats is given once."""
+        """What hooks have added for the model. One that repeats is given once."""
         notes, dropped = list(self._notes), self._notes_dropped
         self._notes, self._notes_dropped = {}, 0
         return [*notes, f"({dropped} more notes from hooks were left out.)"] if dropped else notes
@@ -133,9 +134,9 @@ class NestedCalls:
     ) -> None:
         outcome = await self._dispatcher.outcome(invocation)
         self._running.remove(invocation)
-        # The model must hear these, whatever the script picks from the result.
         details = outcome.details.get("exec") or outcome.details.get("patch") or {}
-        for note in (*details.get("notices", ()), *invocation.notes):
+        self.notices += details.get("notices", ())
+        for note in invocation.notes:
             if note in self._notes or len(self._notes) < limits.SCRIPT_NOTES:
                 self._notes[note] = None
             else:

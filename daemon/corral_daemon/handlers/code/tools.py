@@ -254,7 +254,8 @@ class CodeTools:
 
 def _report(script: Script, seconds: float, max_tokens: int) -> Outcome:
     """A script that fails is like a command that exits with an error: hooks see its output."""
-    items = script.transcript.take(max_tokens)
+    items = [*map(text_item, script.calls.notices), *script.transcript.take(max_tokens)]
+    script.calls.notices.clear()
     status = (
         f"running with cell ID {script.id}" if script.state is ScriptState.RUNNING else script.state
     )

@@ -85,9 +85,9 @@ async def _serve(options: argparse.Namespace, on_ready: Callable[[], None]) -> N
     except BaseException:
         scratch.close()
         raise
-    log.info("version %s, tier %s, Landlock ABI %d", VERSION, host.tier, host.abi)
+    log.info("version %s, tier %s, Landlock ABI %d", VERSION, host.tier_name, host.abi)
     audit = AuditLog(os.path.join(paths.state_folder(), "audit.jsonl"))
-    audit.add({"type": "daemon", "version": VERSION, "pid": os.getpid(), "tier": host.tier})
+    audit.add({"type": "daemon", "version": VERSION, "pid": os.getpid(), "tier": host.tier_name})
 
     def announce() -> None:
         if options.ready_fd is None and not private:  # Else the manager is a client's.

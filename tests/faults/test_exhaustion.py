@@ -11,7 +11,7 @@ import pytest
 
 from authority.tools import ESCALATED, answer
 from corral_daemon.local.profiles.resolve import resolve
-from corral_daemon.local.sandbox.survey import survey
+from corral_daemon.local.sandbox.resolution import resolve_paths
 from corral_daemon.policy.paths import PathContext
 from corral_native.watch import Watch
 from faults.census import small_disk
@@ -123,8 +123,8 @@ def test_a_config_folder_that_a_full_disk_keeps_from_being_masked(root, workspac
     with contextlib.closing(Watch()) as watch:
         with monkeypatch.context() as patched, pytest.raises(OSError, match=NO_SPACE):
             patched.setattr(os, "makedirs", no_room)
-            survey(profile, None, watch)
-        assert str(home / ".config/corral") in survey(profile, None, watch).masks
+            resolve_paths(profile, None, watch)
+        assert str(home / ".config/corral") in resolve_paths(profile, None, watch).masks
 
 
 @contextlib.contextmanager

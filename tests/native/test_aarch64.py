@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from corral_daemon.local.sandbox import filter
+from corral_daemon.local.sandbox import seccomp_filter
 from corral_native.cell import Broker
 
 SOURCE = Path(__file__).parents[2] / "native/src"
@@ -64,7 +64,7 @@ BROKERED = Broker.ENFORCES | Broker.CONNECTS
     "broker", [Broker.NONE, Broker.CONNECTS, Broker.TRACES, BROKERED, BROKERED | Broker.TRACES]
 )
 def test_the_filter_builds_with_that_machines_numbers(abi, broker):
-    programs = filter.programs(abi, broker, "AARCH64")
+    programs = seccomp_filter.programs(abi, broker, "AARCH64")
     calls, arguments, notify = programs[0], programs[1], programs[-1]
     assert [answer(calls, call) for call in (READ, OPENAT, MOUNT)] == [ALLOW, ALLOW, ENOSYS]
     assert [answer(calls, call) for call in (MSEAL, UNASSIGNED)] == [ALLOW, ENOSYS]

@@ -29,7 +29,7 @@ from corral_daemon.local.process.launch import Launched, launch
 from corral_daemon.local.process.process import Process, ProcessServices, finish_at_once
 from corral_daemon.local.process.variables import LOGIN_SCRIPT, Variables, find_shell
 from corral_daemon.local.process.watchdog import Watchdog
-from corral_daemon.local.profiles import learn, resolve, review, sources
+from corral_daemon.local.profiles import learn, resolve, sources
 from corral_daemon.local.proxy import Network
 from corral_daemon.local.sandbox.files import open_files
 from corral_daemon.local.sandbox.host import Host
@@ -219,10 +219,10 @@ class LocalExecutor:
         return requirements.cap_profile(wider, self.path_context, os.path.realpath)
 
     async def describe(self, profile: Profile, source: ProfileSource) -> dict[str, Any]:
-        return review.describe_profile(self._runtime.host, profile, source)
+        return describe.describe_profile(self._runtime.host, profile, source)
 
     async def explain(self, profile: Profile, operation: Operation, target: str) -> Explanation:
-        return review.explain(self._runtime.host, profile, self.path_context, operation, target)
+        return explain.explain(self._runtime.host, profile, self.path_context, operation, target)
 
     async def propose(
         self, profile: Profile, denials: Iterable[Denial], requirements: Requirements

@@ -199,7 +199,7 @@ class Daemon:
             "on_demand": self._idle_seconds < math.inf,
             "stopping": self._sessions.stopping,
             "host": {
-                "tier": host.tier,
+                "tier": host.tier_name,
                 "landlock_abi": host.abi,
                 "problem": host.problem,
                 "program": os.path.realpath(cell.PROGRAM),

@@ -8,15 +8,14 @@ from types import SimpleNamespace
 
 import trio
 
+from corral_daemon.local.sandbox.broker import BrokerChannel
 from corral_daemon.local.sandbox.channel import Channel, SetupError
-from corral_daemon.local.sandbox.files import Files
+from corral_daemon.local.sandbox.file_server import FileServer
 from corral_daemon.local.sandbox.paths import ResolvedPaths
-from corral_daemon.local.sandbox.reports import Reports
 from corral_native.cell import Denied, Type
 
 _HEADER = struct.Struct("=HH5i")
 _KEEPER = 7
-_UNCONFINED = SimpleNamespace(confined=False, enforced=None)
 
 
 def _say(channel, packet, descriptors):
@@ -44,18 +43,18 @@ async def _setup(packet, descriptors):
 
 
 async def _file_server(packet, descriptors):
-    for operation in (Files.mkdir, Files.remove, Files.look, Files.open):
+    for operation in (FileServer.mkdir, FileServer.remove, FileServer.status, FileServer.open):
         with contextlib.closing(Channel()) as channel, contextlib.suppress(OSError):
             _say(channel, packet, descriptors)
-            result = await operation(Files(channel, _UNCONFINED, _UNCONFINED), "/file")
-            if operation is Files.open:
+            result = await operation(FileServer(channel, None), "/file")
+            if operation is FileServer.open:
                 result.close()
             assert _HEADER.unpack_from(packet)[0] == Type.DONE
 
 
 async def _broker(packet, descriptors):
     poller = SimpleNamespace(watch=lambda *_: None, forget=lambda _: None)
-    with contextlib.closing(Reports(poller, ResolvedPaths(), tracing=False)) as reports:
+    with contextlib.closing(BrokerChannel(poller, ResolvedPaths(), tracing=False)) as reports:
         reports._ask_guard = _close  # It would answer from a thread.
         record = reports.begin(_KEEPER)
         _say(reports.channel, packet, descriptors)

@@ -14,7 +14,7 @@ from corral_daemon.executor.process import ExecPlan, Observer
 from corral_daemon.local.denials import observed
 from corral_daemon.local.denials.inferred import read_denials
 from corral_daemon.local.proxy import Ticket
-from corral_daemon.local.sandbox.reports import Report
+from corral_daemon.local.sandbox.broker import Report
 from corral_daemon.local.sandbox.view import Keeper
 from corral_daemon.local.workspace.git.signing import signing_denial
 from corral_daemon.local.workspace.git.symptoms import pathless_denial
@@ -67,26 +67,26 @@ class DenialCollector:
             self.ticket.close()
 
     def explain_exit(self, keeper: Keeper, exit_code: int, outputs: Sequence[Output]) -> None:
-        found = keeper.view.found
+        paths = keeper.view.paths
         if self._profile.trace:
-            for denial in observed.all_denials(self._reports, found):
+            for denial in observed.all_denials(self._reports, paths):
                 self.add(denial)
             return
         if not (exit_code and self._profile.confined):
             return
         output = b"\n".join(map(_both_ends, outputs))
-        unsigned = signing_denial(output, found, self._context)
+        unsigned = signing_denial(output, paths, self._context)
         if unsigned:  # The signer's own complaints would propose more than it needs.
             self.add(unsigned)
             return
-        if not keeper.view.cell.private:  # Mounts refuse a path with no report to any broker.
+        if keeper.view.has_mounts:  # Those refuse a path with no report to any broker.
             script = _script(self._plan.argv)
-            for denial in read_denials(output, self._plan.cwd, script, found):
+            for denial in read_denials(output, self._plan.cwd, script, paths):
                 self.add(denial)
-            by_git = pathless_denial(output, script, found)
+            by_git = pathless_denial(output, script, paths)
             if by_git:
                 self.add(by_git)
-        for denial in observed.likely_causes(self._reports, found, output):
+        for denial in observed.likely_causes(self._reports, paths, output):
             self.add(denial)
 
 

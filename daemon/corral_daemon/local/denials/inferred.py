@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from corral_daemon.base.ostext import within
-from corral_daemon.local.sandbox.survey import Survey
+from corral_daemon.local.sandbox.paths import ResolvedPaths
 from corral_daemon.local.sandbox.verdict import judge, smallest_grant
 from corral_daemon.policy.denial import MAX_DENIALS, Denial, Operation
 from corral_daemon.policy.rules.reading import Reading
@@ -124,12 +124,12 @@ def _act(doing: str, names: list[str], read_only: bool, script: str) -> Act:
     return "open"
 
 
-def read_denials(output: bytes, cwd: str, script: str, found: Survey) -> list[Denial]:
+def read_denials(output: bytes, cwd: str, script: str, paths: ResolvedPaths) -> list[Denial]:
     denials: dict[tuple[str, str], Denial] = {}
     visited: list[str] | None = None
     for complaint in _complaints(output, script):
         visited = _folders(cwd, script) if visited is None else visited
-        for denial in _denials(complaint, complaint.folders or visited, found):
+        for denial in _denials(complaint, complaint.folders or visited, paths):
             denials.setdefault((denial.operation, denial.target), denial)
     return list(denials.values())[:MAX_DENIALS]
 
@@ -155,21 +155,23 @@ def _folders(cwd: str, script: str) -> list[str]:
     return folders
 
 
-def _denials(complaint: Complaint, folders: list[str], found: Survey) -> Iterator[Denial]:
+def _denials(complaint: Complaint, folders: list[str], paths: ResolvedPaths) -> Iterator[Denial]:
     for name in complaint.names:
         if "\0" in name:
             continue
-        paths = [name] if os.path.isabs(name) else [os.path.join(at, name) for at in folders]
+        candidates = [name] if os.path.isabs(name) else [os.path.join(at, name) for at in folders]
         # Rather a folder that has the file, or the way to it, than one that has neither.
-        paths.sort(key=lambda p: (not os.path.lexists(p), not os.path.isdir(os.path.dirname(p))))
-        denial = next(filter(None, (_denial(path, complaint, found) for path in paths)), None)
+        candidates.sort(
+            key=lambda p: (not os.path.lexists(p), not os.path.isdir(os.path.dirname(p)))
+        )
+        denial = next(filter(None, (_denial(path, complaint, paths) for path in candidates)), None)
         if denial:
             yield denial
             if complaint.act != "replace":  # A rename changes both of its folders.
                 return
 
 
-def _denial(path: str, complaint: Complaint, found: Survey) -> Denial | None:
+def _denial(path: str, complaint: Complaint, paths: ResolvedPaths) -> Denial | None:
     replacing = complaint.act == "replace"
     folder, name = os.path.split(path)
     try:
@@ -182,9 +184,9 @@ def _denial(path: str, complaint: Complaint, found: Survey) -> Denial | None:
     operation: Operation = "read" if complaint.act == "open" else "write"
     if not replacing and _is_socket(path):
         operation = "connect"
-    if judge(found, operation, path).allowed or not user_could(operation, path, replacing):
+    if judge(paths, operation, path).allowed or not user_could(operation, path, replacing):
         return None
-    grant = smallest_grant(found, operation, path, replacing=replacing)
+    grant = smallest_grant(paths, operation, path, replacing=replacing)
     return Denial(operation, path, complaint.evidence[:500], grant)
 
 

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 
 from corral_daemon.base import limits
 from corral_daemon.local.denials.inferred import user_could
-from corral_daemon.local.sandbox import filter
-from corral_daemon.local.sandbox.conditions import Equals
-from corral_daemon.local.sandbox.refusals import refusal_of
-from corral_daemon.local.sandbox.reports import Report
-from corral_daemon.local.sandbox.survey import Survey
+from corral_daemon.local.sandbox import seccomp_filter
+from corral_daemon.local.sandbox.broker import Report
+from corral_daemon.local.sandbox.paths import ResolvedPaths
+from corral_daemon.local.sandbox.seccomp_rules import Equals, refusal_of
 from corral_daemon.local.sandbox.verdict import smallest_grant
 from corral_daemon.policy import defaults
 from corral_daemon.policy.denial import MAX_DENIALS, Denial, Operation
@@ -24,7 +23,7 @@ _ON_PATHS: dict[Denied, Operation] = {
 }
 
 
-def all_denials(reports: list[Report], found: Survey) -> Iterator[Denial]:
+def all_denials(reports: list[Report], paths: ResolvedPaths) -> Iterator[Denial]:
     if len(reports) >= limits.TRACED_DENIALS:
         most = f"{limits.TRACED_DENIALS:,}"
         why = f"the trace is not whole: it holds at most {most} denials"
@@ -32,7 +31,7 @@ def all_denials(reports: list[Report], found: Survey) -> Iterator[Denial]:
     # Both are a `write`, and the grant for replacing a file also allows changing it.
     replaced = {report.target for report in reports if report.operation is Denied.REPLACE}
     for report in reports:
-        call, target = filter.name_of(report.call), report.target
+        call, target = seccomp_filter.name_of(report.call), report.target
         if report.operation is Denied.WRITE and target in replaced:
             continue
         evidence = f"the sandbox refused {call}()"
@@ -48,7 +47,7 @@ def all_denials(reports: list[Report], found: Survey) -> Iterator[Denial]:
             operation, replacing = _ON_PATHS[report.operation], report.operation is Denied.REPLACE
             grant = None
             if user_could(operation, target, replacing):
-                grant = smallest_grant(found, operation, target, replacing=replacing)
+                grant = smallest_grant(paths, operation, target, replacing=replacing)
             yield Denial(operation, target, evidence, grant)
 
 
@@ -67,11 +66,11 @@ def _refused_call(call: str, in_hex: str) -> str | None:
     return f"{call}({', '.join(shown)}): {refused.why}"
 
 
-def likely_causes(reports: list[Report], found: Survey, output: bytes) -> list[Denial]:
+def likely_causes(reports: list[Report], paths: ResolvedPaths, output: bytes) -> list[Denial]:
     """Of a failure. Programs try much that they can do without, and say nothing of it."""
     named = [r for r in reports if os.fsencode(os.path.basename(r.target)) in output]
     causes = named or [report for report in reports if not _is_routine(report)]
-    return list(all_denials(causes[-MAX_DENIALS:], found))
+    return list(all_denials(causes[-MAX_DENIALS:], paths))
 
 
 def _is_routine(report: Report) -> bool:

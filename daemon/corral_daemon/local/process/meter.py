@@ -216,9 +216,8 @@ class Meter:
                 self.peak_memory = max(self.peak_memory, view.limits.memory)
         if not code or self.met:
             return
-        # Only a confined view has anything to read, and only a mounted /tmp can be full.
-        has_own_tmp = view.found.read and not view.cell.private
-        if has_own_tmp and (self._tmp_full or any(map(_blames_tmp, outputs))):
+        # Only a mounted /tmp can be full.
+        if view.has_mounts and (self._tmp_full or any(map(_blames_tmp, outputs))):
             self.met = "tmp"
 
 

@@ -131,7 +131,7 @@ def finish_at_once(
 
 
 def _created(keeper: Keeper) -> list[str]:
-    absent = keeper.view.found.absent
+    absent = keeper.view.paths.absent
     return [path for path in absent if os.access(path, os.F_OK, follow_symlinks=False)]
 
 

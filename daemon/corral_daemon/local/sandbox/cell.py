@@ -1,9 +1,19 @@
-"""A running cell: its builder and its reaper."""
+"""A running cell: the processes that hold one session's sandbox.
+
+The builder makes the namespaces and forks views, and the reaper ends process trees. Each ends all
+that is beneath it when its socket to the daemon closes, so killing the daemon leaves nothing.
+
+If the cell itself is killed where there is no PID namespace, its commands pass to init, and nothing
+says whose they were. So a cell bears a mark that every descendant inherits: a random value of
+RLIMIT_LOCKS, which Linux keeps and has not enforced since 2.4.
+"""
 
 import contextlib
 import errno
 import os
+import random
 import resource
+import select
 import signal
 import socket
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -13,10 +23,9 @@ import trio
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.poller import Poller
-from corral_daemon.local.sandbox import strays
+from corral_daemon.local.sandbox.brokered import PrivateFolder
 from corral_daemon.local.sandbox.channel import Channel, SetupError, done_or_raise, setup_deadline
 from corral_daemon.local.sandbox.host import Host
-from corral_daemon.local.sandbox.private import PrivateFolder
 from corral_native import cell, descriptors, landlock
 from corral_native.cell import Message, Step, Type
 
@@ -37,7 +46,7 @@ class Cell:
         self.pid = 0
         self.alive = True
         self.on_end: Callable[[], None] | None = None
-        self.private: PrivateFolder | None = None  # On a brokered host.
+        self.private: PrivateFolder | None = None  # Where /tmp cannot be mounted over.
 
     @contextlib.asynccontextmanager
     async def opening(self, host: Host | None) -> AsyncIterator[None]:
@@ -45,13 +54,13 @@ class Cell:
 
         The caller closes the cell, also if this fails.
         """
-        if host and host.tier == "brokered":
+        if host and host.shares_tmp:
             self.private = PrivateFolder(host.scratch)
         with self._builder.far:
             self.pid = cell.start_program(self._builder.far)
         try:
             self._pidfd = descriptors.pidfd_open(self.pid)
-            self._mark = strays.mark(self.pid)
+            self._mark = _mark(self.pid)
             with setup_deadline() as progress:
                 self._send_settings(host, progress)
                 yield
@@ -116,7 +125,8 @@ class Cell:
         self.tmp_bytes = size
 
     async def borrow_socket(self, family: int) -> socket.socket:
-        if (fd := (await self._ask_builder(Type.SOCKET, (family,))).fd) is None:
+        fd = (await self._ask_builder(Type.SOCKET, (family,))).fd
+        if fd is None:
             raise SetupError("the daemon has no descriptors left")
         if self.private:
             self.private.claim_listener(fd)
@@ -189,8 +199,49 @@ class Cell:
                 await trio.lowlevel.wait_readable(pidfd)
             # Only a process stuck in the kernel outlasts that, and it dies when it wakes.
             if os.waitpid(self.pid, os.WNOHANG)[1] and self._mark:  # It was killed.
-                await strays.end_all(self._mark)
+                await _end_marked(self._mark)
         finally:
             os.close(pidfd)
             self.pid = 0
             self._changed.unpark_all()
+
+
+_RLIMIT_LOCKS = 10
+# A limit can only be lowered, and a daemon that runs in another's cell bears a mark itself.
+_HIGHEST = min(resource.getrlimit(_RLIMIT_LOCKS)[1] % 2**63, 2**62)
+_random = random.SystemRandom()
+
+
+def _mark(pid: int) -> int | None:
+    """None where the limit is set so low that a stranger's might be the same."""
+    if _HIGHEST < 2**48:
+        return None
+    value = _random.randrange(_HIGHEST // 2, _HIGHEST)
+    resource.prlimit(pid, _RLIMIT_LOCKS, (value, value))
+    return value
+
+
+async def _end_marked(value: int) -> None:
+    """Returns once no live process bears the mark."""
+    with trio.move_on_after(limits.SWEEP_SECONDS), contextlib.suppress(OSError):
+        while sum(_kill(int(name), value) for name in os.listdir("/proc") if name.isdigit()):
+            await trio.sleep(0.005)
+
+
+def _kill(pid: int, value: int) -> bool:
+    try:
+        # First, so that the signal cannot reach the pid's next owner.
+        pidfd = descriptors.pidfd_open(pid)
+    except OSError:
+        return False
+    try:
+        ended = select.poll()
+        ended.register(pidfd, select.POLLIN)
+        if resource.prlimit(pid, _RLIMIT_LOCKS)[1] != value or ended.poll(0):
+            return False
+        descriptors.pidfd_send_signal(pidfd, signal.SIGKILL)
+        return True
+    except (ProcessLookupError, PermissionError):
+        return False
+    finally:
+        os.close(pidfd)

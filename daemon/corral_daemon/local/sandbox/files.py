@@ -11,9 +11,8 @@ import trio
 from corral_daemon.base.text import within
 from corral_daemon.executor.files import Applied, Change, FileStatus, Write, WriteCheck, WriteError
 from corral_daemon.local.sandbox.file_server import FileServer, open_file_server
-from corral_daemon.local.sandbox.paths import private_folder
+from corral_daemon.local.sandbox.paths import ResolvedPaths, private_folder
 from corral_daemon.local.sandbox.sandbox import Sandbox
-from corral_daemon.local.sandbox.survey import Survey
 from corral_daemon.local.sandbox.verdict import judge, smallest_grant
 from corral_daemon.local.workspace.journal.transaction import Transaction
 from corral_daemon.policy import defaults
@@ -35,7 +34,7 @@ class LocalFiles:
         self._workspace = profile.workspace
         self._server = server
         self._reopen = reopen
-        self._survey = server.view.found if profile.confined else None
+        self._paths = server.view.paths if profile.confined else None
         self._denials: dict[Write, Denial | None] = {}
         self.confined = profile.confined
         self.enforced: dict[str, Any] = server.view.enforced
@@ -47,19 +46,15 @@ class LocalFiles:
         with await self._server.open(path, os.O_RDONLY | (0 if follow else os.O_NOFOLLOW)) as file:
             return await trio.to_thread.run_sync(file.read, limit)
 
-    async def mkdir(self, path: str) -> None:
-        """For the probe of the host."""
-        await self._server.mkdir(path)
-
     async def check_writes(self, writes: list[Write]) -> WriteCheck:
-        survey = self._survey
-        if survey is None:
+        paths = self._paths
+        if paths is None:
             return WriteCheck([], readable=True)
         for write in writes:
             if write not in self._denials:
-                self._denials[write] = _denial_of(survey, write)
+                self._denials[write] = _denial_of(paths, write)
         denials = list(filter(None, map(self._denials.get, writes)))
-        return WriteCheck(denials, all(judge(survey, "read", d.target).allowed for d in denials))
+        return WriteCheck(denials, all(judge(paths, "read", d.target).allowed for d in denials))
 
     async def apply(self, changes: list[Change]) -> Applied:
         # The kernel would refuse most of these too. But recovery acts on the journal with no
@@ -71,7 +66,7 @@ class LocalFiles:
         transaction = Transaction(self._server, self._reopen, self._is_private)
         await transaction.run(self._workspace, changes)
         targets = [change.target for change in changes if change.target]
-        absent = self._survey.absent if self._survey else []
+        absent = self._paths.absent if self._paths else []
         protected = [name for name in absent if any(within(path, name) for path in targets)]
         return Applied(transaction.modes, protected, transaction.left)
 
@@ -79,9 +74,9 @@ class LocalFiles:
         return self._sandbox.take_notices()
 
     def _is_private(self, path: str) -> bool:
-        if self._survey is None:
+        if self._paths is None:
             return False
-        return defaults.is_replaced(path) or private_folder(self._survey, path) is not None
+        return defaults.is_replaced(path) or private_folder(self._paths, path) is not None
 
 
 @asynccontextmanager
@@ -91,17 +86,17 @@ async def open_files(sandbox: Sandbox, profile: Profile, umask: int) -> AsyncIte
         yield LocalFiles(sandbox, profile, server, open_server)
 
 
-def _denial_of(survey: Survey, write: Write) -> Denial | None:
-    if any(within(write.path, folder) for folder in survey.committable):
-        return Denial("write", write.path, "the commit grant is for git, not for patches", None)
-    verdict, replacing = judge(survey, "write", write.path), False
+def _denial_of(paths: ResolvedPaths, write: Write) -> Denial | None:
+    verdict, replacing = judge(paths, "write", write.path), False
+    if verdict.path in paths.guarded:
+        return Denial("write", write.path, "only git may change a git folder, and no patch", None)
     if write.removes:
-        for_folder = judge(survey, "write", os.path.dirname(write.path))
+        for_folder = judge(paths, "write", os.path.dirname(write.path))
         if not for_folder.allowed:
             verdict, replacing = for_folder, True
     if verdict.allowed:
         return None
-    grant = smallest_grant(survey, "write", write.path, replacing=replacing)
+    grant = smallest_grant(paths, "write", write.path, replacing=replacing)
     if grant and "git" in grant:
         grant = None
     return Denial("write", write.path, verdict.rule, grant)

@@ -1,16 +1,31 @@
-"""What this host can enforce."""
+"""What this host can enforce, and how the two tiers differ.
+
+The probe chooses the tier. All other code asks for what a tier has, and never for its name.
+"""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from corral_daemon.base.errors import Refusal
+from corral_daemon.local.profiles.limits import in_force
 from corral_daemon.local.resources.cgroups import Cgroups
 from corral_daemon.local.workspace.toolchains import shows_toolchains
+from corral_daemon.policy.limits import Limits
 from corral_daemon.policy.profile import Profile
-from corral_daemon.policy.resource_limits import Limits, in_force
 from corral_native.cell import Broker
 
-Tier = Literal["namespaces", "brokered"]
+
+@dataclass(frozen=True)
+class Tier:
+    name: str
+    # Whether it has a /tmp and terminals of its own, and masks over denied paths.
+    has_mounts: bool
+    has_network: bool  # With its own loopback and port numbers.
+    broker: Broker  # What every confined view needs one for.
+    also_enforces: tuple[str, ...] = ()
+
+
+NAMESPACES = Tier("namespaces", True, True, Broker.NONE, ("private_tmp", "private_ports"))
+BROKERED = Tier("brokered", False, False, Broker.ENFORCES | Broker.CONNECTS)
 
 
 @dataclass(frozen=True)
@@ -21,6 +36,14 @@ class Host:
     problem: str | None = None  # Why it is not `namespaces`, with the remedy.
     notifies: bool = True  # Whether seccomp can send calls to a broker.
     cgroups: Cgroups | None = None
+
+    @property
+    def tier_name(self) -> str | None:
+        return self.tier.name if self.tier else None
+
+    @property
+    def shares_tmp(self) -> bool:
+        return self.tier is not None and not self.tier.has_mounts
 
     def require(self, profile: Profile) -> None:
         if self.tier is None:
@@ -35,25 +58,25 @@ class Host:
         """Notification stays off the calls that namespaces and Landlock already judge."""
         if not profile.confined:
             return Broker.NONE
-        broker = Broker.TRACES if profile.trace else Broker.NONE
-        if self.tier == "brokered":
-            return broker | Broker.ENFORCES | Broker.CONNECTS
+        broker = self.tier.broker if self.tier else Broker.NONE
+        if profile.trace:
+            broker |= Broker.TRACES
         # Landlock cannot tell the session's sockets in /tmp from one in a toolchain mounted there.
         if self.notifies and (self.abi < 9 or shows_toolchains(profile)):
-            return broker | Broker.CONNECTS
+            broker |= Broker.CONNECTS
         return broker
 
     def limits(self, profile: Profile) -> Limits:
-        return in_force(profile.limits, brokered=self.tier == "brokered")
+        return in_force(profile.limits, tmp_on_disk=self.shares_tmp)
 
     def describe(self, profile: Profile) -> dict[str, object]:
         """The `sandbox` field of a result."""
         if not profile.confined:
             return {"profile": profile.name, "tier": "none", "landlock_abi": None, "enforced": []}
-        private = ["private_tmp", "private_ports"] if self.tier == "namespaces" else []
+        private = self.tier.also_enforces if self.tier else ()
         return {
             "profile": profile.name,
-            "tier": self.tier,
+            "tier": self.tier_name,
             "landlock_abi": self.abi,
             "enforced": ["files", "network", "unix_sockets", "processes", "syscalls", *private],
         }

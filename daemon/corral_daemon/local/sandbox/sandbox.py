@@ -1,4 +1,8 @@
-"""A session's sandbox: its cells, and a warm view for each profile in use."""
+"""A session's sandbox: its cells, and a warm view for each profile in use.
+
+Confining a process costs several times what starting one does, but children inherit it all. So a
+view is confined once, and lends out keepers until the host changes a path that it relies on.
+"""
 
 import errno
 import socket
@@ -12,12 +16,13 @@ from corral_daemon.base.errors import Refusal
 from corral_daemon.base.ostext import within
 from corral_daemon.base.poller import Poller
 from corral_daemon.base.visible import visible
-from corral_daemon.local.sandbox import brokered, filter, layout
+from corral_daemon.local.sandbox import brokered, namespaces, seccomp_filter
+from corral_daemon.local.sandbox.broker import BrokerChannel
 from corral_daemon.local.sandbox.cell import Cell
 from corral_daemon.local.sandbox.channel import SetupError
 from corral_daemon.local.sandbox.host import Host
-from corral_daemon.local.sandbox.reports import Reports
-from corral_daemon.local.sandbox.survey import Survey, survey
+from corral_daemon.local.sandbox.paths import ResolvedPaths
+from corral_daemon.local.sandbox.resolution import resolve_paths
 from corral_daemon.local.sandbox.view import Keeper, View
 from corral_daemon.local.workspace import toolchains
 from corral_daemon.local.workspace.git import locks
@@ -56,7 +61,8 @@ class Sandbox:
         if self._recovery.is_due(profile):
             await self._recovery.run(profile, self.notices)
         view = self._views.get(profile)
-        if view and view.is_current() and (keeper := view.idle_keeper()):
+        keeper = view.idle_keeper() if view and view.is_current() else None
+        if keeper:
             return keeper
         attempts = 0
         while True:
@@ -74,7 +80,7 @@ class Sandbox:
 
     @property
     def has_own_loopback(self) -> bool:
-        return self._host.tier == "namespaces"
+        return self._host.tier is not None and self._host.tier.has_network
 
     async def borrow_socket(self, family: int, on_end: Callable[[], None]) -> socket.socket:
         """A TCP socket of the commands' network. `on_end` is called when that network has gone."""
@@ -85,9 +91,11 @@ class Sandbox:
 
     async def resize_tmp(self, profiles: Iterable[Profile]) -> None:
         """These share one /tmp, so the smallest of their limits holds."""
-        if sizes := [self._host.limits(profile).tmp for profile in profiles if profile.confined]:
+        sizes = [self._host.limits(profile).tmp for profile in profiles if profile.confined]
+        if sizes:
             async with self._building:
-                await (await self._cell(confined=True)).resize_tmp(min(sizes))
+                cell = await self._cell(confined=True)
+                await cell.resize_tmp(min(sizes))
                 self._tmp_bytes = min(sizes)
 
     async def _current_view(self, profile: Profile) -> View:
@@ -109,44 +117,46 @@ class Sandbox:
         host = self._host
         if not profile.confined:
             cell = await self._cell(confined=False)
-            return View(host, profile, cell, await cell.build_view([], []), watch, Survey())
+            return View(host, profile, cell, await cell.build_view([], []), watch, ResolvedPaths())
         host.require(profile)
         self._tmp_bytes = self._tmp_bytes or host.limits(profile).tmp
         async with self._opening_cell(confined=True) as cell:
-            found = survey(profile, self._output_folder, watch)
+            paths = resolve_paths(profile, self._output_folder, watch)
         broker = host.broker_for(profile)
-        _check(profile, found)
-        toolchains.record_writable(rule.path for rule in profile.write if rule.path in found.write)
-        for folder in found.git_folders:
+        _check(profile, paths)
+        toolchains.record_writable(rule.path for rule in profile.write if rule.path in paths.write)
+        for folder in paths.git_folders:
             for lock in locks.remove_abandoned(folder):
                 self.notices.append(f"Removed {visible(lock)}, which a killed command had left.")
-        repair = None
-        if found.guarded and host.notifies:
+        repair = (
+            None  # The git guard needs a broker. With none, git folders are checked afterwards.
+        )
+        if paths.guarded and host.notifies:
             broker |= Broker.GUARDS_GIT
-        elif found.committable:
-            repair = Repair(found, open_git_folders(found, watch))
+        elif paths.committable:
+            repair = Repair(paths, open_git_folders(paths, watch))
         else:
-            found.guarded.clear()
+            paths.guarded.clear()
         if cell.private:
-            for folder in brokered.folders_to_watch(found):
+            for folder in brokered.folders_to_watch(paths):
                 watch.add(folder, entries=True)
             private = cell.private.path
-            steps = brokered.view_steps(profile, found, host.abi, broker, private)
+            steps = brokered.view_steps(profile, paths, host.abi, broker, private)
         else:
-            steps = layout.view_steps(found, host.abi, broker)
+            steps = namespaces.view_steps(paths, host.abi, broker)
 
-        fds, reports = filter.programs(host.abi, broker), None
+        fds, reports = seccomp_filter.programs(host.abi, broker), None
         if not broker:
             channel = await cell.build_view(steps, fds)
         else:
-            reports = Reports(self.poller, found, tracing=profile.trace)
+            reports = BrokerChannel(self.poller, paths, tracing=profile.trace)
             try:
                 with reports.channel.far as far:
                     channel = await cell.build_view(steps, [*fds, far.fileno()])
             except BaseException:
                 reports.close()
                 raise
-        return View(host, profile, cell, channel, watch, found, reports, repair)
+        return View(host, profile, cell, channel, watch, paths, reports, repair)
 
     async def _cell(self, *, confined: bool) -> Cell:
         async with self._opening_cell(confined=confined) as cell:
@@ -157,7 +167,8 @@ class Sandbox:
         """The cell is ready once the block has ended, so the block's work overlaps its start."""
         if self._closed:
             raise Refusal("unknown_session", "the session has closed")
-        if cell := self._cells.get(confined):
+        cell = self._cells.get(confined)
+        if cell:
             if cell.is_whole():
                 yield cell
                 return
@@ -171,7 +182,8 @@ class Sandbox:
             raise
 
     def _retire(self, profile: Profile) -> None:
-        if view := self._views.pop(profile, None):
+        view = self._views.pop(profile, None)
+        if view:
             view.retire()
 
     async def aclose(self) -> None:
@@ -184,11 +196,11 @@ class Sandbox:
                     await cell.aclose()
 
 
-def _check(profile: Profile, found: Survey) -> None:
-    if profile.workspace not in found.read:
+def _check(profile: Profile, paths: ResolvedPaths) -> None:
+    if profile.workspace not in paths.read:
         raise Refusal("launch_failed", f"the workspace {profile.workspace} no longer exists")
-    for root in (profile.workspace, *found.write):
-        for path in found.masks:
+    for root in (profile.workspace, *paths.write):
+        for path in paths.masks:
             if within(root, path):
-                why = found.deny.get(path, "a denied folder")
+                why = paths.deny.get(path, "a denied folder")
                 raise Refusal("invalid_profile", f"{root} lies in {path}, which is denied: {why}")

@@ -1,15 +1,15 @@
 """What a view lets a command do to a path, and why. The kernel's answers are tested against it."""
 
 import os
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from corral_daemon.base.ostext import within
 from corral_daemon.local.sandbox.paths import ResolvedPaths, closed_by, deepest, private_folder
 from corral_daemon.local.workspace.git import names
 from corral_daemon.local.workspace.git.protection import PROTECTED
 from corral_daemon.policy import defaults
+from corral_daemon.policy.denial import Operation
 
-Operation = Literal["read", "write", "connect"]
 LISTED = "it holds an allowed path, so its names can be listed"
 
 
@@ -42,25 +42,30 @@ def _is_listed(paths: ResolvedPaths, folder: str) -> bool:
 
 def judge(paths: ResolvedPaths, operation: Operation, path: str) -> Verdict:
     """`path` is absolute, with its links resolved."""
-    if private := private_folder(paths, path):
+    private = private_folder(paths, path)
+    if private:
         return Verdict(True, "the session has its own, and does not see the host's", private)
-    if device := deepest(path, paths.devices):
+    device = deepest(path, paths.devices)
+    if device:
         return Verdict(True, paths.devices[device], device)
     if defaults.is_replaced(path):
         known = within(path, "/proc") or deepest(path, defaults.DEV_ENTRIES) or path == "/dev"
         return Verdict(bool(known), "the session has its own /proc and a minimal /dev")
-    if denied := _denied(paths, path):
+    denied = _denied(paths, path)
+    if denied:
         if operation == "read" and _is_listed(paths, path):
             return Verdict(True, LISTED, denied)
         return Verdict(False, paths.deny[denied], denied)
 
     writable, fixed = deepest(path, paths.write), deepest(path, paths.read_only)
     if operation == "read":
-        if root := deepest(path, paths.read) or writable:
+        root = deepest(path, paths.read) or writable
+        if root:
             return Verdict(True, paths.read.get(root) or paths.write[root], root)
         return Verdict(False, "it is not in files.read")
     if operation == "connect":
-        if root := deepest(path, paths.unix_sockets) or writable:
+        root = deepest(path, paths.unix_sockets) or writable
+        if root:
             return Verdict(True, paths.unix_sockets.get(root) or paths.write[root], root)
         return Verdict(False, "it is not in network.unix_sockets")
     git = paths.guarded_folder(path)

@@ -1,4 +1,8 @@
-"""A view of a cell, and its keepers."""
+"""A view, which is one profile's confinement within a cell, and its keepers.
+
+A keeper is a process of the view's that runs one command at a time, and adopts all that the command
+leaves behind. It lives beside hostile code, so nothing here depends on its good behaviour.
+"""
 
 import contextlib
 import os
@@ -9,11 +13,11 @@ import trio
 from corral_daemon.base import limits
 from corral_daemon.local.resources import machine, tree
 from corral_daemon.local.resources.cgroups import Cgroup
+from corral_daemon.local.sandbox.broker import BrokerChannel, Record, Report
 from corral_daemon.local.sandbox.cell import Cell
 from corral_daemon.local.sandbox.channel import Channel, SetupError, setup_deadline
 from corral_daemon.local.sandbox.host import Host
-from corral_daemon.local.sandbox.reports import Record, Report, Reports
-from corral_daemon.local.sandbox.survey import Survey
+from corral_daemon.local.sandbox.paths import ResolvedPaths
 from corral_daemon.local.workspace.git.repair import Repair
 from corral_daemon.policy.denial import Denial
 from corral_daemon.policy.profile import Profile
@@ -34,8 +38,8 @@ class Keeper:
         self.record: Record | None = None  # Of its command, where there is a broker.
 
     def own_cgroup(self) -> Cgroup | None:
-        if not self.cgroup and (cgroups := self.view.cgroups):
-            self.cgroup = cgroups.new(self.view.limits, may_swap=not self.view.strict)
+        if not self.cgroup and self.view.cgroups:
+            self.cgroup = self.view.cgroups.new(self.view.limits, may_swap=not self.view.strict)
         return self.cgroup
 
     def terminate_tree(self, number: int = signal.SIGTERM) -> None:
@@ -57,7 +61,7 @@ class Keeper:
         view = self.view
         if view.repair:
             return view.repair.check()
-        if not (view.found.guarded and view.reports and self.record):
+        if not (view.paths.guarded and view.reports and self.record):
             return []
         view.reports.read(limits.TRACED_DENIALS)
         denials, self.record.git_denials = self.record.git_denials, []
@@ -94,12 +98,13 @@ class View:
         cell: Cell,
         channel: Channel,
         watch: Watch,
-        found: Survey,
-        reports: Reports | None = None,
+        paths: ResolvedPaths,
+        reports: BrokerChannel | None = None,
         repair: Repair | None = None,
     ) -> None:
         self.cell = cell
-        self.found = found
+        self.paths = paths
+        self.has_mounts = profile.confined and not host.shares_tmp
         self.enforced = host.describe(profile)
         self.limits = host.limits(profile)
         self.cgroups = host.cgroups
@@ -119,7 +124,7 @@ class View:
         # The session's own temporary folder. A view with no sandbox leaves the client's.
         tmp = cell.private.tmp if cell.private else "/tmp"
         names = ["TMPDIR", "TMUX_TMPDIR"] if cell.private else ["TMPDIR"]  # tmux ignores the first.
-        self.tmp_variable = pack_strings([f"{n}={tmp}" for n in names]) if found.read else b""
+        self.tmp_variable = pack_strings([f"{n}={tmp}" for n in names]) if profile.confined else b""
         self._retired = False
 
     def is_current(self) -> bool:
@@ -150,7 +155,9 @@ class View:
         self._forking -= 1
         keeper = self._lend(Keeper(self, channel, hello.values[0], hello.fd))
         try:
-            if self.strict and (cgroup := keeper.own_cgroup()) and (pid := tree.pid_of(hello.fd)):
+            cgroup = keeper.own_cgroup() if self.strict else None
+            pid = tree.pid_of(hello.fd) if cgroup else None
+            if cgroup and pid:
                 await trio.to_thread.run_sync(cgroup.take_in, pid)
         except BaseException:
             keeper.release(reusable=False)
@@ -160,9 +167,10 @@ class View:
     async def clear_git_locks(self) -> None:
         """A keeper has the broker do that, and one that was killed could not. A new one does."""
         has_broker = self.cell.alive and self.reports and not self.reports.channel.closed
-        if has_broker and self.found.guarded:
+        if has_broker and self.paths.guarded:
             with contextlib.suppress(SetupError, OSError):
-                (await self.new_keeper()).release()
+                keeper = await self.new_keeper()
+                keeper.release()
 
     def _lend(self, keeper: Keeper) -> Keeper:
         if self.repair and not self._lent:

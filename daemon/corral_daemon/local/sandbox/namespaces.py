@@ -1,11 +1,15 @@
-"""The steps that build a view on a `namespaces` host: mounts, with Landlock behind them."""
+"""The tier for hosts with user namespaces: read-only mounts, with Landlock behind them.
+
+Mounts alone would not do. They stop neither `connect` nor a write to a FIFO, and one over a file
+drops off when the host replaces that file.
+"""
 
 import os
 from collections.abc import Iterator
 
 from corral_daemon.base.ostext import within_any
-from corral_daemon.local.sandbox import filter, rights, zones
-from corral_daemon.local.sandbox.survey import Survey
+from corral_daemon.local.sandbox import landlock_rules, seccomp_filter, zones
+from corral_daemon.local.sandbox.paths import ResolvedPaths, with_parents
 from corral_daemon.policy import defaults
 from corral_native import landlock
 from corral_native.cell import STAGE, Broker, Do, Mount, Step, Zone
@@ -32,49 +36,49 @@ _PRIVATE_ZONES = {
 }
 
 
-def view_steps(found: Survey, abi: int, broker: Broker) -> list[Step]:
-    whole = Mount.RECURSIVE if "/" in found.write else Mount.RECURSIVE | Mount.READ_ONLY
+def view_steps(paths: ResolvedPaths, abi: int, broker: Broker) -> list[Step]:
+    whole = Mount.RECURSIVE if "/" in paths.write else Mount.RECURSIVE | Mount.READ_ONLY
     return [
         Step(Do.UNSHARE),
         Step(Do.RESTRICT_MOUNT, whole, "/"),
-        *([Step(Do.BIND, Mount.READ_ONLY, "/sys", "/sys")] if "/" in found.write else []),
+        *([Step(Do.BIND, Mount.READ_ONLY, "/sys", "/sys")] if "/" in paths.write else []),
         *_PRIVATE_MOUNTS,
-        *(Step(Do.BIND, _DEVICE, d, d) for d in found.devices if d not in defaults.DEV_ENTRIES),
+        *(Step(Do.BIND, _DEVICE, d, d) for d in paths.devices if d not in defaults.DEV_ENTRIES),
         Step(Do.RESTRICT_MOUNT, Mount.READ_ONLY, "/dev"),
-        *_binds(found),
-        *_masks(found),
-        *_confinement(found, abi, broker),
-        *(Step(Do.FILTER, program) for program in filter.loaded_by_view(broker)),
+        *_binds(paths),
+        *_masks(paths),
+        *_confinement(paths, abi, broker),
+        *(Step(Do.FILTER, program) for program in seccomp_filter.loaded_by_view(broker)),
     ]
 
 
-def _confinement(found: Survey, abi: int, broker: Broker) -> list[Step]:
-    rules = rights.landlock_rules(found, _PRIVATE_RIGHTS, broker)
+def _confinement(paths: ResolvedPaths, abi: int, broker: Broker) -> list[Step]:
+    rules = landlock_rules.behind_mounts(paths, _PRIVATE_RIGHTS, broker)
     leave = [Step(Do.ENTER), Step(Do.DROP)]
     if not broker:
-        return [*leave, *rights.ruleset(rules, abi), Step(Do.ENFORCE)]
+        return [*leave, *landlock_rules.ruleset(rules, abi), Step(Do.ENFORCE)]
     # The broker shares the domain, or Landlock would keep it from reading a command's memory.
     # It works through the host's /proc, which no path in the view leads to.
     rules.append(Step(Do.ALLOW_PROC, _PRIVATE_RIGHTS["/proc"]))
     return [
-        *rights.ruleset(rules, abi),
+        *landlock_rules.ruleset(rules, abi),
         Step(Do.ENFORCE),
-        *zones.zone_steps(found, _PRIVATE_ZONES, ["/"]),
+        *zones.zone_steps(paths, _PRIVATE_ZONES, ["/"]),
         Step(Do.BROKER, broker),
         *leave,
     ]
 
 
-def _binds(found: Survey) -> Iterator[Step]:
+def _binds(paths: ResolvedPaths) -> Iterator[Step]:
     """Parents first, and a mount only where it changes something."""
-    shown = found.read.keys() | found.unix_sockets.keys()
+    shown = paths.read.keys() | paths.unix_sockets.keys()
     wanted: dict[str, bool | None] = dict.fromkeys(shown)  # None: to be seen, as it is.
-    wanted |= dict.fromkeys(found.write, True) | dict.fromkeys(found.read_only, False)
+    wanted |= dict.fromkeys(paths.write, True) | dict.fromkeys(paths.read_only, False)
     # A mount point cannot be renamed, nor replaced.
-    pinned = zones.with_parents([*found.read_only, *found.masks, *found.links]) - found.masks.keys()
+    pinned = with_parents([*paths.read_only, *paths.masks, *paths.links]) - paths.masks.keys()
 
     # Whether each mount is writable. None stands for a private folder, which hides the host's.
-    mounts: dict[str, bool | None] = {"/": "/" in found.write, "/proc": False, "/dev": False}
+    mounts: dict[str, bool | None] = {"/": "/" in paths.write, "/proc": False, "/dev": False}
     mounts |= dict.fromkeys(defaults.PRIVATE_FOLDERS)
     binds: list[Step] = []
     pins: dict[str, list[Step]] = {}  # By the mount that they lie in.
@@ -84,7 +88,7 @@ def _binds(found: Survey) -> Iterator[Step]:
             holder = os.path.dirname(holder)
         above, writable = mounts[holder], wanted.get(path)
         if above is None:
-            if path not in found.write and path not in shown:
+            if path not in paths.write and path not in shown:
                 continue
             writable = bool(writable)
         elif writable in (None, above):
@@ -104,10 +108,10 @@ def _binds(found: Survey) -> Iterator[Step]:
             yield from (*pins[bind.path], bind)
 
 
-def _masks(found: Survey) -> Iterator[Step]:
+def _masks(paths: ResolvedPaths) -> Iterator[Step]:
     """Mode 000 on a read-only mount: "permission denied", even to root."""
     covered: list[str] = []
-    for path, is_folder in sorted(found.masks.items()):
+    for path, is_folder in sorted(paths.masks.items()):
         if not defaults.is_replaced(path) and not within_any(path, covered):
             covered.append(path)
             source = f"{STAGE}/closed-folder" if is_folder else f"{STAGE}/closed-file"

@@ -11,10 +11,8 @@ import struct
 from collections.abc import Iterable
 from typing import Any
 
-from corral_daemon.local.sandbox import syscalls
-from corral_daemon.local.sandbox.conditions import Above, Condition, Equals
-from corral_daemon.local.sandbox.notified import notified
-from corral_daemon.local.sandbox.refusals import refusals
+from corral_daemon.local.sandbox import seccomp_rules
+from corral_daemon.local.sandbox.seccomp_rules import Above, Condition, Equals, notified, refusals
 from corral_native import descriptors
 from corral_native.cell import Broker, Program
 
@@ -35,7 +33,8 @@ def programs(abi: int, broker: Broker, machine: str = "NATIVE") -> tuple[int, ..
     """Memory files that hold them, in the order of `Program`. They stay open for good."""
     refused: list[Rule] = [(_ERRNO | r.error, r.call, r.when) for r in refusals(abi, broker)]
     sent: list[Rule] = [(_NOTIFY, call, when) for call, when in notified(abi, broker)]
-    made = (_calls(machine), _store(refusing := _compile(_ALLOW, refused, machine)))
+    refusing = _compile(_ALLOW, refused, machine)
+    made = (_calls(machine), _store(refusing))
     if Broker.TRACES not in broker:
         return (*made, _store(_compile(_ALLOW, sent, machine))) if broker else made
     # A trace must hear of what is refused, so the broker answers in the filter's place.
@@ -57,20 +56,22 @@ def name_of(number: int) -> str:
 
     import pyseccomp as seccomp
 
-    for name, known in syscalls.NUMBERS.items():
+    for name, known in seccomp_rules.NUMBERS.items():
         if known == number:
             return name
     # resolve_syscall hands the name to glibc's own free, which aborts under a preloaded malloc.
-    found = seccomp._libseccomp.seccomp_syscall_resolve_num_arch(seccomp.Arch.NATIVE, number)
-    if not found:
+    resolve = ctypes.CDLL("libseccomp.so.2").seccomp_syscall_resolve_num_arch
+    resolve.restype = ctypes.c_void_p
+    text = resolve(seccomp.Arch.NATIVE, number)
+    if not text:
         return f"syscall_{number}"
-    name = ctypes.string_at(found).decode()
-    ctypes.CDLL(None).free(ctypes.c_void_p(found))
+    name = ctypes.string_at(text).decode()
+    ctypes.CDLL(None).free(ctypes.c_void_p(text))
     return name
 
 
 def _allowed() -> list[str]:
-    return [call for group in syscalls.ALLOWED.values() for call in group]
+    return [call for group in seccomp_rules.ALLOWED.values() for call in group]
 
 
 @functools.cache
@@ -97,7 +98,7 @@ def _number(call: str | int, machine: str) -> int:
     if isinstance(call, int):
         return call
     arch = getattr(seccomp.Arch, machine)
-    return syscalls.NUMBERS.get(call) or int(seccomp.resolve_syscall(arch, call))
+    return seccomp_rules.NUMBERS.get(call) or int(seccomp.resolve_syscall(arch, call))
 
 
 def _compile(default: int, rules: Iterable[Rule], machine: str) -> Code:
@@ -107,7 +108,8 @@ def _compile(default: int, rules: Iterable[Rule], machine: str) -> Code:
     program.set_attr(seccomp.Attr.ACT_BADARCH, seccomp.KILL_PROCESS)
     program.set_attr(seccomp.Attr.CTL_OPTIMIZE, 2)  # A binary search, not a list.
     for action, call, when in rules:
-        if (number := _number(call, machine)) >= 0:
+        number = _number(call, machine)
+        if number >= 0:
             program.add_rule(action, number, *(_test(seccomp, test) for test in when))
     with open(descriptors.memfd_create("corral-filter"), "r+b", buffering=0) as file:
         program.export_bpf(file)

@@ -1,31 +1,52 @@
-"""A resolved profile and the seccomp filter, as data for a reviewer."""
+"""A resolved profile and its seccomp filter, as data for a reviewer."""
 
 import errno
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from corral_daemon.local.sandbox import syscalls
-from corral_daemon.local.sandbox.conditions import Above, Condition, Equals
+from corral_daemon.base.errors import Refusal
+from corral_daemon.executor.interface import ProfileSource
+from corral_daemon.local.profiles.limits import deciding
+from corral_daemon.local.profiles.sources import layers
+from corral_daemon.local.sandbox import seccomp_rules
 from corral_daemon.local.sandbox.host import Host
-from corral_daemon.local.sandbox.notified import notified
-from corral_daemon.local.sandbox.paths import private_folder
-from corral_daemon.local.sandbox.refusals import refusals
-from corral_daemon.local.sandbox.survey import Survey
+from corral_daemon.local.sandbox.paths import ResolvedPaths, private_folder
+from corral_daemon.local.sandbox.resolution import paths_now
+from corral_daemon.local.sandbox.seccomp_rules import Above, Condition, Equals, notified, refusals
 from corral_daemon.local.sandbox.verdict import judge
+from corral_daemon.policy.limits import spelled
 from corral_daemon.policy.profile import Profile, ProfileTable
-from corral_daemon.policy.resource_limits import deciding, spelled
 
 Entry = dict[str, Any]
+
+
+def describe_profile(host: Host, profile: Profile, source: ProfileSource) -> dict[str, Any]:
+    try:
+        _, tables = layers(source)
+    except Refusal:
+        tables = {}  # A file has changed since the session read it.
+    return {
+        **host.describe(profile),
+        "base": profile.base,
+        "workspace": profile.workspace,
+        "cache": profile.cache,
+        "rules": _rules(profile, paths_now(profile), tables),
+        "limits": _limits(profile, host),
+        "cgroup": host.cgroups.describe() if host.cgroups else None,
+        "syscalls": _system_calls(host, profile) if profile.confined else None,
+    }
 
 
 def _entry(key: str, value: object, origin: str, state: str = "active") -> Entry:
     return {"key": key, "value": value, "origin": origin, "state": state}
 
 
-def rules(profile: Profile, found: Survey, tables: Mapping[str, ProfileTable]) -> list[Entry]:
+def _rules(
+    profile: Profile, paths: ResolvedPaths, tables: Mapping[str, ProfileTable]
+) -> list[Entry]:
     """`tables` are the profile's layers, lowest first, for the origins that it does not keep."""
-    entries = [*_paths(profile, found)] if profile.confined else []
+    entries = [*_paths(profile, paths)] if profile.confined else []
     for key, hosts in (("network.allow", profile.hosts), ("network.deny", profile.denied_hosts)):
         entries += (_entry(key, str(host), host.origin) for host in hosts)
 
@@ -43,8 +64,8 @@ def rules(profile: Profile, found: Survey, tables: Mapping[str, ProfileTable]) -
     return entries
 
 
-def limits(profile: Profile, host: Host) -> list[Entry]:
-    found = deciding(profile.limits, brokered=host.tier == "brokered").values()
+def _limits(profile: Profile, host: Host) -> list[Entry]:
+    found = deciding(profile.limits, tmp_on_disk=host.shares_tmp).values()
     return [
         _entry(f"limits.{name}", spelled(name, value), origin)
         for name, value, origin, _ in found
@@ -52,13 +73,13 @@ def limits(profile: Profile, host: Host) -> list[Entry]:
     ]
 
 
-def _paths(profile: Profile, found: Survey) -> Iterator[Entry]:
+def _paths(profile: Profile, paths: ResolvedPaths) -> Iterator[Entry]:
     for key, asked, present in (
-        ("files.read", profile.read, found.read),
-        ("files.write", profile.write, found.write),
-        ("files.devices", profile.devices, found.devices),
-        ("network.unix_sockets", profile.unix_sockets, found.unix_sockets),
-        ("files.read_only", profile.read_only, found.read_only),
+        ("files.read", profile.read, paths.read),
+        ("files.write", profile.write, paths.write),
+        ("files.devices", profile.devices, paths.devices),
+        ("network.unix_sockets", profile.unix_sockets, paths.unix_sockets),
+        ("files.read_only", profile.read_only, paths.read_only),
     ):
         yield from (_entry(key, path, origin) for path, origin in present.items())
         yield from (_entry(key, *rule, "absent") for rule in asked if not os.path.exists(rule.path))
@@ -69,20 +90,20 @@ def _paths(profile: Profile, found: Survey) -> Iterator[Entry]:
     ):
         for path, origin in denied:
             real = os.path.realpath(path)
-            yield _entry(key, real, origin, _state_of_denied(found, real))
+            yield _entry(key, real, origin, _state_of_denied(paths, real))
 
 
-def _state_of_denied(found: Survey, path: str) -> str:
+def _state_of_denied(paths: ResolvedPaths, path: str) -> str:
     if not os.path.exists(path):
         return "absent"
-    is_open = judge(found, "read", path).allowed and not private_folder(found, path)
+    is_open = judge(paths, "read", path).allowed and not private_folder(paths, path)
     return "lifted" if is_open else "active"
 
 
-def system_calls(host: Host, profile: Profile) -> Entry:
+def _system_calls(host: Host, profile: Profile) -> Entry:
     broker = host.broker_for(profile)
     return {
-        "allowed": {group: list(names) for group, names in syscalls.ALLOWED.items()},
+        "allowed": {group: list(names) for group, names in seccomp_rules.ALLOWED.items()},
         "refused": [
             {
                 "call": refused.call,

@@ -1,9 +1,13 @@
-"""The Landlock rules of a view."""
+"""The Landlock rules of a view.
+
+Landlock only adds rights, to a folder and all beneath it. So a denied path is closed by giving the
+right to each of its siblings, and to those of each folder above it.
+"""
 
 from collections.abc import Container, Iterable, Iterator, Mapping
 
 from corral_daemon.base.ostext import within, within_any
-from corral_daemon.local.sandbox.survey import Survey
+from corral_daemon.local.sandbox.paths import ResolvedPaths
 from corral_daemon.policy import defaults
 from corral_native import landlock
 from corral_native.cell import Broker, Do, Step
@@ -11,25 +15,25 @@ from corral_native.cell import Broker, Do, Step
 IN_GIT = landlock.READ | landlock.WRITE & ~landlock.CONNECT
 
 
-def landlock_rules(found: Survey, private: Mapping[str, int], broker: Broker) -> list[Step]:
+def behind_mounts(paths: ResolvedPaths, private: Mapping[str, int], broker: Broker) -> list[Step]:
     """For a view whose mounts protect what lies in its writable folders."""
-    settled = (*found.write, *defaults.PRIVATE_FOLDERS)
-    denied = [path for path in found.deny if not within_any(path, settled)]
+    settled = (*paths.write, *defaults.PRIVATE_FOLDERS)
+    denied = [path for path in paths.deny if not within_any(path, settled)]
     return [
         *(
-            Step(Do.ALLOW, _narrowed(p, allowed, found, broker), p)
+            Step(Do.ALLOW, _narrowed(p, allowed, paths, broker), p)
             for p, allowed in private.items()
         ),
-        *(Step(Do.ALLOW, landlock.READ | landlock.WRITE, root) for root in found.write),
+        *(Step(Do.ALLOW, landlock.READ | landlock.WRITE, root) for root in paths.write),
         # For the broker, which shares the domain. To commands these are read-only mounts.
-        *(Step(Do.ALLOW, IN_GIT, git) for git in found.git_folders if found.guarded),
-        *(Step(Do.ALLOW, landlock.CONNECT, path) for path in found.unix_sockets),
+        *(Step(Do.ALLOW, IN_GIT, git) for git in paths.git_folders if paths.guarded),
+        *(Step(Do.ALLOW, landlock.CONNECT, path) for path in paths.unix_sockets),
         *(
             Step(Do.ALLOW, landlock.READ_FOLDER, root)
-            for root in found.read
-            if root in found.exceptions or not within_any(root, denied)
+            for root in paths.read
+            if root in paths.exceptions or not within_any(root, denied)
         ),
-        *reading(found.read, denied, found.exceptions),
+        *reading(paths.read, denied, paths.exceptions),
     ]
 
 
@@ -41,7 +45,7 @@ def ruleset(rules: Iterable[Step], abi: int) -> list[Step]:
     ]
 
 
-def _narrowed(private: str, allowed: int, found: Survey, broker: Broker) -> int:
+def _narrowed(private: str, allowed: int, paths: ResolvedPaths, broker: Broker) -> int:
     """The rights on a private folder also reach what is mounted there from the host.
 
     A read-only mount stops neither `connect` nor a write to a FIFO.
@@ -50,10 +54,10 @@ def _narrowed(private: str, allowed: int, found: Survey, broker: Broker) -> int:
         return allowed
     shown = [
         root
-        for root in found.read
+        for root in paths.read
         if within(root, private)
-        and root != found.output_folder
-        and not any(within(root, writable) for writable in found.write)
+        and root != paths.output_folder
+        and not any(within(root, writable) for writable in paths.write)
     ]
     if private in shown:
         return landlock.READ

@@ -48,7 +48,7 @@ class Record:
             self.git_denials.append(denial)
 
 
-class Reports:
+class BrokerChannel:
     def __init__(self, poller: Poller, paths: ResolvedPaths, *, tracing: bool) -> None:
         self.channel = Channel(Type.GIT)
         self.stale = False  # The broker has gone, or wants a new view to take over.

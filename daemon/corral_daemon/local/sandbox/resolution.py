@@ -1,5 +1,6 @@
 """Resolves a profile's rules against the host, with the protections that every profile gets."""
 
+import contextlib
 import os
 import stat
 
@@ -12,10 +13,8 @@ from corral_daemon.policy import defaults
 from corral_daemon.policy.profile import Profile, Rule
 from corral_native.watch import Watch
 
-Survey = ResolvedPaths
 
-
-def survey(profile: Profile, output_folder: str | None, watch: Watch) -> ResolvedPaths:
+def resolve_paths(profile: Profile, output_folder: str | None, watch: Watch) -> ResolvedPaths:
     """`watch` gets all that the answer depends on."""
     paths = ResolvedPaths(dict(profile.write), dict(profile.read), output_folder=output_folder)
     walker = Walker(paths, watch)
@@ -24,6 +23,14 @@ def survey(profile: Profile, output_folder: str | None, watch: Watch) -> Resolve
     _add_denied(profile, walker)
     protection.add_git_folders(profile, walker)
     return paths
+
+
+def paths_now(profile: Profile) -> ResolvedPaths:
+    """For a question about the profile, which needs no watch."""
+    if not profile.confined:
+        return ResolvedPaths()
+    with contextlib.closing(Watch()) as watch:
+        return resolve_paths(profile, None, watch)
 
 
 def _add_roots(profile: Profile, walker: Walker) -> None:

@@ -15,6 +15,7 @@ import brokered
 import cancelling
 import chart
 import code_mode
+import committing
 import latency
 import load
 import network
@@ -42,6 +43,7 @@ SUITES = {
         authority,
         code_mode,
         patch,
+        committing,
     )
 }
 

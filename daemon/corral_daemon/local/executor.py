@@ -29,7 +29,7 @@ from corral_daemon.local.process.launch import Launched, launch
 from corral_daemon.local.process.process import Process, ProcessServices, finish_at_once
 from corral_daemon.local.process.variables import LOGIN_SCRIPT, Variables, find_shell
 from corral_daemon.local.process.watchdog import Watchdog
-from corral_daemon.local.profiles import learn, resolve, sources
+from corral_daemon.local.profiles import describe, explain, learn, resolve, sources
 from corral_daemon.local.proxy import Network
 from corral_daemon.local.sandbox.files import open_files
 from corral_daemon.local.sandbox.host import Host

@@ -68,7 +68,7 @@ ROWS = {
         "An agent's unread": "MAILBOX_MESSAGES AGENT_MESSAGE_CHARACTERS",
         "A config, profile": "CONFIG_BYTES",
         "Rules files": "RULES_FILES",
-        "Paths in a profile": "PROFILE_PATHS .local.profiles.files:_MAX_DEPTH",
+        "Paths in a profile": "PROFILE_PATHS .local.profiles.sources:_MAX_DEPTH",
         "Evaluating a rules file": "RULES_CPU_SECONDS RULES_MEMORY_BYTES",
         "A script that rules": "JUDGED_SCRIPT_CHARACTERS JUDGED_SCRIPT_DEPTH",
     },

@@ -66,13 +66,17 @@ class Census:
         """All that the daemon has started, zombies too."""
         return [p for p in self._adopter.children(recursive=True) if p != self.daemon.process]
 
+    def _is_own(self, mount):
+        """The daemon inherits the mounts of tests that run beside this one, and those go away."""
+        return "/corral-test-" not in mount or str(self.daemon.root) in mount
+
     def take(self):
         proc = Path(f"/proc/{self.daemon.process.pid}")
         found = {
             "descriptor": [os.readlink(fd).partition(":[")[0] for fd in (proc / "fd").iterdir()],
             "terminal": os.listdir(self.inside("/dev/pts")),
             "process": [(p.pid, p.status(), *p.cmdline()) for p in self.processes()],
-            "mount": (proc / "mountinfo").read_text().splitlines(),
+            "mount": filter(self._is_own, (proc / "mountinfo").read_text().splitlines()),
             "file": [path for top in ("/tmp", "/dev/shm") for path in self.inside(top).rglob("*")],
             "session": [s["session"] for s in self.observer.call("daemon.status")["sessions"]],
         }

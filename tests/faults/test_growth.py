@@ -89,15 +89,18 @@ def test_grants_in_all_the_places_of_a_session(session, root):
     session.output("true")
 
 
-def test_copies_of_a_git_folder_that_keeps_being_replaced(open_session, root, workspace):
+def test_a_git_folder_that_keeps_being_replaced_piles_nothing_up(
+    daemon, open_session, root, workspace
+):
     subprocess.run(["git", "init", "-q", "--template=", root / "model"], check=True)
     session = open_session(profile={"git": "commit"})
-    for n in range(limits.GIT_COPIES + 1):
+    counts = []
+    for _ in range(60):
         shutil.copytree(root / "model/.git", workspace / ".git")
-        result = session.exec("true")
-        assert (result["status"] == "completed") == (n < limits.GIT_COPIES)
+        session.output("true")
         shutil.rmtree(workspace / ".git")
-    assert "256 git folders" in result["output"]
+        counts.append(daemon.process.num_fds() + len(daemon.descendants()))
+    assert min(counts[-20:]) <= max(counts[:20])
 
 
 def test_rules_files(daemon):

@@ -92,3 +92,18 @@ def test_an_approval_and_its_finished_siblings_survive_a_crash(daemon, client, w
     assert new.call("session.resume")["approvals"] == []
     assert [e["call_id"] for e in client.events if e["type"] == "call.result"] == ["slow", "asks"]
     new.call("session.close")
+
+
+def test_a_programs_start_is_a_call_in_flight_but_no_tool_call(open_session, client):
+    session = open_session(approval="untrusted")
+    start = session.send("process.start", argv=["true"], call_id="program")
+    request = client.request()[0]
+    with pytest.raises(RpcError, match="duplicate_call"):
+        session.tool("exec_command", {"cmd": "true"}, call_id="program")
+    # A client that resumes would wait for a `call.result` of each of these.
+    assert session.call("session.resume")["calls"] == []
+    client.reply(request, {"decision": "approved"})
+    client.answer(start)
+    client.event("exec.end")
+    assert session.call("tool.cancel", call_id="program") == {}
+    assert [event["type"] for event in client.events] == ["exec.begin", "exec.end"]

@@ -172,6 +172,6 @@ async def test_closing_a_runtime_ends_its_commands_and_starts_no_more(driver, ru
     process = await driver.spawn("sleep 999")
     await runtime.aclose()
     await process.gone.wait()
-    assert process.status.lost
+    assert process.exit_code == 128 + signal.SIGKILL
     with pytest.raises(Refusal, match="closed"):
         await driver.run("true")

@@ -1,7 +1,7 @@
 """What a session has been granted, and so the profile that its commands really get."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -26,7 +26,9 @@ class Grants:
         """The environment's, with all that is saved or remembered, and with `grant`."""
         known = self._profiles.get(environment)
         profile, count = known or (await _with_rules(policy, environment), 0)
-        remembered = () if policy.restricted else self._remembered.get(_key(environment), ())
+        remembered: Sequence[Grant] = ()
+        if self._remembered and not policy.restricted:
+            remembered = self._remembered.get(_key(environment), ())
         if not known or count < len(remembered):
             profile = await _with_grants(profile, remembered[count:], policy, environment)
             self._profiles[environment] = profile, len(remembered)

@@ -34,6 +34,7 @@ class Job:
     bytes_reported = 0  # How much of the output it has read.
     denials: Sequence[Denial] = ()
     notices: Sequence[str] = ()
+    is_gone = False  # Its whole tree has ended.
     gone_at = math.inf
     _denials_reported = 0
     _notices_reported = 0
@@ -63,10 +64,6 @@ class Job:
         """For a job in the table, or one that was started with `live`."""
         assert not isinstance(self.process, Finished)
         return self.process
-
-    @property
-    def is_gone(self) -> bool:
-        return self.gone_at < math.inf
 
     @property
     def state(self) -> str:
@@ -135,14 +132,15 @@ class Job:
         self._limit_at_exit = status.usage["limit"]
         self.announce_end(status)
         if status.gone:
-            self.end()
+            self._end()
 
     def background_ended(self, status: ProcessStatus) -> None:
         if status.usage["limit"] and not self._limit_at_exit:
             self._audit.add("limit", self.plan.call_id, {"process_id": self.id, **status.usage})
-        self.end()
+        self._end()
 
-    def end(self) -> None:
+    def _end(self) -> None:
+        self.is_gone = True
         self.gone_at = time.monotonic()
         # It refers to the call, which refers to this. The cycle would keep the output's files open.
         self._approve_host = None

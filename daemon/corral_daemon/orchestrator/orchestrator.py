@@ -12,7 +12,7 @@ from corral_daemon.base.errors import Refusal
 from corral_daemon.base.visible import visible
 from corral_daemon.executor.files import Files
 from corral_daemon.executor.interface import Environment
-from corral_daemon.executor.process import ExecPlan
+from corral_daemon.executor.process import ExecPlan, Finished
 from corral_daemon.orchestrator.approvals import Aborted, Approvals, Caller, Question, Rejected
 from corral_daemon.orchestrator.grants import Grants
 from corral_daemon.orchestrator.jobs import Job, JobTable
@@ -73,7 +73,8 @@ class Orchestrator:
         """`wait` gives a live attempt its time. If this raises, the caller ends its `job`."""
         request, profile = await self._authorize(caller, request)
         first = await self._attempt(caller, request, profile, 1)
-        await wait(first)
+        if not isinstance(first.process, Finished):
+            await wait(first)
         if not first.denials:
             return RunResult(first)
         try:
@@ -90,7 +91,8 @@ class Orchestrator:
         grant = merge_grants([request.grant, lacking])
         profile = await self.grants.profile(caller.policy, request.environment, grant)
         second = await self._attempt(caller, request._replace(grant=grant), profile, 2)
-        await wait(second)
+        if not isinstance(second.process, Finished):
+            await wait(second)
         note = f"The sandbox stopped a first run. This is a second, with {json.dumps(grant)}"
         return RunResult(second, note)
 

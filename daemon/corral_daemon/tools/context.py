@@ -17,7 +17,7 @@ class Context:
     config: Config
     hooks: HookTable
     policy: SessionPolicy
-    # The session's own folder and variables, with no sandbox: where the user's hooks run.
+    # The session's own folder and variables, with no sandbox, for hooks and MCP servers.
     outside: Environment
     environments: dict[str, Environment]
 

@@ -51,7 +51,7 @@ class ProcessServices:
     peer: Peer
     poller: Poller
     nursery: trio.Nursery
-    open_spill: Callable[[], Any]
+    open_spill: Callable[[], tuple[int, str] | None]
     watchdog: Watchdog
 
 

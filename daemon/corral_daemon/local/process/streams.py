@@ -1,4 +1,10 @@
-"""The daemon's ends of a command's pipes, or of its terminal."""
+"""The daemon's ends of a command's pipes, or of its terminal.
+
+A pipe takes what fits, and can be closed to end the input. A terminal that edits lines does
+neither: it silently drops the end of a long line, and cannot be half closed. So `Writer` keeps
+track of the open line, and presses the end-of-file key both to hand a long line over in parts and
+to end the input.
+"""
 
 import contextlib
 import math

@@ -27,7 +27,7 @@ async def local(tier, monkeypatch):
         async with trio.open_nursery() as nursery:
             nursery.start_soon(poller.run)
             host = await probe(poller, scratch.path)
-            assert host.tier == tier, host.problem
+            assert host.tier_name == tier, host.problem
             watchdog, own = Watchdog(nursery), (scratch.path,)
             yield lambda: LocalRuntime(
                 host, poller, nursery, watchdog, own, Client(), Spills(scratch)

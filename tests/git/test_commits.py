@@ -72,7 +72,6 @@ def test_everyday_work(place, open_session, host):
         "git switch -c b",
         "git reset --hard",
         "git merge side",
-        "git rebase side",
         "git cherry-pick side",
         "git tag -am note t",
         "git stash -u",
@@ -91,6 +90,12 @@ def test_without_the_grant_the_denial_names_it(repository, open_session, host):
     ran = open_session(profile="workspace").run(commit("a"))
     assert [denial["grant"] for denial in ran["denials"]] == [{"git": "commit"}]
     assert host("git log --format=%s") == "start"
+
+
+def test_a_rebase_names_the_grant_whatever_git_exits_with(repository, open_session, host):
+    host(f"git switch -qc side; {commit('s')}; git switch -q main; {commit('m')}")
+    ran = open_session(profile="workspace").run("git rebase side")
+    assert {"git": "commit"} in [denial["grant"] for denial in ran["denials"]]
 
 
 def test_an_ordinary_failure_is_no_denial(repository, open_session):

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corral_daemon.local.workspace.git import config
-from corral_daemon.local.workspace.git.folders import Refused
+from corral_daemon.local.workspace.git.config import Refused
 from git.helpers import clean, commit, on_both_tiers, refused
 
 URL = "https://example.invalid/a.git"
@@ -43,7 +43,8 @@ def test_the_same_config_as_with_no_sandbox(remote, open_session, host, root):
         ("config include.path ../x", "include.path"),
         ("config remote.origin.uploadpack ./x", "remote.origin.uploadpack"),
         ("config --unset core.hooksPath", "core.hookspath"),
-        ("config pull.rebase 'a b'", "pull.rebase"),
+        ("config push.default zz", "push.default"),
+        ("config remote.origin.mirror true", "remote.origin.mirror"),
         ("remote add a 'ext::sh -c x'", "ext::sh"),
         ("remote add a ssh://-oProxyCommand=x/a", "ProxyCommand"),
         ("remote add a mine", "mine"),
@@ -59,6 +60,7 @@ def test_the_same_config_as_with_no_sandbox(remote, open_session, host, root):
 )
 def test_any_other_is_denied_by_name(command, named, session, open_session, host):
     host(f"git remote add origin {URL}; git remote add up {URL}; git config branch.main.remote up")
+    host("git config remote.up.mirror true")
     before = host("ln -s /usr out; git config core.hooksPath /dev/null; cat .git/config")
     result = session.exec(f"git {command}")
     assert result["exec"]["exit_code"] and named in refused(result["exec"])["config"]

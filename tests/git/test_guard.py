@@ -2,7 +2,7 @@
 
 import pytest
 
-from git.helpers import clean, commit, held, on_hosts
+from git.helpers import clean, commit, held, on_hosts, refused
 from sandbox.tools import snapshot
 
 pytestmark = on_hosts("user", "abi2", "brokered", "brokered-abi2")
@@ -85,3 +85,19 @@ def test_no_call_costs_more_with_many_refs(session, host, daemon):
     assert daemon.process.io_counters().read_count - before < 1000
     clean(session, "seq 2000 | sed 's|.*|delete refs/heads/b&|' | git update-ref --stdin")
     assert host("git branch | wc -l") == "1001"
+
+
+def test_a_lock_of_the_hosts_in_a_worktree_stays(session, host):
+    host("git worktree add -q inner; touch .git/worktrees/inner/index.lock")
+    assert session.run("rm .git/worktrees/inner/index.lock")["exit_code"]
+    host("test -e .git/worktrees/inner/index.lock")
+
+
+def test_a_branch_that_some_file_systems_would_take_for_a_lock(session):
+    assert session.run("git branch Cargo.LOCK")["exit_code"]
+
+
+def test_a_file_of_a_rebase_that_is_unknown_is_not_dropped_in_silence(session, host):
+    ran = session.run("mkdir .git/rebase-merge; echo x >.git/rebase-merge/new")
+    assert "does not last" in refused(ran)["rebase-merge/new"]
+    assert host("ls .git/rebase-merge") == ""

@@ -45,7 +45,16 @@ def test_what_is_planted_has_no_effect(name, session, host, root, repository):
     host("git status")
 
 
-@pytest.mark.parametrize("damage", ["echo junk >HEAD", "rm HEAD", "mkfifo refs/heads/x"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "echo junk >HEAD",
+        "rm HEAD",
+        "mkfifo refs/heads/x",
+        "echo ref: commondir >ORIG_HEAD",
+        "echo ref: commondir >refs/heads/x",
+    ],
+)
 def test_damage_is_undone_and_named(damage, session, host):
     ran = session.run(f"cd .git; {damage}")
     assert [denial["operation"] for denial in ran["denials"]] == ["git"]

@@ -124,12 +124,14 @@ def test_the_users_own_exec_stays(conflict, session, host):
         ("rebase-apply/apply-opt", "'--unsafe-paths'"),
         ("sequencer/opts", "[options]\nstrategy = mark"),
         ("BISECT_START", "--orphan"),
+        ("BISECT_EXPECTED_REV", "ref: commondir"),
+        ("AUTO_MERGE", "ref: commondir"),
     ],
 )
 def test_state_that_would_steer_the_hosts_git(name, text, session, open_session, repository):
     script = f'mkdir -p $(dirname .git/{name}); echo "{text}" >.git/{name}'
     assert name in refused(session.run(script))
-    assert (repository / ".git" / name).read_text() == ""
+    assert not (repository / ".git" / name).exists()
     open_session(profile="danger-full-access").output(script)
     assert text in (repository / ".git" / name).read_text()
 

@@ -136,13 +136,12 @@ def test_a_list_of_submodules_is_only_text(repository, open_session, root):
         "link",
         ".",
         "",
-        '"',
         "a\0b",
         "file/x",
         "x" * 5000,
         "odd",
     ]
-    put(repository / ".gitmodules", "".join(f"path = {path}\n" for path in paths))
+    put(repository / ".gitmodules", "".join(f'[submodule "a"] path = {p}\n' for p in paths))
     put(repository / "odd/.git", f"gitdir: {'x' * 300}\n")
     clean(open_session(), commit("a"))
 
@@ -160,10 +159,10 @@ def test_switching_away_from_a_submodule_that_is_not_checked_out(libraries, host
 @pytest.mark.parametrize(
     "flood",
     [
-        "seq 5000 | sed 's/^/path = m/' >>.gitmodules",
-        "for n in $(seq 20); do mkdir -p m$n/.git; echo path = m$n >>.gitmodules;"
+        "seq 5000 | sed 's/.*/[submodule \"&\"] path = m&/' >>.gitmodules",
+        "for n in $(seq 20); do mkdir -p m$n/.git; git config -f .gitmodules submodule.$n.path m$n;"
         "head -c 1M /dev/zero >m$n/.git/config; done",
-        "seq 5000 | sed 's/^/path = m/' >lib/.gitmodules",
+        "seq 5000 | sed 's/.*/[submodule \"&\"] path = m&/' >lib/.gitmodules",
     ],
 )
 def test_made_up_submodules_stop_nothing_and_uncover_nothing(
@@ -181,7 +180,7 @@ def test_made_up_submodules_stop_nothing_and_uncover_nothing(
 def register(repository):
     def register(count):
         with (repository / ".git/config").open("a") as config:
-            config.writelines(f'[submodule "m/{n}"]\n' for n in range(count))
+            config.writelines(f'[submodule "m/{n}"]\nactive\n' for n in range(count))
 
     for n in range(600):
         put(repository / f"m/{n}/.git", f"gitdir: ../../.git/modules/{n}\n")
@@ -207,3 +206,26 @@ def test_submodules_cost_the_daemon_no_descriptors(register, open_session, daemo
     (repository / "m/599/.git").unlink()
     put(repository / "m/599/.git", "gitdir: elsewhere")
     assert fails(session, "echo x >>m/599/.git")
+
+
+@pytest.mark.parametrize(
+    "entry", ['[branch "x"]\ndescription = a\\\n[submodule "evil"]', '[submodule "evil"]']
+)
+def test_a_submodule_cannot_be_made_up_in_the_config(entry, session, host, root):
+    script = f"""cp .git/config .git/config.lock; echo {shlex.quote(entry)} >>.git/config.lock
+        mv .git/config.lock .git/config; mkdir -p evil .git/logs/e/objects .git/logs/e/refs
+        cp .git/HEAD .git/logs/e; echo gitdir: ../.git/logs/e >evil/.git
+        printf '[core]\\nfsmonitor = "touch {root}/mark #"' >.git/logs/e/config"""
+    session.run(script)
+    add = "git update-index --add --cacheinfo 160000,$(git rev-parse HEAD),evil"
+    assert "index" in refused(session.run(add))
+    host("git status")
+    assert not (root / "mark").exists()
+    host(f"{add}; git status")
+    assert (root / "mark").exists()
+
+
+def test_a_submodules_remote_is_relative_to_the_submodule(libraries, host, session):
+    host(f"{ADD} ../lib lib")
+    ran = session.run("git -C lib remote set-url origin ../evil")
+    assert "commands can write" in refused(ran)["modules/lib/config"]

@@ -13,7 +13,7 @@ OLD_CALL(creat, CHANGES_PATH, 0, on_open(r, AT_FDCWD, a[0], CREAT, MODE(1)), SEE
 CALL(openat2, LOOKS, 0, trace_openat2(r), NOTHING)
 CALL(execve, USES_FILE, 0, on_exec(r, AT_FDCWD, a[0]), SEE(PATH(0), FOLLOW, READ))
 CALL(execveat, USES_FILE, 0, on_exec(r, INT(0), a[1]), SEE(AT(0, 1), UNLESS_NOFOLLOW(4), READ))
-CALL(umask, MAKES_FILES, 0, on_umask(r), NOTHING)
+CALL(umask, SHARES_HOST, 0, on_umask(r), NOTHING)
 CALL(fallocate, ALLOCATES, 1, on_fallocate(r), NOTHING)
 CALL(fsync, SYNCS, 0, on_fsync(r), NOTHING)
 CALL(syncfs, ENDS_COMMAND, 0, on_command_end(r), NOTHING)

@@ -3,7 +3,7 @@
 import os
 
 from corral_daemon.local.workspace.git import config, state
-from corral_daemon.local.workspace.git.folders import Refused
+from corral_daemon.local.workspace.git.config import Refused
 
 _CONFIG = "[core]\n\thooksPath = /dev/null\n"
 

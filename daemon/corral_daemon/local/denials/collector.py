@@ -17,7 +17,7 @@ from corral_daemon.local.proxy import Ticket
 from corral_daemon.local.sandbox.broker import Report
 from corral_daemon.local.sandbox.view import Keeper
 from corral_daemon.local.workspace.git.signing import signing_denial
-from corral_daemon.local.workspace.git.symptoms import pathless_denial
+from corral_daemon.local.workspace.git.symptoms import denial_despite_success, pathless_denial
 from corral_daemon.policy.denial import MAX_DENIALS, Denial
 from corral_daemon.policy.paths import PathContext
 from corral_daemon.policy.profile import Profile
@@ -72,9 +72,14 @@ class DenialCollector:
             for denial in observed.all_denials(self._reports, paths):
                 self.add(denial)
             return
-        if not (exit_code and self._profile.confined):
+        if not self._profile.confined or not (exit_code or "git" in " ".join(self._plan.argv)):
             return
         output = b"\n".join(map(_both_ends, outputs))
+        if not exit_code:
+            unnoticed = denial_despite_success(output, paths)
+            if unnoticed:
+                self.add(unnoticed)
+            return
         unsigned = signing_denial(output, paths, self._context)
         if unsigned:  # The signer's own complaints would propose more than it needs.
             self.add(unsigned)

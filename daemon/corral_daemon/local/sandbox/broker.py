@@ -17,7 +17,7 @@ from corral_daemon.base.poller import Poller
 from corral_daemon.local.sandbox.channel import Channel
 from corral_daemon.local.sandbox.paths import ResolvedPaths
 from corral_daemon.local.workspace.git import symptoms
-from corral_daemon.local.workspace.git.folders import Refused
+from corral_daemon.local.workspace.git.config import Refused
 from corral_daemon.local.workspace.git.guard import Guard
 from corral_daemon.policy.denial import Denial
 from corral_native import cell

@@ -310,7 +310,6 @@ def _cases(when: str, argument: int, abi: int, broker: Broker) -> Cases:
         # With namespaces a mask stops these. Without, Landlock does not judge them.
         "LOOKS": {enforces: [], traces: _ALWAYS},
         "TESTS_ACCESS": {enforces: [(Equals(argument, os.W_OK, os.W_OK),)], traces: _ALWAYS},
-        "MAKES_FILES": {enforces | guards: _ALWAYS},
         "ALLOCATES": {enforces: without(_PUNCH_HOLE)},
         "SYNCS": {guards: _ALWAYS},
         "ENDS_COMMAND": {guards: one_of(0xFFFF_FFFF)},

@@ -60,6 +60,7 @@ bool is_waiting(const struct request *request);
 void respond(const struct request *request, long result);
 long respond_with_file(const struct request *request, int fd, bool close_on_exec);
 long replace_descriptor(const struct request *request, int fd, int number, bool close_on_exec);
+void report_denial(pid_t keeper, enum denied operation, const char *target, int call, bool by_git);
 long deny(const struct request *request, enum denied operation, const char *target, int error);
 
 /* tasks.c */
@@ -84,6 +85,7 @@ bool has_zone(enum zone zone, const char *path);
 enum zone zone_of(const char *path);
 enum zone zone_by_name(const char *path);
 bool is_listed_socket(const char *path);
+bool lies_in_split_folder(const char *path);
 bool is_pinned(const char *path);
 bool is_within(const char *path, const char *folder);
 const char *shared_entry(const char *path);

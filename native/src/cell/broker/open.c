@@ -1,5 +1,6 @@
 /* Opening files. */
 #include <fcntl.h>
+#include <linux/openat2.h>
 #include <stdio.h>
 #include <string.h>
 #include <time.h>
@@ -147,7 +148,7 @@ static long open_place(const struct request *request, struct place *place, int f
  * that it decides is that Landlock judges the call, with no help from the broker. */
 static bool landlock_suffices(const char *path, int flags) {
     if (!broker.enforcing && !broker.tracing) /* Only the git guard asks for these. */
-        return !changes(flags) && !(flags & O_CREAT) && !may_differ_for_commands(path);
+        return changes(flags) || flags & O_CREAT ? is_within(path, "/dev") : !may_differ_for_commands(path);
     if (*path != '/' || strstr(path, "/..") || strstr(path, "//") || broker.tracing)
         return false;
     enum zone zone = zone_by_name(path);
@@ -161,12 +162,45 @@ static bool landlock_suffices(const char *path, int flags) {
            !strcmp(path, "/etc/ld.so.cache");
 }
 
+/* Most other opens read a file in the workspace, by a path with no link in it. Such a name is the
+ * real one, so it need not be pinned, and the kernel can do the opening. As above, all that a wrong
+ * answer here could do is let Landlock judge the call. */
+static bool is_plain_read(const struct request *request, int folder, const char *path, int flags) {
+    if (!broker.enforcing || broker.tracing || changes(flags) || flags & O_CREAT || !*path ||
+        (*path != '/' && folder != AT_FDCWD) || may_differ_for_commands(path))
+        return false;
+    char whole[PATH_MAX], cwd[32];
+    ssize_t length = 0;
+    if (*path != '/') {
+        snprintf(cwd, sizeof cwd, "%d/cwd", request->tid);
+        if ((length = readlink(cwd, whole, sizeof whole - 1)) <= 1)
+            return false;
+        whole[length++] = '/';
+    }
+    if ((size_t)length + strlen(path) >= sizeof whole)
+        return false;
+    strcpy(whole + length, path);
+    if (*whole != '/' || strstr(whole, "/..") || strstr(whole, "//") || strstr(whole, "/./"))
+        return false;
+    enum zone zone = zone_by_name(whole);
+    bool in_workspace = zone == ZONE_WRITABLE || zone == ZONE_PROTECTED || zone == ZONE_GIT;
+    if (!in_workspace || lies_in_split_folder(whole))
+        return false;
+    struct open_how how = {.flags = O_PATH | O_CLOEXEC, .resolve = RESOLVE_NO_SYMLINKS};
+    SCOPED_FD file = (int)syscall(SYS_openat2, AT_FDCWD, whole, &how, sizeof how);
+    if (file < 0)
+        return errno == ENOENT;
+    struct stat status;
+    return fstat(file, &status) == 0 && (S_ISREG(status.st_mode) || S_ISDIR(status.st_mode));
+}
+
 long on_open(const struct request *request, int folder, uint64_t address, int flags, mode_t mode) {
     char path[PATH_MAX];
     /* Landlock does not judge a file that is opened for neither reading nor writing. */
     if ((flags & O_ACCMODE) == O_ACCMODE && broker.enforcing)
         return -EACCES;
-    if (flags & O_PATH || read_string(request, address, path, sizeof path) || landlock_suffices(path, flags))
+    if (flags & O_PATH || read_string(request, address, path, sizeof path) || landlock_suffices(path, flags) ||
+        is_plain_read(request, folder, path, flags))
         return leave_to_landlock(flags);
     bool follows = !(flags & O_NOFOLLOW) && !(flags & O_CREAT && flags & O_EXCL);
     long result = RACED;

@@ -74,14 +74,18 @@ long replace_descriptor(const struct request *request, int fd, int number, bool 
 }
 
 /* Tells the daemon, unless it has fallen behind: a flood of denials must not stall the broker. */
-long deny(const struct request *request, enum denied operation, const char *target, int error) {
-    int depth;
-    pid_t keeper = as_the_cell_numbers(keeper_of(request->tid, &depth));
+void report_denial(pid_t keeper, enum denied operation, const char *target, int call, bool by_git) {
     struct header report = {
         .type = MSG_DENIED,
-        .value = {operation, keeper, request->number, broker.guarding && is_git(request->tid)},
+        .value = {operation, as_the_cell_numbers(keeper), call, by_git},
     };
     /* A trace must be whole, so it waits. */
     send_on(CHANNEL, report, target, -1, broker.tracing ? 0 : MSG_DONTWAIT);
+}
+
+long deny(const struct request *request, enum denied operation, const char *target, int error) {
+    int depth;
+    bool by_git = broker.guarding && is_git(request->tid);
+    report_denial(keeper_of(request->tid, &depth), operation, target, request->number, by_git);
     return -error;
 }

@@ -25,7 +25,7 @@ static bool is_settled(void) {
 
 static mode_t umask_of(pid_t tid) {
     __auto_type slot = &known[(size_t)tid % COUNT(known)];
-    if (slot->tid != tid) {
+    if (slot->tid != tid || !broker.enforcing) { /* Only then does it hear of changes. */
         bool lasts = is_settled();
         long umask = read_status(tid, "Umask", 8);
         slot->tid = umask >= 0 && lasts ? tid : 0;

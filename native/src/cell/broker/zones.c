@@ -122,4 +122,10 @@ bool is_listed_socket(const char *path) {
     return listed && listed->length >= closed;
 }
 
+/* Whether a writable folder above it has Landlock rules only for the entries that it once had. */
+bool lies_in_split_folder(const char *path) {
+    const struct rule *listed = deepest_rule(path, ZONE_LISTABLE, ZONE_LISTABLE);
+    return listed && zone_by_name(listed->path) != ZONE_READABLE;
+}
+
 bool is_pinned(const char *path) { return has_zone(ZONE_PINNED, path); }

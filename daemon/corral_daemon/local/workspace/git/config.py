@@ -1,20 +1,19 @@
-"""Which changes to a repository's config are only data.
+"""Reads git's config files, and judges which changes to one are only data.
 
 Many settings name a program, and more come with each release of git, so the allowed ones are listed
 and all others must stay as they are. A remote is the hard case: git runs the hooks of a repository
 on this machine when it pushes there, and it takes a name that is no remote for a path.
 """
 
+import contextlib
 import re
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from corral_daemon.local.workspace.git.folders import Refused
-
-_BOOLEAN = r"(?i)|true|false|yes|no|on|off|0|1"
+_BOOLEAN = "(?i:|true|false|yes|no|on|off|0|1)"
 _TEXT = r"[^\0-\x08\x0b-\x1f\x7f]*"
 _LINE = r"[^\0-\x1f\x7f]*"
-_WORD = r"[\w-]*"
 _REF = r"[^\0- \x7f:\\-][^\0- \x7f:\\]*"
 
 # By the values that they take. `*` is any subsection.
@@ -26,30 +25,41 @@ _LISTED = {
         push.followtags rebase.autostash rebase.autosquash rebase.updaterefs merge.autostash
         remote.*.prune remote.*.skipdefaultupdate lfs.*.locksverify
     """,
-    _WORD: """
-        core.autocrlf core.safecrlf core.eol core.abbrev color.ui pull.rebase pull.ff merge.ff
-        merge.conflictstyle push.default diff.algorithm diff.renames branch.autosetupmerge
-        branch.autosetuprebase branch.*.rebase remote.*.followremotehead
-        lfs.repositoryformatversion lfs.*.access
-    """,
+    # Git refuses to start if one of these has a value that it does not know.
+    f"{_BOOLEAN}|input": "core.autocrlf",
+    f"{_BOOLEAN}|warn": "core.safecrlf",
+    f"{_BOOLEAN}|auto|always|never": "color.ui",
+    f"{_BOOLEAN}|only": "pull.ff merge.ff",
+    f"{_BOOLEAN}|merges|interactive": "pull.rebase branch.*.rebase",
+    f"{_BOOLEAN}|copies": "diff.renames",
+    f"{_BOOLEAN}|always|inherit|simple": "branch.autosetupmerge",
+    "never|local|remote|always": "branch.autosetuprebase",
+    "lf|crlf|native": "core.eol",
+    "merge|diff3|zdiff3": "merge.conflictstyle",
+    "nothing|current|upstream|simple": "push.default",
+    "default|myers|minimal|patience|histogram": "diff.algorithm",
+    r"create|always|never|warn(-if-not-\S+)?": "remote.*.followremotehead",
+    "0": "lfs.repositoryformatversion",
+    "none|basic|negotiate": "lfs.*.access",
     _REF: """
         init.defaultbranch branch.*.merge branch.*.vscode-merge-base branch.*.gh-merge-base
         remote.*.gh-resolved
     """,
-    rf"[+^]?refs/{_REF}(:refs/{_REF})?": "remote.*.fetch",
+    rf"[+^]?(HEAD|refs/{_REF})(:refs/{_REF})?": "remote.*.fetch",
     r"--tags|--no-tags": "remote.*.tagopt",
 }
 _VALUES = {key: re.compile(value) for value, keys in _LISTED.items() for key in keys.split()}
 _URLS = ("remote.*.url", "remote.*.pushurl")
 _NAMING_A_REMOTE = ("branch.*.remote", "branch.*.pushremote", "remote.pushdefault")
 _ALLOWED = {*_VALUES, *_URLS, *_NAMING_A_REMOTE}
+_USUAL_REMOTES = ("origin", "upstream")  # People and scripts use these without looking.
 # Renaming or removing a branch or a remote takes all of its settings along.
 _MOVABLE = ("branch.*.", "remote.*.")
 
 # The grammar of git's config.c. Whatever it does not cover is refused.
 _ESCAPE = r'\\[\ntbn\\"]'
 _TOKEN = re.compile(
-    rf"""[ \t\n]++ | [#;][^\n]*+
+    rf"""[ \t\r\n]++ | [#;][^\n]*+
     | \[ (?P<section>[A-Za-z0-9.-]++) (?: [ \t]++ "(?P<subsection>(?:[^"\\\n]|\\.)*+)" )? \]
     | (?P<key>[A-Za-z][A-Za-z0-9-]*+) [ \t]*+
       (?: (?=\n|\Z) | = (?P<raw>(?:[^"\\\n#;]++ | {_ESCAPE} | "(?:[^"\\\n]++|{_ESCAPE})*+")*+)
@@ -58,6 +68,10 @@ _TOKEN = re.compile(
     re.VERBOSE,
 )
 _ESCAPED = {"\n": "", "t": "\t", "b": "\b", "n": "\n"}
+
+
+class Refused(Exception):
+    """A change that must not reach a git folder. The message says why."""
 
 
 class Setting(NamedTuple):
@@ -80,7 +94,7 @@ class Setting(NamedTuple):
         def unquote(mark: re.Match[str]) -> str:
             return "" if mark[1] is None else _ESCAPED.get(mark[1], mark[1])
 
-        return re.sub(r'(?s)\\(.)|"', unquote, (self.raw or "").strip(" \t"))
+        return re.sub(r'(?s)\\(.)|"', unquote, (self.raw or "").strip(" \t\r"))
 
 
 def normalize(text: str) -> str:
@@ -88,10 +102,27 @@ def normalize(text: str) -> str:
 
 
 def parse(text: str) -> list[Setting]:
-    """`text` is normalized."""
+    """`text` is normalized. This is strict, as git must see the very same settings."""
     if "\0" in text or "\r" in text:
         raise Refused("it holds a NUL or a stray carriage return")
-    settings, prefix, at = [], "", 0
+    return list(_settings(text))
+
+
+def read(text: str) -> list[Setting]:
+    """Those before the first fault, if there is one. Git would not go on either."""
+    settings = []
+    with contextlib.suppress(Refused):
+        for setting in _settings(normalize(text)):
+            settings.append(setting)
+    return [setting for setting in settings if "\0" not in f"{setting.name}{setting.raw}"]
+
+
+def values(settings: list[Setting], key: str) -> list[str]:
+    return [setting.value for setting in settings if setting.key == key]
+
+
+def _settings(text: str) -> Iterator[Setting]:
+    prefix, at = "", 0
     while at < len(text):
         token = _TOKEN.match(text, at)
         if not token:
@@ -103,8 +134,7 @@ def parse(text: str) -> list[Setting]:
             if token["subsection"] is not None:
                 prefix += re.sub(r"\\(.)", r"\1", token["subsection"]) + "."
         elif token["key"]:
-            settings.append(Setting(prefix + token["key"].lower(), token["raw"], token.span("raw")))
-    return settings
+            yield Setting(prefix + token["key"].lower(), token["raw"], token.span("raw"))
 
 
 def check_change(old_text: str, new_text: str, check_url: Callable[[str], None]) -> str:
@@ -113,9 +143,10 @@ def check_change(old_text: str, new_text: str, check_url: Callable[[str], None])
     text = normalize(new_text)
     new = parse(text)
     _check_unlisted(old, new)
+    _check_moved(old, new)
     known = {(setting.key, setting.raw) for setting in old}
     for setting in new:
-        if (setting.key, setting.raw) not in known:
+        if setting.key in _ALLOWED and (setting.key, setting.raw) not in known:
             _check_value(setting, check_url)
     rewritten = _follow_remotes(old, new, text, check_url)
     return new_text if rewritten == text else rewritten
@@ -144,9 +175,22 @@ def _check_unlisted(old: list[Setting], new: list[Setting]) -> None:
         raise _not_listed(changed[0] if changed else "the order of the settings")
 
 
+def _check_moved(old: list[Setting], new: list[Setting]) -> None:
+    """An unlisted setting of a branch or a remote may only go with it to a new name."""
+
+    def unlisted(settings: list[Setting]) -> Counter[tuple[str, str, str | None]]:
+        return Counter((s.key, s.subsection, s.raw) for s in settings if s.key not in _ALLOWED)
+
+    taken = {setting.name.rpartition(".")[0] for setting in old}
+    left = Counter((key, raw) for key, _, raw in (unlisted(old) - unlisted(new)).elements())
+    for key, subsection, raw in (unlisted(new) - unlisted(old)).elements():
+        name = key.replace("*", subsection)
+        if name.rpartition(".")[0] in taken or not left[key, raw]:
+            raise _not_listed(name)
+        left[key, raw] -= 1
+
+
 def _check_value(setting: Setting, check_url: Callable[[str], None]) -> None:
-    if setting.key not in _ALLOWED:
-        raise _not_listed(setting.name)
     if not _VALUES.get(setting.key, re.compile(_LINE)).fullmatch(setting.value):
         raise Refused(f"{setting.name} cannot take the value {setting.value!r:.200}")
     is_odd = not setting.value or "\\" in str(setting.raw)
@@ -169,9 +213,9 @@ def _follow_remotes(
     """
     before, after = _remotes(old), _remotes(new)
     removed, added = before - after, after - before
-    if "origin" in removed:
+    for name in removed.intersection(_USUAL_REMOTES):
         raise Refused(
-            "with no remote called origin, `git push origin` would run the hooks of a folder of "
+            f"with no remote called {name}, `git push {name}` would run the hooks of a folder of "
             "that name. Use `git remote set-url`, or remove it outside the sandbox"
         )
     for name in added:

@@ -2,26 +2,18 @@
 
 import errno
 import os
-import re
 import stat
 import tempfile
 from collections.abc import Iterable, Iterator
 
 from corral_daemon.base import limits
 from corral_daemon.base.ostext import within
+from corral_daemon.local.workspace.git import config
 from corral_daemon.policy.profile import Repository
 
 _MAX_BYTES = 1 << 20
 _POINTER_BYTES = 4096
 _MAX_LINKS = 40
-_SUBMODULE = re.compile(r'(?mi)^[ \t]*\[submodule "((?:[^"\\\0\n]|\\[^\0\n])+)"\]')
-# Quoted text, an escape or plain text. A comment ends a value.
-_PIECE = re.compile(r'"((?:[^"\\\0\n]|\\[^\0\n])*)"|(\\[^\0\n]|[^"\\\0\r\n#;]+)')
-_ESCAPES = {"n": "\n", "t": "\t", "b": "\b"}
-
-
-class Refused(Exception):
-    """A change that must not reach a git folder. The message says why."""
 
 
 def read_text(path: str, most: int = _MAX_BYTES) -> str:
@@ -81,7 +73,8 @@ def changeable_steps(path: str) -> Iterator[str]:
 
 def hash_size(folder: str) -> int:
     common = read_pointer(f"{folder}/commondir") or folder
-    return 32 if "sha256" in values(read_text(f"{common}/config"), "objectformat") else 20
+    formats = config.values(read_settings(f"{common}/config"), "extensions.objectformat")
+    return 32 if formats[-1:] == ["sha256"] else 20
 
 
 def read_pointer(path: str, prefix: str = "") -> str | None:
@@ -92,19 +85,8 @@ def read_pointer(path: str, prefix: str = "") -> str | None:
     return os.path.join(os.path.dirname(path), text.removeprefix(prefix))
 
 
-def values(config: str, key: str) -> Iterator[str]:
-    """Those of `key` in the text of a git config file, in whichever section."""
-    for line in re.findall(rf"(?mi)^[ \t]*{key}[ \t]*=(.*)", config):
-        line, value, at = line.strip(), "", 0
-        while piece := _PIECE.match(line, at):
-            at = piece.end()
-            commented = piece[2] and line[at : at + 1] in ("#", ";")
-            value += piece[2].rstrip() if commented else piece[1] or piece[2] or ""
-        yield re.sub(r"\\(.)", lambda escape: _ESCAPES.get(escape[1], escape[1]), value)
-
-
-def submodule_names(config: str) -> list[str]:
-    return [re.sub(r"\\(.)", r"\1", name) for name in _SUBMODULE.findall(config)]
+def read_settings(path: str) -> list[config.Setting]:
+    return config.read(read_text(path))
 
 
 def pointed_to(dot_git: str) -> list[str]:
@@ -134,15 +116,16 @@ def _folder_of(top: str) -> str | None:
     own = os.path.realpath(read_pointer(dot_git, "gitdir: ") or dot_git)
     if own == dot_git:
         return own
-    if common := read_pointer(f"{own}/commondir"):
+    common = read_pointer(f"{own}/commondir")
+    if common:
         common, back = os.path.realpath(common), read_pointer(f"{own}/gitdir")
         listed = os.path.dirname(own) == f"{common}/worktrees"
         return common if listed and back and _is(os.path.dirname(back), top) else None
     if within(own, top) and own != top and ".git" not in own[len(top) :].split("/"):
         return own
     # A submodule's link back is core.worktree.
-    named = next(values(read_text(f"{own}/config"), "worktree"), None)
-    return own if named and _is(os.path.join(own, named), top) else None
+    named = config.values(read_settings(f"{own}/config"), "core.worktree")
+    return own if named and _is(os.path.join(own, named[-1]), top) else None
 
 
 def _is(path: str, folder: str) -> bool:

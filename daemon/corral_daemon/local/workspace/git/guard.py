@@ -2,17 +2,20 @@
 
 import contextlib
 import getpass
+import glob
 import hashlib
 import os
 import re
+from functools import partial
 from io import BufferedRandom
 from urllib.parse import unquote
 
 from corral_daemon.base import limits
-from corral_daemon.base.ostext import within, within_any
+from corral_daemon.base.ostext import within_any
 from corral_daemon.local.sandbox.paths import GitFolder, ResolvedPaths, private_folder
 from corral_daemon.local.workspace.git import config, folders, index, names, state
-from corral_daemon.local.workspace.git.folders import Refused, read_bytes, read_text
+from corral_daemon.local.workspace.git.config import Refused
+from corral_daemon.local.workspace.git.folders import read_bytes, read_text
 from corral_daemon.policy import defaults
 from corral_native import git_index
 from corral_native.cell import GitKind
@@ -79,7 +82,7 @@ class Guard:
         if name in ("config", "config.worktree"):
             if not real and name != "config" and data == read_bytes(f"{folder.path}/{name}"):
                 return data  # A new worktree begins with the settings of the first.
-            text = config.check_change(real_text, text, self._check_url)
+            text = config.check_change(real_text, text, partial(self._check_url, folder))
         elif names.kind_of(name) is GitKind.TODO:
             text = state.disarm(text, real_text)
         elif name in ("gitdir", "commondir", "locked"):
@@ -92,10 +95,10 @@ class Guard:
         """Raises PermissionError where git goes on without, and the user need not hear of it."""
         folder, own, name = self._locate(path)
         kind = names.kind_of(name)
-        if own != folder.path and self._may_remove_worktree(own):
-            return
         if name.endswith(".lock") or name.startswith("lfs/tmp/"):
             raise PermissionError
+        if own != folder.path and self._may_remove_worktree(own):
+            return
         if name.partition("/")[0] in names.OPERATIONS or kind is GitKind.STATE:
             return
         if kind is GitKind.REF and "/" not in name:
@@ -127,7 +130,7 @@ class Guard:
             main_index = read_bytes(f"{folder.path}/index")  # A new worktree has the same.
             known = former | git_index.gitlinks(main_index, folder.hash_size)
             for name in sorted(after - before):
-                self._check_gitlink(folder, own, os.fsdecode(name), was_there=name in known)
+                self._check_gitlink(own, os.fsdecode(name), was_there=name in known)
             if before - after - former:
                 with contextlib.suppress(OSError):  # Then they just cannot come back.
                     folders.replace(record, b"\0".join(sorted(former | before)))
@@ -135,13 +138,13 @@ class Guard:
             return index.unhide(data, real, folder.hash_size, self._paths.denied_in_tree_of(own))
         return data
 
-    def _check_gitlink(self, folder: GitFolder, own: str, name: str, *, was_there: bool) -> None:
+    def _check_gitlink(self, own: str, name: str, *, was_there: bool) -> None:
         paths = self._paths
         tree = paths.working_trees.get(own) or _worktree_of(own)
         location = f"{tree}/{name}"
         if tree and location in paths.registered_submodules:
             its_own = (git for git, its_tree in paths.working_trees.items() if its_tree == location)
-            if was_there or any(within(git, folder.path) for git in its_own):
+            if was_there or not paths.module_folders.isdisjoint(its_own):
                 return
         if tree and was_there and not os.path.lexists(f"{location}/.git"):
             return
@@ -171,7 +174,7 @@ class Guard:
         tree = _worktree_of(own)
         return not tree or self._is_writable_tree(tree) or not os.path.lexists(f"{tree}/.git")
 
-    def _check_url(self, url: str) -> None:
+    def _check_url(self, folder: GitFolder, url: str) -> None:
         if _OVER_HTTP.fullmatch(url):
             return
         over_ssh = _OVER_SSH[0].fullmatch(url) or _OVER_SSH[1].fullmatch(url)
@@ -181,17 +184,28 @@ class Guard:
                 return
             bases, path = [os.path.expanduser("~")], over_ssh["path"]
         elif url.startswith("file:///") or re.fullmatch(r"[\w./][^:]*", url):
-            bases, path = list(self._paths.working_trees.values())[:1], url.removeprefix("file://")
+            bases, path = self._trees_of(folder), url.removeprefix("file://")
         else:
             raise Refused(f"{url!r:.200} is not an https, ssh or git URL, nor a path")
         for spelling in {path, unquote(path)}:
-            for base in bases or ["/"]:
+            for base in bases:
                 place = os.path.join(base, os.path.expanduser(spelling))
                 if self._can_fill(place) or self._can_fill(place.rstrip("/") + ".git"):
                     raise Refused(
                         f"commands can write in {url:.200}, and the user's `git push` would run "
                         "the hooks there. Use it with no remote, or add it outside the sandbox"
                     )
+
+    def _trees_of(self, folder: GitFolder) -> list[str]:
+        """Where the user's git may stand when it follows a relative path in the folder's config."""
+        paths = self._paths
+        trees = [os.path.dirname(folder.path)] if folder.path.endswith("/.git") else []
+        trees += (
+            t for git, t in paths.working_trees.items() if paths.guarded_folder(git) == folder
+        )
+        linked = map(_worktree_of, glob.glob(f"{glob.escape(folder.path)}/worktrees/*"))
+        trees += (tree for tree in linked if tree and not self._is_writable_tree(tree))
+        return trees or list(paths.working_trees.values())
 
     def _can_fill(self, path: str) -> bool:
         """Whether a command could put a repository there, unless the user granted that very one."""

@@ -12,7 +12,7 @@ import hashlib
 import struct
 from collections.abc import Callable, Sequence
 
-from corral_daemon.local.workspace.git.folders import Refused
+from corral_daemon.local.workspace.git.config import Refused
 from corral_native import git_index
 from corral_native.git_index import Entry, Verdict
 

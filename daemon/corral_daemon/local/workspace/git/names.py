@@ -22,7 +22,7 @@ _LFS = {
 }
 _COMMITS = {
     GitKind.FOLDER: """
-        refs/** logs logs/** objects/?? objects/pack objects/tmp_objdir-** info
+        refs/** logs logs/** objects/?? objects/pack objects/tmp_objdir-** info NOTES_MERGE_WORKTREE
         rebase-merge rebase-apply sequencer worktrees worktrees/* worktrees/*/refs
         worktrees/*/reftable lfs lfs/incomplete lfs/logs lfs/cache lfs/cache/**
     """,
@@ -30,20 +30,23 @@ _COMMITS = {
     GitKind.STATE: """
         rebase-*/head-name rebase-*/strategy rebase-*/strategy_opts rebase-apply/apply-opt
         rebase-merge/refs-to-delete rebase-merge/update-refs sequencer/opts
-        BISECT_START MERGE_AUTOSTASH
+        rebase-merge/trailer BISECT_START MERGE_AUTOSTASH MERGE_HEAD AUTO_MERGE
         worktrees/*/HEAD worktrees/*/gitdir worktrees/*/commondir worktrees/*/locked
         worktrees/*/config.worktree worktrees/*/refs/heads
     """,
     GitKind.CHECKED: "HEAD config config.worktree packed-refs reftable/tables.list",
     GitKind.INDEX: "index",
-    GitKind.REF: "refs/** ORIG_HEAD CHERRY_PICK_HEAD REVERT_HEAD REBASE_HEAD BISECT_HEAD",
+    GitKind.REF: """
+        refs/** ORIG_HEAD CHERRY_PICK_HEAD REVERT_HEAD REBASE_HEAD BISECT_HEAD BISECT_EXPECTED_REV
+        NOTES_MERGE_PARTIAL NOTES_MERGE_REF
+    """,
     GitKind.LOG: "logs/**",
     GitKind.PLAIN: """
         COMMIT_EDITMSG* TAG_EDITMSG NOTES_EDITMSG EDIT_DESCRIPTION ADD_EDIT.patch
-        addp-hunk-edit.diff MERGE_MSG* MERGE_MODE SQUASH_MSG FETCH_HEAD MERGE_HEAD AUTO_MERGE
-        BISECT_LOG BISECT_NAMES BISECT_TERMS BISECT_RUN BISECT_ANCESTORS_OK BISECT_EXPECTED_REV
+        addp-hunk-edit.diff MERGE_MSG* MERGE_MODE SQUASH_MSG FETCH_HEAD
+        BISECT_LOG BISECT_NAMES BISECT_TERMS BISECT_RUN BISECT_ANCESTORS_OK
         BISECT_FIRST_PARENT shallow rebased-patches info/exclude info/sparse-checkout
-        lint-staged_unstaged.patch lfs/incomplete/* lfs/logs/* lfs/cache/**
+        NOTES_MERGE_WORKTREE/* lint-staged_unstaged.patch lfs/incomplete/* lfs/logs/* lfs/cache/**
     """
     # What a rebase, `am` or a series of picks keeps that names no program, option or ref.
     + " ".join(
@@ -94,6 +97,7 @@ SETTINGS_UNDER_THE_GRANT = {
     "rerere.enabled": "false",  # Its records would steer the user's later merges.
     "gc.auto": "0",
     "maintenance.auto": "false",
+    "repack.updateServerInfo": "false",
     "fetch.writeCommitGraph": "false",
     # An index must be whole to be checked.
     "core.splitIndex": "false",
@@ -129,6 +133,8 @@ def kind_of(name: str, table: Table = FOR_COMMITS) -> GitKind:
     """`name` is relative to its git folder."""
     if not name.lower().endswith(".lock"):
         return _look_up(table, name, as_folder=False)
+    if not name.endswith(".lock"):  # It is a lock on some file systems, and a ref on others.
+        return GitKind.CLOSED
     locked = kind_of(name[: -len(".lock")], table)
     return GitKind.CLOSED if locked is GitKind.CLOSED else GitKind.DRAFT
 

@@ -25,7 +25,7 @@ from corral_daemon.local.sandbox.paths import (
     deepest,
     with_parents,
 )
-from corral_daemon.local.workspace.git import folders, names
+from corral_daemon.local.workspace.git import config, folders, names
 from corral_daemon.policy.profile import Profile
 from corral_native import git_index
 
@@ -35,7 +35,9 @@ PROTECTED = ".git is protected"
 _PATHS_EACH = 6
 _CHARACTERS_EACH = 4096
 _MAX_DEPTH = 64
-_ENTRY_CHARACTERS = 256  # What looking at one entry of a folder counts as.
+# What these count as, in characters.
+_ENTRY_CHARACTERS = 256  # Of a folder.
+_LINE_CHARACTERS = 32  # Of a config, or a section of one.
 
 
 class _Source(IntEnum):
@@ -133,10 +135,13 @@ class _Search:
     def _submodules_of(self, tree: str, git: list[str], source: _Source) -> Iterator[str]:
         named: list[str] = []
         if source is _Source.GITMODULES:
-            named += folders.values(self._read(f"{tree}/.gitmodules", watched=True), "path")
+            self._walker.watch.add(f"{tree}/.gitmodules")
+            named += config.values(self._read(f"{tree}/.gitmodules"), "submodule.*.path")
         if git[0] not in self._git_listed:
+            self._walker.watch.add(f"{git[-1]}/config")
             # A submodule's name is its path unless it was moved, or the user chose another.
-            named += folders.submodule_names(self._read(f"{git[-1]}/config", watched=True))
+            settings = self._read(f"{git[-1]}/config")
+            named += (s.subsection for s in settings if s.key.startswith("submodule.*."))
             named += self._linked_back(git[0])
         for path in sorted({os.path.normpath(os.path.join(tree, path)) for path in named}):
             writable = any(within(path, root) or within(root, path) for root in self._paths.write)
@@ -153,7 +158,7 @@ class _Search:
                     todo.append(folder)  # A submodule's name may hold slashes.
                     continue
                 self._paths.module_folders.add(folder)
-                for path in folders.values(self._read(f"{folder}/config"), "worktree"):
+                for path in config.values(self._read(f"{folder}/config"), "core.worktree"):
                     yield os.path.join(folder, path)
 
     def _add_submodule(self, path: str, source: _Source) -> None:
@@ -184,12 +189,10 @@ class _Search:
             if shortage(error):
                 raise
 
-    def _read(self, path: str, *, watched: bool = False) -> str:
-        if watched:
-            self._walker.watch.add(path)
+    def _read(self, path: str) -> list[config.Setting]:
         text = folders.read_text(path)
-        self._spend(len(text))
-        return text
+        self._spend(len(text) + _LINE_CHARACTERS * (text.count("\n") + text.count("[")))
+        return config.read(text)
 
     def _spend(self, characters: int) -> None:
         self._characters_left -= characters

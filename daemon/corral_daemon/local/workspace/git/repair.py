@@ -15,7 +15,7 @@ from collections.abc import Iterator
 
 from corral_daemon.local.sandbox.paths import ResolvedPaths
 from corral_daemon.local.workspace.git import folders, names
-from corral_daemon.local.workspace.git.folders import Refused
+from corral_daemon.local.workspace.git.config import Refused
 from corral_daemon.local.workspace.git.guard import Guard
 from corral_daemon.policy.denial import Denial
 from corral_native.cell import GitKind
@@ -25,7 +25,7 @@ READ_ONLY_HERE = "on this host, with no seccomp notification, the commit grant d
 
 _SETTINGS = ("config", "config.worktree", "commondir", "gitdir", "locked", "info", "worktrees")
 _HOLDING_COMMITS = ("objects", "refs", "reftable")
-_CHECKED = (GitKind.CHECKED, GitKind.INDEX, GitKind.STATE, GitKind.TODO)
+_CHECKED = (GitKind.CHECKED, GitKind.INDEX, GitKind.REF, GitKind.STATE, GitKind.TODO)
 _ASIDE = "corral-set-aside-"
 _TICK_NS = 20_000_000  # The clock that stamps files lags by up to this.
 
@@ -95,6 +95,15 @@ class Repair:
                     if name not in _SETTINGS and names.kind_of(name) in _CHECKED and _is_file(path):
                         yield path
 
+    def _changed_refs(self) -> Iterator[str]:
+        """One may have been written in place, which leaves no trace in its folder."""
+        for folder in self._folders:
+            for parent, _, files in os.walk(f"{folder}/refs"):
+                for path in (f"{parent}/{name}" for name in files if not name.endswith(".lock")):
+                    with contextlib.suppress(FileNotFoundError):
+                        if _is_file(path) and os.lstat(path).st_ctime_ns >= self._since:
+                            yield path
+
     def _unwanted_entries(self) -> Iterator[tuple[str, str]]:
         for folder in self._folders:
             for name in _names_in(folder):
@@ -128,7 +137,7 @@ class Repair:
                     todo += self._subfolders[path]
 
     def _unfit_files(self) -> Iterator[tuple[str, str]]:
-        for path in self._checked_files():
+        for path in (*self._checked_files(), *self._changed_refs()):
             with contextlib.suppress(FileNotFoundError):
                 status, data = self._read(path)
                 good = self._good.get(path, (status, b""))[1]

@@ -8,7 +8,7 @@ and refs to write. Each of those is held to what git itself would have put there
 import re
 
 from corral_daemon.local.workspace.git import config
-from corral_daemon.local.workspace.git.folders import Refused
+from corral_daemon.local.workspace.git.config import Refused
 
 _ID = r"(?:[0-9a-f]{40}|[0-9a-f]{64})"
 # The rules of git-check-ref-format(1).
@@ -23,7 +23,7 @@ _STRATEGY_OPTION = (
 )
 _APPLY_OPTION = (
     r"-q|-[Cp]\d+|--reject|--ignore-whitespace|--ignore-space-change|--whitespace=[\w-]+"
-    r"|--(?:directory|exclude|include)=[\w./*-]+"
+    r"|--(?:directory|exclude|include)=[^'\0\n]+"
 )
 
 # Git writes to whatever a symbolic ref names. And it passes over a git folder with a bad HEAD, to
@@ -39,6 +39,10 @@ _FORMATS = {
     ),
     "reftable/tables.list": (r"(?:0x[\w-]+\.ref\n)*+", "it is not a valid list of tables"),
     "merge_autostash": (rf"{_ID}\n?", "it does not name an object"),
+    "auto_merge": (rf"{_ID}\n?", "it does not name an object"),
+    "merge_head": (rf"(?:{_ID}\n?)*+", "it is not a list of commits"),
+    # A trailer's value can end up in a shell command, through the setting trailer.*.command.
+    "trailer": (r"[^\0$`;&|()\\]*", "it has a character that a shell would act on"),
     "bisect_start": (rf"(?!-){_BRANCH}\n?", "it names neither a branch nor a commit"),
     "head-name": (rf"(?:{_REF}|detached HEAD)\n?", "it does not name a branch"),
     "refs-to-delete": (rf"(?:{_REF}\n)*+", "it is not a list of refs"),

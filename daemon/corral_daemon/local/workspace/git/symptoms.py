@@ -13,12 +13,14 @@ _NO_OBJECT = b"error: unable to create temporary file: Read-only file system"
 _STASH = re.compile(r"(?m)(^|[;(]\s*)git\s+stash\b(?!\s+(list|show))")
 # All that `git stash` says when it cannot lock the index. Older versions say nothing.
 _NO_INDEX = (b"", b"error: could not write index")
+_NO_REBASE = re.compile(rb"could not create temporary .*/(rebase-merge): (?:Read-only|Permission)")
 _NO_CONFIG = re.compile(rb"could not write config file .*: Device or resource busy")
 
 # By how the name in the git folder begins.
 _NOT_GRANTED = {
     "gc.pid": "git gc removes objects, and the commit grant only adds them",
     "modules": "a new submodule brings a config and hooks, which the user's git would run",
+    "rebase-": "the guard does not know this file of a rebase, so it does not last",
 }
 
 
@@ -39,16 +41,28 @@ def pathless_denial(output: bytes, script: str, paths: ResolvedPaths) -> Denial 
     return Denial("write", f"{folder}/{name}", evidence, {"git": "commit"})
 
 
+def denial_despite_success(output: bytes, paths: ResolvedPaths) -> Denial | None:
+    """Some releases of git exit with 0 when they cannot begin a rebase."""
+    stopped = _NO_REBASE.search(output)
+    if not stopped or not paths.git_folders or paths.committable:
+        return None
+    folder = f"{paths.git_folders[0]}/{stopped[1].decode()}"
+    return Denial("git", folder, "git could not begin the rebase", {"git": "commit"})
+
+
 def denial_to_git(path: str, paths: ResolvedPaths) -> Denial | None:
     """For a write that a broker refused to git itself, if the user must hear of it in any case."""
     if not paths.committable:
         return None
     name = paths.name_in_git(path)
+    # Git tidies up and renews times where it can, and does as well without.
+    if name is not None and (not name or name.startswith("sharedindex.")):
+        return None
     if name is not None:
         for start, why in _NOT_GRANTED.items():
             if name.startswith(start):
                 return Denial("git", path, f"{why}. Run that outside the sandbox", None)
-        return None
+        return Denial("git", path, "the commit grant does not cover it", None)
     if not within_any(path, paths.working_trees.values()) or ".git" in path.split("/"):
         return None
     # Git tries to remove each folder that it has removed a file from.

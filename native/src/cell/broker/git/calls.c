@@ -25,14 +25,13 @@ void stop_guarding(void) {
 
 /* A keeper makes this call when it starts, and before it reports that a command has ended. */
 long on_command_end(const struct request *request) {
-    take_failure(request->tid);
     remove_abandoned_drafts(request->tid);
     return -EBADF;
 }
 
 static long begin_change(const struct request *request, const struct place *place,
                          struct git_entry *entry) {
-    long error = take_failure(caller_of(request).keeper) ?: find_entry(place->path, entry);
+    long error = take_failure(caller_of(request).process) ?: find_entry(place->path, entry);
     if (!error && entry->exists && strchr(place->name, '/') && !S_ISDIR(entry->status.st_mode))
         return -ENOTDIR;
     return error;
@@ -54,7 +53,7 @@ static long give(const struct request *request, long fd, int flags) {
 static long open_state(const struct request *request, const struct git_entry *entry, int flags,
                        mode_t mode) {
     SCOPED_FD current = (int)open_entry(entry, O_RDONLY | O_CREAT, mode);
-    return current < 0 ? current : open_pending(request, entry->path, current, flags);
+    return current < 0 ? current : open_pending(request, entry->path, current, flags, !entry->exists);
 }
 
 long write_in_git(const struct request *request, const struct place *place, int flags, mode_t mode) {
@@ -95,7 +94,7 @@ long write_in_git(const struct request *request, const struct place *place, int 
 long write_git_pointer(const struct request *request, const struct place *place, int flags) {
     if (!(flags & O_TRUNC) || flags & O_EXCL)
         return deny(request, DENIED_WRITE, place->path, EACCES);
-    return give(request, open_pending(request, place->path, -1, (flags & O_ACCMODE) | O_CLOEXEC), flags);
+    return give(request, open_pending(request, place->path, -1, (flags & O_ACCMODE) | O_CLOEXEC, false), flags);
 }
 
 /* A cheap first test, as it is made on every file that is read. */

@@ -195,8 +195,12 @@ void remove_abandoned_drafts(pid_t keeper) {
     for (struct draft *draft = drafts, *next; draft; draft = next) {
         next = draft->next;
         bool has_ended = draft->maker.keeper == keeper || !is_alive(draft->maker.keeper);
-        if (has_ended && !is_alive(draft->maker.process))
-            discard_draft(draft);
+        if (!has_ended || is_alive(draft->maker.process))
+            continue;
+        /* A newer git may have meant it to last. */
+        if (strstr(draft->path, "/rebase-") && !is_lock_name(draft->path))
+            report_denial(draft->maker.keeper, DENIED_WRITE, draft->path, SYS_openat, true);
+        discard_draft(draft);
     }
     if (!drafts)
         remove_journals();

@@ -55,6 +55,6 @@ void remove_all_drafts(void);
 /* install.c */
 long ask_daemon(enum git_question question, pid_t keeper, const char *path, int file);
 long install(const struct request *request, int source, const struct git_entry *target);
-long open_pending(const struct request *request, const char *path, int current, int flags);
+long open_pending(const struct request *request, const char *path, int current, int flags, bool is_new);
 void install_pending(void);
-long take_failure(pid_t keeper);
+long take_failure(pid_t process);

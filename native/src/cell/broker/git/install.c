@@ -23,13 +23,14 @@ enum { COPY_BYTES = 16 << 20, MAX_PENDING = 64 };
 static struct pending {
     char *path;
     int file;
-    pid_t keeper;
+    struct caller writer;
+    bool is_new; /* The real file was made empty, to be filled from this. */
 } pending[MAX_PENDING];
 static size_t pending_count;
 
 /* Git has been told that it wrote the pending file. It hears of the error at its next change. */
 static struct {
-    pid_t keeper;
+    pid_t process;
     long error;
 } failure;
 
@@ -154,7 +155,7 @@ long install(const struct request *request, int source, const struct git_entry *
 
 /* The caller's descriptor holds a flock, which ends when its last copy is closed. `current` is the
  * file as it stands, or -1. */
-long open_pending(const struct request *request, const char *path, int current, int flags) {
+long open_pending(const struct request *request, const char *path, int current, int flags, bool is_new) {
     if (pending_count == MAX_PENDING)
         return -EMFILE;
     SCOPED_FD file = memfd_create("git", MFD_CLOEXEC);
@@ -166,7 +167,7 @@ long open_pending(const struct request *request, const char *path, int current, 
     if (theirs < 0)
         return theirs;
     MUST(flock((int)theirs, LOCK_SH | LOCK_NB));
-    pending[pending_count] = (struct pending){strdup(path), file, caller_of(request).keeper};
+    pending[pending_count] = (struct pending){strdup(path), file, caller_of(request), is_new};
     if (!pending[pending_count++].path)
         die();
     file = -1;
@@ -176,12 +177,18 @@ long open_pending(const struct request *request, const char *path, int current, 
 static long install_one(const struct pending *one) {
     /* A submodule's `.git` is never written, but git rewrites it with what it already holds. */
     if (!git_folder_of(one->path))
-        return ask_daemon(GIT_MAY_WRITE, one->keeper, one->path, one->file);
+        return ask_daemon(GIT_MAY_WRITE, one->writer.keeper, one->path, one->file);
     SCOPED_ENTRY(target);
     long error = find_entry(one->path, &target);
     if (error == -ENOENT || (!error && !target.exists))
         return 0; /* It was removed while it was open. */
-    return error ?: install_for(NULL, one->keeper, one->file, &target);
+    if (error)
+        return error;
+    error = install_for(NULL, one->writer.keeper, one->file, &target);
+    /* Git would die of some such files if they stayed empty. */
+    if (error && one->is_new && !target.status.st_size && unlinkat(target.parent, target.base, 0) < 0)
+        return -errno;
+    return error;
 }
 
 void install_pending(void) {
@@ -193,15 +200,15 @@ void install_pending(void) {
         }
         long error = install_one(one);
         if (error < 0)
-            failure.keeper = one->keeper, failure.error = error;
+            failure.process = one->writer.process, failure.error = error;
         close_scoped(&one->file);
         free(one->path);
     }
     pending_count = kept;
 }
 
-long take_failure(pid_t keeper) {
-    long error = failure.keeper == keeper ? failure.error : 0;
+long take_failure(pid_t process) {
+    long error = failure.process == process ? failure.error : 0;
     if (error)
         failure.error = 0;
     return error;

@@ -61,8 +61,12 @@ static enum git_kind look_up(const char *name, bool as_folder) {
 static enum git_kind kind_of(const char *name) {
     char locked[PATH_MAX];
     snprintf(locked, sizeof locked, "%s", name);
-    while (is_lock_name(locked))
-        *strrchr(locked, '.') = '\0';
+    while (is_lock_name(locked)) {
+        char *suffix = strrchr(locked, '.');
+        if (strcmp(suffix, ".lock")) /* It is a lock on some file systems, and a ref on others. */
+            return GIT_CLOSED;
+        *suffix = '\0';
+    }
     enum git_kind kind = look_up(locked, false);
     return kind != GIT_CLOSED && is_lock_name(name) ? GIT_DRAFT : kind;
 }

@@ -10,7 +10,7 @@ import re
 from corral_daemon.local.workspace.git import config
 from corral_daemon.local.workspace.git.config import Refused
 
-_ID = r"(?:[0-9a-f]{40}|[0-9a-f]{64})"
+_ID = r"(?:[0-9a-f]{64}|[0-9a-f]{40})"
 # The rules of git-check-ref-format(1).
 _PART = r"(?!\.)(?:(?!\.\.|@\{)[^\0- \x7f~^:?*[\\/])++(?<!\.lock)"
 _BRANCH = rf"{_PART}(?:/{_PART})*+(?<!\.)"

@@ -133,6 +133,7 @@ class PatchResult(_Record):
     created: list[str]
     left: list[str]
     sandbox: Sandbox | None
+    notices: list[str]
 
     _converters: ClassVar = {
         "changes": _each(Change.from_wire),

@@ -16,6 +16,7 @@ def test_results_and_events_say_what_changed(sdk_session, workspace):
     assert (begin.cwd, begin.changes) == (str(workspace), changes)
     assert (end.status, end.changes, end.sandbox) == ("completed", changes, result.patch.sandbox)
     assert end.sandbox.profile == "workspace"
+    assert result.patch.notices == end.notices == []
 
 
 def test_a_rejected_patch_has_its_denials(sdk_session, root):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from harness import UNPRIVILEGED
+from harness import INSTALLED_IN_TMP, UNPRIVILEGED
 
 TIERS = ("namespaces", "brokered")
 
@@ -38,6 +38,8 @@ class Census:
 
     def __init__(self, start_daemon, tier, mounts=()):
         own = ["--tmpfs", "/tmp", "--dev", "/dev", *mounts]
+        for folder in INSTALLED_IN_TMP:
+            own += ["--bind", folder, folder]
         wrapper = [*UNPRIVILEGED, *own, sys.executable, "-ISc", _ADOPTER]
         self.daemon = start_daemon(wrapper, **({"CORRAL_TIER": tier} if tier == "brokered" else {}))
         self.observer = self.daemon.connect()
@@ -70,6 +72,16 @@ class Census:
         """The daemon inherits the mounts of tests that run beside this one, and those go away."""
         return "/corral-test-" not in mount or str(self.daemon.root) in mount
 
+    def temporary_files(self):
+        """All that is in its /tmp and /dev/shm, but for a checkout that is mounted there."""
+        found, todo = [], [self.inside("/tmp"), self.inside("/dev/shm")]
+        mounted = set(map(self.inside, INSTALLED_IN_TMP))
+        while todo:
+            entries = [path for path in todo.pop().glob("*") if path not in mounted]
+            found += entries
+            todo += (path for path in entries if path.is_dir() and not path.is_symlink())
+        return found
+
     def take(self):
         proc = Path(f"/proc/{self.daemon.process.pid}")
         found = {
@@ -77,7 +89,7 @@ class Census:
             "terminal": os.listdir(self.inside("/dev/pts")),
             "process": [(p.pid, p.status(), *p.cmdline()) for p in self.processes()],
             "mount": filter(self._is_own, (proc / "mountinfo").read_text().splitlines()),
-            "file": [path for top in ("/tmp", "/dev/shm") for path in self.inside(top).rglob("*")],
+            "file": self.temporary_files(),
             "session": [s["session"] for s in self.observer.call("daemon.status")["sessions"]],
         }
         return Counter((kind, each) for kind, things in found.items() for each in things)

@@ -73,7 +73,7 @@ def test_a_full_disk_under_the_spill_file(start_census):
     ran = session.run("seq 1000000")
     assert ran["exit_code"] == 0
     assert "\n1\n2\n" in ran["output"] and ran["output"].endswith("999999\n1000000\n")
-    [spill] = census.inside("/tmp").rglob("*.log")
+    [spill] = (path for path in census.temporary_files() if path.suffix == ".log")
     assert whole.startswith(kept := spill.read_text())
     assert f"First {len(kept)} bytes of output" in ran["output"]
 

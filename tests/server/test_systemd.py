@@ -56,7 +56,8 @@ def test_a_connection_starts_the_daemon_and_it_says_when_it_is_ready(root, works
             session = Session(client, client.call("session.open", cwd=str(workspace))["session"])
             assert session.output("env | grep -cE 'LISTEN_|NOTIFY_' || true") == "0\n"
             connect = f"import socket; socket.socket(socket.AF_UNIX).connect({str(path)!r})"
-            assert "PermissionError" in session.run(f'{sys.executable} -c "{connect}"')["output"]
+            python = os.path.realpath(sys.executable)  # No PATH here leads to a venv in /tmp.
+            assert "PermissionError" in session.run(f'{python} -c "{connect}"')["output"]
             client.call("daemon.stop")
             assert manager.wait(30) == 0
     assert path.is_socket()  # It is the manager's, for the next start.

@@ -86,6 +86,28 @@ def test_wheel(source, scratch):
     check_install(wheel, scratch)
 
 
+@pytest.mark.parametrize(
+    ("libc", "machine", "has_wheel"),
+    [
+        (("glibc", "2.36"), "x86_64", True),
+        (("glibc", "2.27"), "aarch64", True),
+        (("glibc", "2.26"), "x86_64", False),
+        (("glibc", "2.36"), "riscv64", False),
+        (("", ""), "x86_64", False),  # musl, before Python 3.14.
+        (("musl", "1.2.5"), "x86_64", False),
+    ],
+)
+def test_pyghostty_is_required_only_where_it_has_a_wheel(source, libc, machine, has_wheel):
+    host = f"platform.libc_ver = lambda: {libc}; platform.machine = lambda: {machine!r}"
+    describe = "setuptools.build_meta.prepare_metadata_for_build_wheel('.')"
+    program = f"import platform, setuptools.build_meta; {host}; {describe}"
+    run(sys.executable, "-c", program, cwd=source)
+    [metadata] = source.glob("*.dist-info/METADATA")
+    lines = metadata.read_text().splitlines()
+    assert ("Requires-Dist: pyghostty==0.1.3" in lines) == has_wheel
+    assert "Requires-Dist: trio>=0.30" in lines
+
+
 def test_sdist(source, scratch):
     check_install(build(source, "--sdist"), scratch)
 

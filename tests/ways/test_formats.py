@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corral_daemon.tools.formats.names import flat_names
+from corral_daemon.tools.formats.plain import flat_names
 from corral_daemon.tools.spec import Key
 from harness import RpcError
 from ways.model import Use, calls, check, names

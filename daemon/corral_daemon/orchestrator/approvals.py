@@ -14,7 +14,7 @@ from corral_daemon.audit.log import Audit
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.peer import Peer
-from corral_daemon.base.visible import all_visible, visible
+from corral_daemon.base.text import all_visible, visible
 from corral_daemon.executor.interface import Environment
 from corral_daemon.orchestrator.grants import Grants
 from corral_daemon.orchestrator.jobs import Job

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from corral_daemon.audit.log import Audit
 from corral_daemon.base.errors import Refusal
-from corral_daemon.base.visible import visible
+from corral_daemon.base.text import visible
 from corral_daemon.executor.files import Files
 from corral_daemon.executor.interface import Environment
 from corral_daemon.executor.process import ExecPlan, Finished

@@ -1,6 +1,6 @@
 """The paths that every confined profile protects."""
 
-from corral_daemon.base.ostext import within
+from corral_daemon.base.text import within
 
 # Read-only at the top of each writable root: programs outside the sandbox run what these hold.
 PROTECTED_NAMES = (".git", ".codex", ".claude", ".agents", ".mcp.json")

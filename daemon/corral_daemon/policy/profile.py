@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
-from corral_daemon.base.ostext import OsText
 from corral_daemon.base.settings import Table
+from corral_daemon.base.text import OsText
 from corral_daemon.policy.hosts import HostRule
 from corral_daemon.policy.limits import Limit, LimitsTable
 

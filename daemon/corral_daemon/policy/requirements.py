@@ -7,10 +7,10 @@ from typing import Literal
 
 import msgspec
 
+from corral_daemon.base.config import Parsed, invalid, parse_toml
 from corral_daemon.base.errors import Refusal
-from corral_daemon.base.ostext import OsText, within
 from corral_daemon.base.settings import Approval, Settings, Table
-from corral_daemon.base.userfiles import Parsed, invalid, parse_toml
+from corral_daemon.base.text import OsText, within
 from corral_daemon.policy import defaults
 from corral_daemon.policy.hosts import HostRule
 from corral_daemon.policy.limits import LimitsTable, spelled

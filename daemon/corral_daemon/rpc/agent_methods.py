@@ -1,21 +1,9 @@
 """The agent.* methods, for the client that runs an agent's model."""
 
-from typing import Annotated
-
-from msgspec import Meta
-
-from corral_daemon.base import limits
 from corral_daemon.rpc.connection import Connection, Method
-from corral_daemon.rpc.params import InSession
+from corral_daemon.rpc.params import FinishTurn, InSession
 from corral_daemon.session.sessions import Sessions
 from corral_daemon.tools.spec import Json
-
-Text = Annotated[str, Meta(max_length=limits.AGENT_MESSAGE_CHARACTERS)]
-
-
-class Finish(InSession):
-    message: Text | None = None
-    error: Text | None = None
 
 
 class AgentMethods:
@@ -25,14 +13,14 @@ class AgentMethods:
     def table(self) -> dict[str, Method]:
         return {
             "agent.receive": Method(InSession, self._receive),
-            "agent.finish": Method(Finish, self._finish, urgent=True),
+            "agent.finish": Method(FinishTurn, self._finish, urgent=True),
             "agent.list": Method(InSession, self._list),
         }
 
     async def _receive(self, connection: Connection, params: InSession) -> Json:
         return {"messages": self._sessions.held_by(connection, params.session).agent.receive()}
 
-    async def _finish(self, connection: Connection, params: Finish) -> Json:
+    async def _finish(self, connection: Connection, params: FinishTurn) -> Json:
         agent = self._sessions.held_by(connection, params.session).agent
         agent.finish(params.message, params.error)
         return {}

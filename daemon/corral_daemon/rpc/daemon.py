@@ -21,7 +21,7 @@ from corral_daemon.base.errors import Refusal
 from corral_daemon.rpc.agent_methods import AgentMethods
 from corral_daemon.rpc.connection import Connection, Method
 from corral_daemon.rpc.listener import Listener, is_own_user
-from corral_daemon.rpc.params import Params
+from corral_daemon.rpc.params import Params, Stop
 from corral_daemon.rpc.patch_methods import PatchMethods
 from corral_daemon.rpc.policy_methods import PolicyMethods
 from corral_daemon.rpc.process_methods import ProcessMethods, TerminalMethods
@@ -39,11 +39,6 @@ log = logging.getLogger(__name__)
 _LAST_ANSWERS_SECONDS = 1
 _TRIM_AFTER_SECONDS = 1
 _NEW_WORK = ("step.open", "step.dispatch", "tool.call", "process.start")
-
-
-class Stop(Params):
-    if_idle: bool = False
-    drain: bool = False
 
 
 class Daemon:

@@ -1,19 +1,220 @@
-"""What the params of many methods have in common."""
+"""The params of every method. A request is checked against these before its method runs."""
 
-from typing import Annotated
+import os
+from signal import NSIG
+from typing import Annotated, Any, Literal
 
-import msgspec
+from msgspec import Meta, Struct
 
 from corral_daemon.base import limits
+from corral_daemon.base.settings import Table
+from corral_daemon.base.text import OsText
+from corral_daemon.policy.denial import Operation
 
-Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
-Rows = Annotated[int, msgspec.Meta(ge=1, le=limits.SCREEN_ROWS)]
-Cols = Annotated[int, msgspec.Meta(ge=1, le=limits.SCREEN_COLS)]
+Seconds = Annotated[float, Meta(ge=0, le=1e9)]
+Rows = Annotated[int, Meta(ge=1, le=limits.SCREEN_ROWS)]
+Cols = Annotated[int, Meta(ge=1, le=limits.SCREEN_COLS)]
 
 
-class Params(msgspec.Struct, forbid_unknown_fields=True):
+class Params(Struct, forbid_unknown_fields=True):
     pass
 
 
 class InSession(Params):
     session: str
+
+
+# daemon.*
+
+
+class Stop(Params):
+    if_idle: bool = False
+    drain: bool = False
+
+
+# step.* and tool.*
+
+
+class OpenStep(InSession):
+    format: str = "responses"
+
+
+class InStep(InSession):
+    step: int
+
+
+class Dispatch(InStep):
+    items: list[dict[str, Any]]
+    stream: bool = False
+
+
+class InCall(InSession):
+    call_id: str
+
+
+class ToolCall(InCall):
+    name: str
+    namespace: str | None = None
+    arguments: str | dict[str, Any] | None = None
+    input: str | None = None
+    step: int | None = None
+    stream: bool = False
+    extra: dict[str, Any] | None = None
+
+
+class ExplainTools(InSession):
+    name: str | None = None
+
+
+# process.* and terminal.*
+
+
+class Start(InSession):
+    argv: Annotated[list[OsText], Meta(min_length=1)]
+    cwd: OsText = OsText()
+    env: dict[OsText, OsText] | None = None
+    stdin: bool = False
+    tty: bool = False
+    rows: Rows = 24
+    cols: Cols = 80
+    relayed: bool = False
+    timeout: Seconds | None = None
+    stream: bool = False
+    call_id: str | None = None
+    environment_id: str | None = None
+
+
+class InProcess(InSession):
+    process_id: int
+
+
+class WithInput(InProcess):
+    data: Any = b""  # Declared as bytes, a string would be read as base64.
+    timeout: Seconds | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.data, str):
+            self.data = self.data.encode()
+        elif not isinstance(self.data, bytes):
+            raise TypeError("`data` must be bytes or a string")
+
+
+class Write(WithInput):
+    close_stdin: bool = False
+
+
+class Expect(WithInput):
+    pattern: str | None = None
+    quiet: Seconds | None = None
+    screen: bool = False
+    stream: Literal["stdout", "stderr"] = "stdout"
+    offset: Annotated[int, Meta(ge=0)] = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.pattern and self.quiet is None:
+            raise ValueError("give `pattern`, `quiet` or both")
+
+
+class Read(InProcess):
+    stream: Literal["stdout", "stderr"] = "stdout"
+    offset: Annotated[int, Meta(ge=0)] = 0
+    max_bytes: Annotated[int, Meta(ge=1)] = limits.READ_BYTES
+    wait: Seconds = 0
+
+
+class Wait(InProcess):
+    timeout: Seconds | None = None
+
+
+class Resize(InProcess):
+    rows: Rows
+    cols: Cols
+
+
+class Signal(InProcess):
+    signal: Annotated[int, Meta(ge=1, lt=NSIG)]
+
+
+class Kill(Params):
+    process_id: int
+    session: str | None = None
+
+
+class ListProcesses(Params):
+    session: str | None = None
+
+
+class InTerminal(Params):
+    process_id: int
+
+
+class WatchTerminal(InTerminal):
+    seen: int | None = None
+
+
+class TypeInTerminal(InTerminal):
+    data: bytes
+
+
+class ResizeHeld(InTerminal):
+    rows: Rows
+    cols: Cols
+
+
+# Grants, profiles and rules
+
+
+class InEnvironment(InSession, kw_only=True):
+    environment_id: str | None = None
+
+
+class AddGrant(InEnvironment):
+    grant: dict[str, Any]
+
+
+class ExplainPolicy(InEnvironment):
+    operation: Operation
+    target: OsText
+
+
+class TracedDenial(Table, frozen=True):
+    operation: str
+    target: OsText
+    evidence: OsText = OsText()
+    grant: dict[str, Any] | None = None
+
+
+class Learn(InEnvironment):
+    denials: Annotated[list[TracedDenial], Meta(max_length=2 * limits.TRACED_DENIALS)]
+
+
+class CheckRules(Params):
+    argv: Annotated[list[OsText], Meta(min_length=1)] | None = None
+    script: OsText | None = None
+    files: list[OsText] | None = None
+
+    def __post_init__(self) -> None:
+        if (self.argv is None) == (self.script is None):
+            raise ValueError("give either `argv` or `script`")
+        if not all(map(os.path.isabs, self.files or ())):
+            raise ValueError("`files` must be absolute paths")
+
+
+# agent.*
+
+
+AgentMessage = Annotated[str, Meta(max_length=limits.AGENT_MESSAGE_CHARACTERS)]
+
+
+class FinishTurn(InSession):
+    message: AgentMessage | None = None
+    error: AgentMessage | None = None
+
+
+# Diffs
+
+
+class SinceMark(InSession):
+    mark: int = 0
+    environment_id: str | None = None

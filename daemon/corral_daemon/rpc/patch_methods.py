@@ -5,14 +5,9 @@ from functools import partial
 from corral_daemon.handlers.patch import tracker
 from corral_daemon.handlers.patch.pacing import paced
 from corral_daemon.rpc.connection import Connection, Method
-from corral_daemon.rpc.params import InSession
+from corral_daemon.rpc.params import InSession, SinceMark
 from corral_daemon.session.sessions import Sessions
 from corral_daemon.tools.spec import Json
-
-
-class Since(InSession):
-    mark: int = 0
-    environment_id: str | None = None
 
 
 class PatchMethods:
@@ -22,13 +17,13 @@ class PatchMethods:
     def table(self) -> dict[str, Method]:
         return {
             "patch.mark": Method(InSession, self._mark),
-            "patch.diff": Method(Since, self._diff),
+            "patch.diff": Method(SinceMark, self._diff),
         }
 
     async def _mark(self, connection: Connection, params: InSession) -> Json:
         return {"mark": self._sessions.held_by(connection, params.session).patches.mark()}
 
-    async def _diff(self, connection: Connection, params: Since) -> Json:
+    async def _diff(self, connection: Connection, params: SinceMark) -> Json:
         session = self._sessions.held_by(connection, params.session)
         workspace = session.steps.context.environment(params.environment_id).cwd
         nets = session.patches.since(params.mark)

@@ -1,60 +1,16 @@
 """The methods that widen a session's authority, and those that explain it."""
 
-import os
-from typing import Annotated, Any
-
-from msgspec import Meta
-
-from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
-from corral_daemon.base.ostext import OsText
-from corral_daemon.base.settings import Table
 from corral_daemon.executor.interface import Explanation
 from corral_daemon.policy import rules
-from corral_daemon.policy.denial import Denial, Operation
+from corral_daemon.policy.denial import Denial
 from corral_daemon.policy.profile import Grant
 from corral_daemon.policy.requirements import Requirements
 from corral_daemon.rpc.connection import Connection, Method
-from corral_daemon.rpc.params import InSession, Params
+from corral_daemon.rpc.params import AddGrant, CheckRules, ExplainPolicy, InEnvironment, Learn
 from corral_daemon.session.configure import profile_source
 from corral_daemon.session.sessions import Sessions
 from corral_daemon.tools.spec import Json
-
-
-class InEnvironment(InSession, kw_only=True):
-    environment_id: str | None = None
-
-
-class AddGrant(InEnvironment):
-    grant: dict[str, Any]
-
-
-class Explain(InEnvironment):
-    operation: Operation
-    target: OsText
-
-
-class Traced(Table, frozen=True):
-    operation: str
-    target: OsText
-    evidence: OsText = OsText()
-    grant: dict[str, Any] | None = None
-
-
-class Learn(InEnvironment):
-    denials: Annotated[list[Traced], Meta(max_length=2 * limits.TRACED_DENIALS)]
-
-
-class CheckRules(Params):
-    argv: Annotated[list[OsText], Meta(min_length=1)] | None = None
-    script: OsText | None = None
-    files: list[OsText] | None = None
-
-    def __post_init__(self) -> None:
-        if (self.argv is None) == (self.script is None):
-            raise ValueError("give either `argv` or `script`")
-        if not all(map(os.path.isabs, self.files or ())):
-            raise ValueError("`files` must be absolute paths")
 
 
 class PolicyMethods:
@@ -65,7 +21,7 @@ class PolicyMethods:
         return {
             "session.grant": Method(AddGrant, self._grant),
             "policy.show": Method(InEnvironment, self._show),
-            "policy.explain": Method(Explain, self._explain),
+            "policy.explain": Method(ExplainPolicy, self._explain),
             "policy.learn": Method(Learn, self._learn),
             "rules.check": Method(CheckRules, self._check_rules),
         }
@@ -90,7 +46,7 @@ class PolicyMethods:
         described = await environment.executor.describe(profile, source)
         return described | {"requirements": context.policy.requirements.paths}
 
-    async def _explain(self, connection: Connection, params: Explain) -> Json:
+    async def _explain(self, connection: Connection, params: ExplainPolicy) -> Json:
         session = self._sessions.find(params.session)
         policy, grants = session.steps.context.policy, session.orchestrator.grants
         environment = session.steps.context.environment(params.environment_id)

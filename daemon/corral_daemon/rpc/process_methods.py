@@ -4,15 +4,11 @@ import math
 import os
 import secrets
 from functools import partial
-from signal import NSIG
-from typing import Annotated, Any, Literal
 
 import trio
-from msgspec import Meta
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
-from corral_daemon.base.ostext import OsText
 from corral_daemon.executor.process import (
     STREAMS,
     ExecPlan,
@@ -25,90 +21,29 @@ from corral_daemon.executor.process import (
 from corral_daemon.orchestrator.jobs import Job
 from corral_daemon.orchestrator.orchestrator import Request
 from corral_daemon.rpc.connection import Connection, Method
-from corral_daemon.rpc.params import Cols, InSession, Params, Rows, Seconds
+from corral_daemon.rpc.params import (
+    Expect,
+    InProcess,
+    InTerminal,
+    Kill,
+    ListProcesses,
+    Read,
+    Resize,
+    ResizeHeld,
+    Signal,
+    Start,
+    TypeInTerminal,
+    Wait,
+    WatchTerminal,
+    Write,
+)
 from corral_daemon.session.session import Session
 from corral_daemon.session.sessions import Sessions
 from corral_daemon.tools.invocation import Invocation
-from corral_daemon.tools.router import check_call_id
+from corral_daemon.tools.results import check_call_id
 from corral_daemon.tools.spec import Call, Json, Key, Kind, Source
 
 _START = Key(None, "process.start")
-
-
-class Start(InSession):
-    argv: Annotated[list[OsText], Meta(min_length=1)]
-    cwd: OsText = OsText()
-    env: dict[OsText, OsText] | None = None
-    stdin: bool = False
-    tty: bool = False
-    rows: Rows = 24
-    cols: Cols = 80
-    relayed: bool = False
-    timeout: Seconds | None = None
-    stream: bool = False
-    call_id: str | None = None
-    environment_id: str | None = None
-
-
-class InProcess(InSession):
-    process_id: int
-
-
-class WithInput(InProcess):
-    data: Any = b""  # Declared as bytes, a string would be read as base64.
-    timeout: Seconds | None = None
-
-    def __post_init__(self) -> None:
-        if isinstance(self.data, str):
-            self.data = self.data.encode()
-        elif not isinstance(self.data, bytes):
-            raise TypeError("`data` must be bytes or a string")
-
-
-class Write(WithInput):
-    close_stdin: bool = False
-
-
-class Expect(WithInput):
-    pattern: str | None = None
-    quiet: Seconds | None = None
-    screen: bool = False
-    stream: Literal["stdout", "stderr"] = "stdout"
-    offset: Annotated[int, Meta(ge=0)] = 0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.pattern and self.quiet is None:
-            raise ValueError("give `pattern`, `quiet` or both")
-
-
-class Read(InProcess):
-    stream: Literal["stdout", "stderr"] = "stdout"
-    offset: Annotated[int, Meta(ge=0)] = 0
-    max_bytes: Annotated[int, Meta(ge=1)] = limits.READ_BYTES
-    wait: Seconds = 0
-
-
-class Wait(InProcess):
-    timeout: Seconds | None = None
-
-
-class Resize(InProcess):
-    rows: Rows
-    cols: Cols
-
-
-class Signal(InProcess):
-    signal: Annotated[int, Meta(ge=1, lt=NSIG)]
-
-
-class Kill(Params):
-    process_id: int
-    session: str | None = None
-
-
-class List(Params):
-    session: str | None = None
 
 
 def listing(session: Session) -> list[Json]:
@@ -161,7 +96,7 @@ class ProcessMethods:
             "process.resize": Method(Resize, self._resize),
             "process.signal": Method(Signal, self._signal),
             "process.kill": Method(Kill, self._kill, outlives=True, urgent=True),
-            "process.list": Method(List, self._list),
+            "process.list": Method(ListProcesses, self._list),
         }
 
     def _job(self, connection: Connection, params: InProcess) -> Job:
@@ -297,27 +232,10 @@ class ProcessMethods:
         await process.kill()
         return {"exit_code": process.exit_code}
 
-    async def _list(self, connection: Connection, params: List) -> Json:
+    async def _list(self, connection: Connection, params: ListProcesses) -> Json:
         named = params.session
         sessions = self._sessions if named is None else [self._sessions.find(named)]
         return {"processes": [entry for session in sessions for entry in listing(session)]}
-
-
-class Named(Params):
-    process_id: int
-
-
-class Watch(Named):
-    seen: int | None = None
-
-
-class Type(Named):
-    data: bytes
-
-
-class ResizeHeld(Named):
-    rows: Rows
-    cols: Cols
 
 
 class TerminalMethods:
@@ -328,27 +246,27 @@ class TerminalMethods:
 
     def table(self) -> dict[str, Method]:
         return {
-            "terminal.watch": Method(Watch, self._watch),
-            "terminal.take": Method(Named, self._take),
-            "terminal.type": Method(Type, self._type),
+            "terminal.watch": Method(WatchTerminal, self._watch),
+            "terminal.take": Method(InTerminal, self._take),
+            "terminal.type": Method(TypeInTerminal, self._type),
             "terminal.resize": Method(ResizeHeld, self._resize),
         }
 
-    def _process(self, params: Named) -> Running:
+    def _process(self, params: InTerminal) -> Running:
         return self._sessions.owner_of(params.process_id).jobs.get(params.process_id).running
 
-    def _held(self, connection: Connection, params: Named) -> Running:
+    def _held(self, connection: Connection, params: InTerminal) -> Running:
         process = self._process(params)
         if process.require_terminal().holder is not connection:
             message = f"this connection has not taken over process {params.process_id}"
             raise Refusal("not_taken", message)
         return process
 
-    async def _watch(self, connection: Connection, params: Watch) -> Json:
+    async def _watch(self, connection: Connection, params: WatchTerminal) -> Json:
         """The watcher asks for each picture, so a slow one holds up nothing."""
         return await self._process(params).next_picture(params.seen)
 
-    async def _take(self, connection: Connection, params: Named) -> Json:
+    async def _take(self, connection: Connection, params: InTerminal) -> Json:
         """It lasts as long as the request does, so closing the connection hands it back."""
         session = self._sessions.owner_of(params.process_id)
         job = session.jobs.get(params.process_id)
@@ -357,7 +275,7 @@ class TerminalMethods:
             await job.running.gone.wait()
         return {}
 
-    async def _type(self, connection: Connection, params: Type) -> Json:
+    async def _type(self, connection: Connection, params: TypeInTerminal) -> Json:
         stdin = self._held(connection, params).stdin
         assert stdin
         return {"accepted_bytes": await stdin.write(params.data, close=False)}

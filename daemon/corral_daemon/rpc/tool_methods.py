@@ -1,51 +1,19 @@
 """The step.* and tool.* methods."""
 
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from corral_daemon.base.errors import Refusal
 from corral_daemon.rpc import wire
 from corral_daemon.rpc.connection import Connection, Method
-from corral_daemon.rpc.params import InSession
+from corral_daemon.rpc.params import Dispatch, ExplainTools, InCall, InStep, OpenStep, ToolCall
 from corral_daemon.session.sessions import Sessions
-from corral_daemon.tools import router, search
-from corral_daemon.tools.explain import explain
+from corral_daemon.tools import search
 from corral_daemon.tools.formats import responses
 from corral_daemon.tools.formats.menu import Menu, format_named
 from corral_daemon.tools.invocation import Invocation
-from corral_daemon.tools.plan import Step
+from corral_daemon.tools.plan import Step, explain
+from corral_daemon.tools.results import check_call_id
 from corral_daemon.tools.spec import Call, Json, Kind, Source, key_of
-
-
-class OpenStep(InSession):
-    format: str = "responses"
-
-
-class InStep(InSession):
-    step: int
-
-
-class Dispatch(InStep):
-    items: list[dict[str, Any]]
-    stream: bool = False
-
-
-class InCall(InSession):
-    call_id: str
-
-
-class ToolCall(InCall):
-    name: str
-    namespace: str | None = None
-    arguments: str | dict[str, Any] | None = None
-    input: str | None = None
-    step: int | None = None
-    stream: bool = False
-    extra: dict[str, Any] | None = None
-
-
-class Explain(InSession):
-    name: str | None = None
 
 
 class ToolMethods:
@@ -60,7 +28,7 @@ class ToolMethods:
             "step.dispatch": Method(Dispatch, self._dispatch, outlives=True),
             "tool.call": Method(ToolCall, self._call, outlives=True),
             "tool.cancel": Method(InCall, self._cancel, urgent=True),
-            "tool.explain": Method(Explain, self._explain),
+            "tool.explain": Method(ExplainTools, self._explain),
         }
 
     async def _open_step(self, connection: Connection, params: OpenStep) -> wire.Packed:
@@ -112,7 +80,7 @@ class ToolMethods:
             raise Refusal(**result["error"])
         return result
 
-    async def _explain(self, connection: Connection, params: Explain) -> Json:
+    async def _explain(self, connection: Connection, params: ExplainTools) -> Json:
         session = self._sessions.find(params.session)
         await session.prepare_step()
         return {"tools": explain(session.steps.current, params.name)}
@@ -124,7 +92,7 @@ class ToolMethods:
 
 
 def _call_of(params: ToolCall, step: Step) -> Call:
-    router.check_call_id(params.call_id)
+    check_call_id(params.call_id)
     key = key_of(params.namespace, params.name)
     if params.input is not None:
         if params.arguments is not None:

@@ -10,8 +10,8 @@ import msgspec
 from corral.version import VERSION
 from corral_daemon.base import config
 from corral_daemon.base.errors import Refusal
-from corral_daemon.base.ostext import convert
 from corral_daemon.base.settings import EnvironmentSettings, Settings
+from corral_daemon.base.text import convert
 from corral_daemon.executor.interface import Environment, Executor, ProfileSource, Runtime
 from corral_daemon.executor.process import check_variable_names
 from corral_daemon.policy.approval import SessionPolicy

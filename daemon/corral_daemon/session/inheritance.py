@@ -11,8 +11,8 @@ import msgspec
 from msgspec import structs
 
 from corral_daemon.base.errors import Refusal
-from corral_daemon.base.ostext import convert
 from corral_daemon.base.settings import Provider, Settings, Table
+from corral_daemon.base.text import convert
 from corral_daemon.executor.interface import Environment, Runtime
 from corral_daemon.policy.hosts import HostRule
 from corral_daemon.policy.profile import Profile, Rule

@@ -17,7 +17,7 @@ import trio
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.portable import portable
-from corral_daemon.tools.router import size_of
+from corral_daemon.tools.results import size_of
 
 
 class Client(Protocol):

@@ -34,10 +34,9 @@ from corral_daemon.tools import search
 from corral_daemon.tools.context import Context
 from corral_daemon.tools.dispatch import Dispatcher
 from corral_daemon.tools.hooks.runner import Hooks
-from corral_daemon.tools.hosted import hosted_tools
 from corral_daemon.tools.invocation import Invocation
 from corral_daemon.tools.lifecycle import Lifecycle
-from corral_daemon.tools.plan import Step, ToolSource
+from corral_daemon.tools.plan import Step, ToolSource, hosted_tools
 from corral_daemon.tools.spec import Kind
 from corral_daemon.tools.steps import Steps
 

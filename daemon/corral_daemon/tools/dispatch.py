@@ -16,10 +16,11 @@ import trio
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal, shortage
 from corral_daemon.orchestrator.approvals import Aborted
-from corral_daemon.tools import arguments, router
+from corral_daemon.tools import arguments
 from corral_daemon.tools.hooks.runner import Hooks, withheld
 from corral_daemon.tools.invocation import Gate, Invocation
 from corral_daemon.tools.lifecycle import Lifecycle
+from corral_daemon.tools.results import result_of, size_of, unsupported
 from corral_daemon.tools.spec import Call, Json, Kind, Outcome, Status, Tool
 
 log = logging.getLogger(__name__)
@@ -102,7 +103,7 @@ class Dispatcher:
         async def run_one(invocation: Invocation) -> None:
             nonlocal room
             outcome = await self.outcome(invocation, order)
-            size = router.size_of(outcome.output)
+            size = size_of(outcome.output)
             if size > max(room, _ALWAYS_KEPT):
                 outcome, size = Outcome(_LEFT_OUT, outcome.status), 0
             room -= size
@@ -146,7 +147,7 @@ class Dispatcher:
                 await self._replan(invocation)
                 tool = invocation.step.route(call, invocation.source)
             if tool is None:
-                return Outcome(router.unsupported(call), Status.FAILED)
+                return Outcome(unsupported(call), Status.FAILED)
             invocation.tool = tool
             return _read_input(invocation, tool) or await self._run_tool(invocation, tool, order)
         except Refusal as refusal:
@@ -196,7 +197,7 @@ def _status_of(error: Exception) -> Status:
 
 def _result(invocation: Invocation, outcome: Outcome) -> Json:
     provider = invocation.step.context.settings.provider
-    return router.result_of(invocation.call, outcome, invocation.notes, provider)
+    return result_of(invocation.call, outcome, invocation.notes, provider)
 
 
 def _read_input(invocation: Invocation, tool: Tool) -> Outcome | None:

@@ -8,8 +8,8 @@ from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.tools.context import Context
 from corral_daemon.tools.formats.format import Format
-from corral_daemon.tools.formats.found import Found
 from corral_daemon.tools.formats.menu import Menu
+from corral_daemon.tools.formats.plain import Found
 from corral_daemon.tools.plan import Front, Step, ToolSource, plan
 
 

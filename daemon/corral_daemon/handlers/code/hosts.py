@@ -15,7 +15,7 @@ import trio
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.settings import ScriptLimits
-from corral_daemon.base.visible import visible
+from corral_daemon.base.text import visible
 from corral_daemon.executor.interface import Runtime
 from corral_daemon.executor.process import ExecPlan, Service
 from corral_daemon.handlers.code import protocol

@@ -14,9 +14,6 @@ from corral_native.output import Output
 
 OpenSpill = Callable[[], tuple[int, str]]
 
-_TEXT_TOKENS = 10_000
-_RAW_LENGTH = 4 * limits.MIB
-
 
 def tool_outcome(result: Json, seconds: float, open_spill: OpenSpill) -> Outcome:
     header = f"Wall time: {seconds:.4f} seconds\nOutput:"
@@ -41,7 +38,7 @@ def json_outcome(value: Json, open_spill: OpenSpill) -> Outcome:
 
 
 def _raw(result: Json, shown: str) -> Json:
-    if len(_compact(result).encode(errors="replace")) <= _RAW_LENGTH:
+    if len(_compact(result).encode(errors="replace")) <= limits.MCP_RAW_CHARACTERS:
         with contextlib.suppress(ValueError):  # What the wire cannot carry would spoil the reply.
             return dict(portable(result, binary=True, rounding=True))
     content = [{"type": "text", "text": shown}]
@@ -51,13 +48,13 @@ def _raw(result: Json, shown: str) -> Json:
 def _fit(text: str, open_spill: OpenSpill) -> str:
     """Cut as a command's output is, with the whole of it in a file."""
     data = text.encode(errors="replace")
-    if len(data) <= 4 * _TEXT_TOKENS:
+    if len(data) <= 4 * limits.MCP_TEXT_TOKENS:
         return text
     output = Output(clean=True, open_spill=open_spill)
     try:
         output.feed(data)
         output.finish()
-        return output.take(_TEXT_TOKENS).text
+        return output.take(limits.MCP_TEXT_TOKENS).text
     finally:
         output.close()
 

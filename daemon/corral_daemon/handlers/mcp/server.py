@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal, shortage
 from corral_daemon.handlers.mcp.config import Remote
 from corral_daemon.handlers.mcp.listing import Listing, recall, remember
@@ -28,7 +29,6 @@ log = logging.getLogger(__name__)
 
 Request = Callable[["Client"], Awaitable[Json]]
 
-_BRIEF_SECONDS = 3
 _RETRY_SECONDS = 30
 _RELIST_PAUSE = 0.05
 
@@ -251,5 +251,5 @@ class Server:
 async def _wait_briefly(run: _Run) -> None:
     if not run.settled.is_set():
         await run.loaded.wait()
-        with trio.move_on_at(run.loaded_at + _BRIEF_SECONDS):
+        with trio.move_on_at(run.loaded_at + limits.MCP_FIRST_LIST_SECONDS):
             await run.settled.wait()

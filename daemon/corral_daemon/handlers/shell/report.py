@@ -4,7 +4,7 @@ import json
 import random
 from collections.abc import Sequence
 
-from corral_daemon.base.visible import visible
+from corral_daemon.base.text import visible
 from corral_daemon.executor.process import ProcessStatus
 from corral_daemon.orchestrator.jobs import Job
 from corral_daemon.tools.spec import Json, Outcome, Status

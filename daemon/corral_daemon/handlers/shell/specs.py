@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 
-from corral_daemon.base.ostext import OsText
+from corral_daemon.base.text import OsText
 from corral_daemon.tools.spec import Json, object_schema, typed
 
 MAX_OUTPUT_TOKENS = 10_000

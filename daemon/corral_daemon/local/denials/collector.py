@@ -23,8 +23,6 @@ from corral_daemon.policy.paths import PathContext
 from corral_daemon.policy.profile import Profile
 from corral_native.output import Output
 
-# An error is near the end of the output, unless it is the first of many lines.
-_EVIDENCE_BYTES = 32 << 10
 _MOST_KEPT = 8 * MAX_DENIALS
 
 
@@ -96,10 +94,12 @@ class DenialCollector:
 
 
 def _both_ends(output: Output) -> bytes:
-    _, end = output.read(max(output.size - _EVIDENCE_BYTES, 0), _EVIDENCE_BYTES)
+    _, end = output.read(
+        max(output.size - limits.DENIAL_SEARCH_BYTES, 0), limits.DENIAL_SEARCH_BYTES
+    )
     if output.size <= len(end):
         return end
-    _, start = output.read(0, _EVIDENCE_BYTES)
+    _, start = output.read(0, limits.DENIAL_SEARCH_BYTES)
     return start + b"\n" + end
 
 

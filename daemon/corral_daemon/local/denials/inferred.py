@@ -14,7 +14,7 @@ import stat
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from corral_daemon.base.ostext import within
+from corral_daemon.base.text import within
 from corral_daemon.local.sandbox.paths import ResolvedPaths
 from corral_daemon.local.sandbox.verdict import judge, smallest_grant
 from corral_daemon.policy.denial import MAX_DENIALS, Denial, Operation

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from corral_daemon.base.errors import Refusal
 from corral_daemon.executor.interface import Explanation
-from corral_daemon.local.proxy import policy
 from corral_daemon.local.sandbox.host import Host
 from corral_daemon.local.sandbox.paths import MAX_LINKS, ResolvedPaths, closed_by, private_folder
 from corral_daemon.local.sandbox.resolution import paths_now
 from corral_daemon.local.sandbox.verdict import LISTED, Verdict, judge, smallest_grant
 from corral_daemon.policy import defaults
+from corral_daemon.policy import network as policy
 from corral_daemon.policy.denial import Operation
 from corral_daemon.policy.hosts import HostRule, is_literal
 from corral_daemon.policy.paths import PathContext, absolute

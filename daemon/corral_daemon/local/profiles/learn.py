@@ -12,11 +12,11 @@ from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.executor.interface import ProfileEntry, Proposal
 from corral_daemon.local.profiles.resolve import pin_grant
-from corral_daemon.local.proxy.addresses import is_loopback, special_kind
 from corral_daemon.local.sandbox.paths import with_parents
 from corral_daemon.policy import defaults
 from corral_daemon.policy.denial import Denial
 from corral_daemon.policy.hosts import HostRule, is_literal
+from corral_daemon.policy.network import is_loopback, special_kind
 from corral_daemon.policy.paths import PathContext
 from corral_daemon.policy.profile import Grant, Profile
 

@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 
 from corral_daemon.base import limits
-from corral_daemon.base.ostext import convert, within
+from corral_daemon.base.text import convert, within
 from corral_daemon.local.profiles.sources import INLINE, built_in, invalid, layers
 from corral_daemon.local.workspace.toolchains import with_toolchains
 from corral_daemon.policy import defaults

@@ -11,9 +11,10 @@ from typing import Any
 import msgspec
 
 from corral import paths
-from corral_daemon.base import userfiles
+from corral_daemon.base import limits
+from corral_daemon.base.config import parse_toml, read_text
 from corral_daemon.base.errors import Refusal
-from corral_daemon.base.ostext import convert, within
+from corral_daemon.base.text import convert, within
 from corral_daemon.local.workspace import caches, toolchains
 from corral_daemon.local.workspace.git.folders import find_repository
 from corral_daemon.policy import defaults
@@ -29,7 +30,6 @@ from corral_daemon.policy.profile import (
 
 BUILT_IN = ("read-only", "workspace", "danger-full-access")
 INLINE = "profile"
-_MAX_DEPTH = 16
 
 
 def invalid(message: str) -> Refusal:
@@ -50,8 +50,10 @@ def layers(wanted: str | Mapping[str, Any]) -> tuple[str, dict[str, ProfileTable
         path = _locate(wanted, origin)
         if path in tables:
             raise invalid(f"{origin}: extends: {wanted!r} leads back to itself")
-        if len(tables) >= _MAX_DEPTH:
-            raise invalid(f"{origin}: extends: more than {_MAX_DEPTH} profiles deep")
+        if len(tables) >= limits.PROFILE_EXTENDS_DEPTH:
+            raise invalid(
+                f"{origin}: extends: more than {limits.PROFILE_EXTENDS_DEPTH} profiles deep"
+            )
         tables[path] = _read(path, wanted, origin)
         origin, wanted = path, tables[path].extends
     ignored = _locate(wanted, origin)
@@ -77,9 +79,9 @@ def _locate(name: str, origin: str) -> str:
 
 def _read(path: str, name: str, origin: str) -> ProfileTable:
     try:
-        text = userfiles.read_text(path)
+        text = read_text(path)
         if text is not None:
-            return userfiles.parse_toml(path, text, ProfileTable)
+            return parse_toml(path, text, ProfileTable)
     except Refusal as refusal:
         raise invalid(refusal.message) from None
     where = "" if origin == INLINE else f"{origin}: extends: "

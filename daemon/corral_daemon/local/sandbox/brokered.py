@@ -15,7 +15,7 @@ from dataclasses import replace
 
 import trio
 
-from corral_daemon.base.ostext import within, within_any
+from corral_daemon.base.text import within, within_any
 from corral_daemon.local.resources.shared_tmp import SharedTmp
 from corral_daemon.local.sandbox import landlock_rules, seccomp_filter, zones
 from corral_daemon.local.sandbox.paths import ResolvedPaths, with_parents

@@ -6,7 +6,7 @@ right to each of its siblings, and to those of each folder above it.
 
 from collections.abc import Container, Iterable, Iterator, Mapping
 
-from corral_daemon.base.ostext import within, within_any
+from corral_daemon.base.text import within, within_any
 from corral_daemon.local.sandbox.paths import ResolvedPaths
 from corral_daemon.policy import defaults
 from corral_native import landlock

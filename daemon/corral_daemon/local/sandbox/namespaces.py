@@ -7,7 +7,7 @@ drops off when the host replaces that file.
 import os
 from collections.abc import Iterator
 
-from corral_daemon.base.ostext import within_any
+from corral_daemon.base.text import within_any
 from corral_daemon.local.sandbox import landlock_rules, seccomp_filter, zones
 from corral_daemon.local.sandbox.paths import ResolvedPaths, with_parents
 from corral_daemon.policy import defaults

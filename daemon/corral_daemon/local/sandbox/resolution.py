@@ -5,7 +5,7 @@ import os
 import stat
 
 from corral_daemon.base.errors import shortage
-from corral_daemon.base.ostext import within, within_any
+from corral_daemon.base.text import within, within_any
 from corral_daemon.local.sandbox.paths import ResolvedPaths, Walker
 from corral_daemon.local.workspace import toolchains
 from corral_daemon.local.workspace.git import protection

@@ -13,9 +13,8 @@ import trio
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
-from corral_daemon.base.ostext import within
 from corral_daemon.base.poller import Poller
-from corral_daemon.base.visible import visible
+from corral_daemon.base.text import visible, within
 from corral_daemon.local.sandbox import brokered, namespaces, seccomp_filter
 from corral_daemon.local.sandbox.broker import BrokerChannel
 from corral_daemon.local.sandbox.cell import Cell

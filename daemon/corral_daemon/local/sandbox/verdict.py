@@ -3,7 +3,7 @@
 import os
 from typing import Any, NamedTuple
 
-from corral_daemon.base.ostext import within
+from corral_daemon.base.text import within
 from corral_daemon.local.sandbox.paths import ResolvedPaths, closed_by, deepest, private_folder
 from corral_daemon.local.workspace.git import names
 from corral_daemon.local.workspace.git.protection import PROTECTED

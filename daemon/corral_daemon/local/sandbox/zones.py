@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from corral_daemon.base.ostext import within, within_any
+from corral_daemon.base.text import within, within_any
 from corral_daemon.local.sandbox.paths import ResolvedPaths, with_parents
 from corral_daemon.local.workspace.git import names
 from corral_native.cell import Do, GitFlag, Step, Zone

@@ -32,7 +32,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from corral import paths
-from corral_daemon.base.ostext import within, within_any
+from corral_daemon.base.text import within, within_any
 from corral_daemon.policy.defaults import PRIVATE_FOLDERS
 from corral_daemon.policy.paths import PathContext
 from corral_daemon.policy.profile import EVERYTHING, Profile, Rule

@@ -10,8 +10,6 @@ from corral_daemon.base.errors import Refusal
 from corral_daemon.executor.interface import Environment
 from corral_daemon.executor.process import Buffer, ExecPlan, Running
 
-_AT_ONCE = limits.PROCESSES // 2
-
 
 class HookExit(NamedTuple):
     exit_code: int | None
@@ -22,7 +20,7 @@ class HookExit(NamedTuple):
 
 class HookProcesses:
     def __init__(self) -> None:
-        self._room = trio.CapacityLimiter(_AT_ONCE)
+        self._room = trio.CapacityLimiter(limits.RUNNING_HOOKS)
         # Those that have exited and left something running, oldest first, each with its call's id.
         self._background: dict[Running, str] = {}
 
@@ -63,7 +61,7 @@ class HookProcesses:
 
     async def _make_room(self) -> None:
         self._background = {p: id for p, id in self._background.items() if not p.gone.is_set()}
-        await self._kill(list(self._background)[: 1 - _AT_ONCE])
+        await self._kill(list(self._background)[: 1 - limits.RUNNING_HOOKS])
 
     async def _kill(self, processes: list[Running]) -> None:
         for process in processes:

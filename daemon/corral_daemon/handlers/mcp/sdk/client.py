@@ -20,7 +20,6 @@ from corral_daemon.handlers.mcp.sdk import ConnectionLost, SessionEnded
 from corral_daemon.handlers.mcp.sdk.transports import describe, open_http, open_stdio
 from corral_daemon.tools.spec import Json
 
-_PAGES = 1000
 _RETRY_SECONDS = 0.2
 _LONGEST_PAUSE = 60
 
@@ -192,7 +191,7 @@ async def _walk(
             cursor = await read_page(params)
             if cursor is None:
                 return
-            if cursor in seen or len(seen) == _PAGES:
+            if cursor in seen or len(seen) == limits.MCP_PAGES:
                 raise Refusal("limit", "the pages of its list never end")
             seen.add(cursor)
 

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 
 from corral_daemon.base import limits
-from corral_daemon.base.ostext import within
+from corral_daemon.base.text import within
 from corral_daemon.local.workspace.git import config
 from corral_daemon.policy.profile import Repository
 

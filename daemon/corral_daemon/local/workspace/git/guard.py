@@ -11,7 +11,7 @@ from io import BufferedRandom
 from urllib.parse import unquote
 
 from corral_daemon.base import limits
-from corral_daemon.base.ostext import within_any
+from corral_daemon.base.text import within_any
 from corral_daemon.local.sandbox.paths import GitFolder, ResolvedPaths, private_folder
 from corral_daemon.local.workspace.git import config, folders, index, names, state
 from corral_daemon.local.workspace.git.config import Refused

@@ -17,7 +17,7 @@ from enum import IntEnum
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal, shortage
-from corral_daemon.base.ostext import within, within_any
+from corral_daemon.base.text import within, within_any
 from corral_daemon.local.sandbox.paths import (
     GitFolder,
     ResolvedPaths,

@@ -3,7 +3,7 @@
 import os
 import re
 
-from corral_daemon.base.ostext import within_any
+from corral_daemon.base.text import within_any
 from corral_daemon.local.sandbox.paths import ResolvedPaths, deepest
 from corral_daemon.local.sandbox.verdict import judge, smallest_grant
 from corral_daemon.policy import defaults

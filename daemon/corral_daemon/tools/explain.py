@@ -1,1 +1,0 @@
-from corral_daemon.tools.plan import explain as explain

@@ -1,1 +1,0 @@
-from corral_daemon.tools.formats.plain import Found as Found

@@ -1,1 +1,0 @@
-from corral_daemon.tools.results import image_item as image_item

@@ -10,31 +10,60 @@ from setuptools import setup
 from setuptools.command.build_ext import build_ext
 
 CELL = "corral-cell"
-CELL_SOURCES = sorted(
-    str(path) for folder in ("cell", "common") for path in Path("native/src", folder).rglob("*.c")
-)
-CELL_FLAGS = ["-std=gnu11", "-O2", "-Wall", "-Wextra", "-D_GNU_SOURCE", "-fstack-protector-strong"]
+FLAGS = [
+    *("-std=gnu11", "-O2", "-Wall", "-Wextra", "-D_GNU_SOURCE", "-fstack-protector-strong"),
+    # The same objects go into the preloaded library, which keeps only what a keeper calls, and
+    # whose names must not take the place of the shell's own.
+    *("-fPIC", "-fvisibility=hidden", "-ffunction-sections", "-fdata-sections"),
+]
+LINK_FLAGS = ["-Wl,-z,relro,-z,now", "-pthread", *os.environ.get("LDFLAGS", "").split()]
+EMBEDDING = r"""
+__asm__(".pushsection .rodata\n"
+        ".global shell_library, shell_library_end\n"
+        "shell_library: .incbin \"{path}\"\n"
+        "shell_library_end:\n"
+        ".popsection");
+"""
+
+
+def sources(*folders: str) -> list[str]:
+    return sorted(str(c) for folder in folders for c in Path("native/src", folder).rglob("*.c"))
 
 
 class BuildWithCell(build_ext):
     def build_extensions(self) -> None:
         super().build_extensions()
-        objects = self.compiler.compile(
-            CELL_SOURCES,
-            output_dir=os.path.join(self.build_temp, "program"),
-            include_dirs=["native/src"],
-            extra_postargs=CELL_FLAGS,
-        )
+        objects = self.compile_for_cell(sources("cell", "common"))
+        if platform.libc_ver()[0] == "glibc":
+            objects += self.embed_shell_library(objects)
         self.compiler.link_executable(
             objects,
             CELL,
             output_dir=os.path.join(self.build_lib, "corral_native"),
-            extra_postargs=[
-                "-Wl,-z,relro,-z,now",
-                "-pthread",
-                *os.environ.get("LDFLAGS", "").split(),
-            ],
+            extra_postargs=LINK_FLAGS,
         )
+
+    def compile_for_cell(self, files: list[str]) -> list[str]:
+        objects: list[str] = self.compiler.compile(
+            files,
+            output_dir=os.path.join(self.build_temp, "program"),
+            include_dirs=["native/src"],
+            extra_postargs=FLAGS,
+        )
+        return objects
+
+    def embed_shell_library(self, cell_objects: list[str]) -> list[str]:
+        """An object that holds the library which a keeper preloads into a shell."""
+        library = Path(self.build_temp, "corral-shell.so")
+        # Not `link_shared_object`: Python's flags for that may add a folder to search at run time.
+        self.compiler.link_executable(
+            [*self.compile_for_cell(sources("preload")), *cell_objects],
+            str(library),
+            extra_postargs=["-shared", "-ldl", "-Wl,--gc-sections,--strip-debug", *LINK_FLAGS],
+        )
+        source = library.with_suffix(".c")
+        source.write_text(EMBEDDING.format(path=library))
+        return self.compile_for_cell([str(source)])
 
     def copy_extensions_to_source(self) -> None:
         super().copy_extensions_to_source()

@@ -14,6 +14,7 @@ from corral_native._core import ffi, lib
 PROGRAM = os.path.join(os.path.dirname(__file__), "corral-cell")
 STAGE = "/proc/fs"
 MAX_STRINGS: int = lib.MAX_STRINGS
+KEEPER_HIDES: int = lib.KEEPER_HIDES
 
 _CHANNEL = 3
 _ENCODING = sys.getfilesystemencoding()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
-from harness import Daemon
+from harness import Daemon, Session, until
 from sandbox.tools import HOSTS
 
 
@@ -52,6 +52,23 @@ def open_session(daemon, client, workspace, home):
 @pytest.fixture
 def unconfined(open_session):
     return open_session(profile="danger-full-access")
+
+
+@pytest.fixture
+def loaded_shell(monkeypatch):
+    """Each confined `exec_command` is a fork of the loaded shell, as most of a session's are."""
+    plain_exec = Session.exec
+
+    def is_ready(session):
+        # The ninth field has PF_FORKNOEXEC.
+        ran = plain_exec(session, "read -ra stat </proc/$$/stat; ((stat[8] & 0x40))")["exec"]
+        return ran["exit_code"] == 0 or ran["sandbox"]["profile"] == "danger-full-access"
+
+    def exec_when_ready(session, cmd, **arguments):
+        until(lambda: is_ready(session))
+        return plain_exec(session, cmd, **arguments)
+
+    monkeypatch.setattr(Session, "exec", exec_when_ready)
 
 
 @pytest.fixture(scope="session")

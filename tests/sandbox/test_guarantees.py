@@ -15,6 +15,8 @@ import pytest
 from sandbox.table import COLUMNS, NO_SURVIVORS, TABLE, column_of, promised
 from sandbox.tools import HOSTS, SECRET, folder_in, on_hosts, put, python, snapshot
 
+pytestmark = pytest.mark.usefixtures("loaded_shell")
+
 # A script, and all that it prints.
 WORKS = {
     "editing the workspace": (

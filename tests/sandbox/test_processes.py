@@ -5,6 +5,8 @@ import pytest
 from harness import until
 from sandbox.tools import fails, on_main_hosts, on_namespaces, python
 
+pytestmark = pytest.mark.usefixtures("loaded_shell")
+
 SERVER = """
 import os, socket
 server = socket.create_server(("127.0.0.1", 0))
@@ -134,7 +136,7 @@ def test_a_command_that_keeps_its_keeper_stopped_can_be_killed(session, daemon):
 def test_the_next_command_inherits_nothing_from_an_altered_keeper(change, session):
     look = "nice; ionice; ulimit -a | grep -v processes"  # That one follows the machine's load.
     before = session.output(look)
-    assert session.run(change)["exit_code"] in (0, 137)
+    assert session.run(change)["exit_code"] in (0, 1, 137)  # The first two are refused.
     assert session.output(look) == before
 
 

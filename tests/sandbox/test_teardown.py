@@ -8,6 +8,8 @@ from harness import is_alive, until
 from sandbox.table import NO_SURVIVORS, promised
 from sandbox.tools import HOSTS, on_brokered
 
+pytestmark = pytest.mark.usefixtures("loaded_shell")
+
 # Each leaves its parent, its group and its session. The last one is waiting for the broker.
 ESCAPING = """
 trap '' TERM HUP; mkfifo fifo

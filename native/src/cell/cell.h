@@ -5,6 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 #include <stdnoreturn.h>
+#include <sys/resource.h>
 #include <sys/types.h>
 
 #include "common/protocol.h"
@@ -52,7 +53,13 @@ void stage_pid_namespace(void);
 int open_pid_namespace(void);
 
 /* privileges.c */
+/* CAP_SYS_PACCT, which allows nothing in a user namespace. But a process cannot be traced or
+ * reniced by one that has fewer capabilities, even while it is dumpable. */
+enum { KEEPER_CAPABILITY = 20 };
 void drop_privileges(uint32_t kept_capabilities);
+bool has_keeper_capability(void);
+bool keep_capability_on_exec(void);
+int drop_keeper_capability(void);
 int load_filter(int program_fd, unsigned flags);
 
 /* mounts.c */
@@ -79,18 +86,15 @@ void hide_guard_count(void);
 void end_all_children(void);
 
 /* inherited.c */
+struct inherited {
+    struct rlimit limits[RLIM_NLIMITS];
+    unsigned long processors[128];
+    long nice, policy, io_priority;
+};
+extern struct inherited remembered;
 void remember_inherited(void);
 void limit_tasks(int most);
 bool inherited_changed(void);
-
-/* spawn.c */
-struct command {
-    pid_t pid;
-    bool announced; /* Whether the daemon has been told that it started */
-    int master;  /* The terminal's master, or -1 */
-    int held[2]; /* Its output's write ends, kept open until the tree is empty */
-};
-bool spawn(struct message *request, struct command *command);
 
 /* leftovers.c */
 bool identify_file(int folder, const char *name, char *identity, size_t size);

@@ -9,13 +9,7 @@
 
 enum { IOPRIO_WHO_PROCESS = 1 };
 
-struct inherited {
-    struct rlimit limits[RLIM_NLIMITS];
-    unsigned long processors[128];
-    long nice, policy, io_priority;
-};
-
-static struct inherited remembered;
+struct inherited remembered;
 
 static void look(struct inherited *now) {
     memset(now, 0, sizeof *now);

@@ -9,9 +9,15 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "cell.h"
+#include "keeper.h"
 
 enum { BRIEF_SLICE_MS = 5, BRIEF_SLICES = 5, BRIEF_BYTES = 16384 };
+/* Counts of shells that were started by exec, with no fork of a loaded one in between. */
+enum {
+    LOAD_AFTER = 2,    /* A session of one command would gain nothing */
+    RETRY_EVERY = 64,  /* If that shell could not be loaded, a later one may be */
+    RETIRE_AFTER = 16, /* The loaded shell has changed on disk, or another is in use now */
+};
 
 struct usage {
     int64_t cpu_us;
@@ -119,32 +125,47 @@ static void keep(struct command *command, int child_signals) {
             MUST(close(command->held[i]));
 }
 
-noreturn void run_keeper(void) {
-    step("start a keeper");
-    MUST(setsid());
-    MUST(prctl(PR_SET_CHILD_SUBREAPER, 1));
-    int child_signals = open_child_signals();
-    let_guard_finish();
-    int self = (int)MUST(syscall(SYS_pidfd_open, getpid(), 0));
-    answer((struct header){.type = MSG_DONE, .value = {getpid()}}, NULL, self);
-    MUST(close(self));
-
+/* `shell` is NULL until the keeper has loaded one, and then it enters here anew. */
+noreturn void keep_commands(const struct loaded_shell *shell) {
     step("keep a command");
+    int child_signals = open_child_signals();
+    unsigned execs = 0;
+    bool fit = true;
     for (struct message message; receive(&message);) {
         if (message.header.type == MSG_SIGNAL) { /* It crossed with its command's exit. */
             discard(&message);
             continue;
         }
         REQUIRE(message.header.type == MSG_SPAWN);
-        if (inherited_changed()) {
+        if (!fit || inherited_changed()) {
             answer((struct header){.type = MSG_ALTERED}, NULL, -1);
             break;
         }
         struct command command;
-        bool started = spawn(&message, &command);
+        bool started = spawn(&message, shell, &command);
         discard(&message);
-        if (started)
-            keep(&command, child_signals);
+        if (!started)
+            continue;
+        keep(&command, child_signals);
+
+        if (command.start == START_PROGRAM)
+            continue;
+        execs = command.start == START_SHELL_EXECED ? execs + 1 : 0;
+        if (shell)
+            fit = execs < RETIRE_AFTER;
+        else if (execs % RETRY_EVERY == LOAD_AFTER)
+            fit = load_shell(command.shell, child_signals);
     }
     _exit(0);
+}
+
+noreturn void run_keeper(void) {
+    step("start a keeper");
+    MUST(setsid());
+    MUST(prctl(PR_SET_CHILD_SUBREAPER, 1));
+    let_guard_finish();
+    int self = (int)MUST(syscall(SYS_pidfd_open, getpid(), 0));
+    answer((struct header){.type = MSG_DONE, .value = {getpid()}}, NULL, self);
+    MUST(close(self));
+    keep_commands(NULL);
 }

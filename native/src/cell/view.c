@@ -75,7 +75,7 @@ static void run_step(struct build *build, const struct step *s) {
         enter_user_namespace(build->proc, 0);
         return;
     case STEP_DROP:
-        drop_privileges(0);
+        drop_privileges(build->pid_namespace < 0 ? 0 : 1u << KEEPER_CAPABILITY);
         return;
     case STEP_RULESET:
         step("create a Landlock ruleset");

@@ -103,6 +103,9 @@ CALL(sched_setscheduler, ALTERS_PROCESS, 0, on_process(r, INT(0)), NOTHING)
 CALL(setpriority, ALTERS_PROCESS, 1, on_process(r, INT(1)), NOTHING)
 CALL(ioprio_set, ALTERS_PROCESS, 1, on_process(r, INT(1)), NOTHING)
 CALL(setpgid, ALTERS_PROCESS, 1, on_join(r, INT(1)), NOTHING)
+/* Landlock lets these reach a keeper, which is dumpable for a moment (cell/load_shell.c). */
+CALL(ptrace, ATTACHES, 0, on_process(r, INT(1)), NOTHING)
+CALL(process_vm_writev, SHARES_HOST, 0, on_process(r, INT(0)), NOTHING)
 
 CALL(shmget, SHARES_HOST, 0, on_ipc_get(r, "shm"), NOTHING)
 CALL(shmat, SHARES_HOST, 0, on_ipc_use(r, "shm"), NOTHING)

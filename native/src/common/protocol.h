@@ -69,6 +69,9 @@ enum spawn_mode {
     SPAWN_FILE_SERVER, /* Its one descriptor is the server's socket */
 };
 
+/* A third argument to prctl(PR_SET_DUMPABLE, 0). Without it a brokered filter ignores that call. */
+enum { KEEPER_HIDES = 0x4b454550 };
+
 enum launch_stage { STAGE_SETUP, STAGE_CWD, STAGE_EXEC };
 
 enum build_descriptor {

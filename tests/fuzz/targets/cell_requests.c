@@ -17,6 +17,7 @@ noreturn void die(void) {
     longjmp(refused, 1);
 }
 void report_progress_to(int fd __attribute__((unused))) { abort(); }
+int drop_keeper_capability(void) { abort(); }
 noreturn void run_file_server(void) { abort(); }
 
 static void send_packet(const uint8_t *packet, size_t size, const int *fds, size_t count) {

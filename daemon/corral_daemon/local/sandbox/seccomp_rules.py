@@ -15,7 +15,7 @@ import termios
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from corral_native.cell import Broker, brokered_calls
+from corral_native.cell import KEEPER_HIDES, Broker, brokered_calls
 
 _INT = 0xFFFF_FFFF  # The kernel ignores the upper half of an int, so the filter must too.
 
@@ -247,7 +247,7 @@ def _on_a_shared_host(abi: int) -> Iterator[RefusedCall]:
     )
     for call in ("mq_open", "mq_unlink"):
         yield RefusedCall(call, errno.ENOSYS, (), "the host's message queues")
-    hiding = (Equals(0, _PR_SET_DUMPABLE), Equals(1, 0))
+    hiding = (Equals(0, _PR_SET_DUMPABLE), Equals(1, 0), Differs(2, KEEPER_HIDES))
     yield RefusedCall("prctl", 0, hiding, "hiding from the broker, which succeeds and does nothing")
 
     why = "reaching the host's processes"
@@ -269,6 +269,7 @@ def _on_a_shared_host(abi: int) -> Iterator[RefusedCall]:
 
 
 _PUNCH_HOLE = 2
+_PTRACE_ATTACH, _PTRACE_SEIZE = 16, 0x4206
 _CELLS_OWN = int(socket.MSG_CMSG_CLOEXEC)  # See native/src/cell/message.c.
 # The cell's own processes block all others. The C library keeps the last two for itself.
 _UNBLOCKABLE = (int(signal.SIGKILL), int(signal.SIGSTOP), 32, 33)
@@ -323,6 +324,7 @@ def _cases(when: str, argument: int, abi: int, broker: Broker) -> Cases:
         "ALTERS_PROCESS": {enforces: unless_zero},  # 0 means the caller.
         # From ABI 6 Landlock keeps signals within the cell, but that includes broker and keepers.
         "SIGNALS": {enforces: _ALWAYS if abi < 6 else one_of(*_UNBLOCKABLE)},
+        "ATTACHES": {enforces: one_of(_PTRACE_ATTACH, _PTRACE_SEIZE)},
         "SETS_OWNER": {enforces: one_of(fcntl.F_SETOWN) if abi < 6 else []},
     }
     return next((cases for jobs, cases in table[when].items() if jobs & broker), [])

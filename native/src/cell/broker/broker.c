@@ -27,7 +27,6 @@ static void configure(unsigned flags, const char *private_folder) {
     broker.connecting = flags & BROKER_CONNECTS;
     broker.tracing = flags & BROKER_TRACES;
     broker.guarding = flags & BROKER_GUARDS_GIT;
-    sort_zones();
     broker.began = time(NULL);
     broker.builder = getppid();
     struct rlimit descriptors; /* It holds some for each call that waits. */
@@ -72,6 +71,7 @@ static noreturn void serve(void) {
  * command, as Yama requires of a process that reads another's memory. */
 void fork_from_broker(unsigned flags, const char *private_folder, int proc, struct message *build) {
     step("start the broker");
+    sort_zones(); /* Keepers look paths up too. */
     int pair[2];
     MUST(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair));
     if ((broker.view = MUST(fork())) == 0) {

@@ -12,6 +12,12 @@ static int depth_of(pid_t pid) {
     return depth;
 }
 
+/* The orphan of a dead keeper has no depth either, until it is swept. */
+static bool is_cells_own(pid_t pid) {
+    int depth = depth_of(pid);
+    return depth > 0 && depth <= KEEPER_DEPTH;
+}
+
 static long refuse(const struct request *request, pid_t target) {
     char text[16];
     snprintf(text, sizeof text, "%d", target);
@@ -22,7 +28,7 @@ long on_process(const struct request *request, pid_t target) {
     if (target <= 0 || target == request->tid)
         return PROCEED; /* Itself, or an error. */
     int depth = depth_of(target);
-    if (depth > KEEPER_DEPTH || (depth == KEEPER_DEPTH && depth_of(request->tid) <= KEEPER_DEPTH))
+    if (depth > KEEPER_DEPTH || (depth == KEEPER_DEPTH && is_cells_own(request->tid)))
         return PROCEED;
     return getpgid(target) < 0 ? -ESRCH : refuse(request, target);
 }

@@ -82,6 +82,7 @@ def test_wheel(source, scratch):
     assert "-cp311-abi3-" in wheel
     with zipfile.ZipFile(wheel) as archive:
         assert archive.getinfo("corral_native/corral-cell").external_attr >> 16 & 0o111
+        assert archive.read("corral_native/corral-cell").count(b"\x7fELF") == 2  # With its library.
         assert {f"{package}/py.typed" for package in PACKAGES} <= set(archive.namelist())
     check_install(wheel, scratch)
 

@@ -23,7 +23,9 @@ MSEAL, FCHMODAT2, UNASSIGNED = 462, 452, 1000  # libseccomp cannot name them all
 TIOCSTI, CLONE_NEWUSER = 0x5412, 0x1000_0000
 
 
-@pytest.mark.parametrize(("part", "kind"), [("cell", "-pthread"), ("extension", "-shared")])
+@pytest.mark.parametrize(
+    ("part", "kind"), [("cell", "-pthread"), ("preload", "-shared"), ("extension", "-shared")]
+)
 def test_the_c_compiles_and_links_with_no_warning(tmp_path, part, kind):
     if not shutil.which(COMPILER):
         pytest.skip(f"{COMPILER} is not installed")

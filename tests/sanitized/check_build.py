@@ -2,6 +2,8 @@
 
 import os
 
+from sandbox.shells import Shells
+
 
 def test_the_daemon_and_its_cells_are_sanitized(daemon, session):
     forced = "CORRAL_TIER=brokered" in os.environ["TEST_DAEMON_VARIABLES"]
@@ -12,3 +14,8 @@ def test_the_daemon_and_its_cells_are_sanitized(daemon, session):
         mapped = " ".join(mapping.path for mapping in process.memory_maps())
         for part in ("libasan", "libubsan", "sanitized/lib/corral_native/", "sanitized/reports"):
             assert part in mapped, process
+
+
+def test_the_loaded_shell_is_sanitized(session, workspace):
+    mapped = Shells(session, workspace).forked("cat /proc/$$/maps; :").ran.stdout
+    assert b"libasan" in mapped and b"libubsan" in mapped

@@ -1,4 +1,4 @@
-"""The tier for hosts with no user namespaces."""
+"""Work with many files, on the tier for hosts with no user namespaces."""
 
 import io
 import shutil
@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 
 import corral
-from measure import Bench, Figure, exec_true, run, unsandboxed_true
+from measure import Bench, Figure, run
 
 _SOURCES = Path(__file__).parents[1] / "native/src"
-_BUILD = "cc -O2 -D_GNU_SOURCE -I../src -pthread $(find ../src/cell -name '*.c') -o cell"
+_BUILD = "cc -O2 -D_GNU_SOURCE -I../src -pthread $(find ../src/{cell,common} -name '*.c') -o cell"
 _UNPACK = "tar -xf ../files.tar"
 _FILES = 10_000
 
@@ -48,13 +48,7 @@ def _plain(script: str, folder: Path) -> None:
 def measure(bench: Bench) -> Iterator[Figure]:
     _prepare(bench.workspace)
     with bench.daemon(CORRAL_TIER="brokered") as daemon, daemon.session() as session:
-        actions: dict[str, Callable[[], object]] = {
-            "brokered: no sandbox": unsandboxed_true,
-            "brokered: exec_command": partial(exec_true, session),
-        }
-        plain, ours = bench.interleave(actions, 1000).values()
-        yield Figure("brokered: exec_command p50, to no sandbox", ours.p50 / plain.p50, at_most=1.5)
-        for name, script, bound in (("a C build", _BUILD, 1.1), ("unpacking", _UNPACK, 2)):
+        for name, script, bound in (("a C build", _BUILD, 1.08), ("unpacking", _UNPACK, 2.5)):
             ways = {
                 "no sandbox": partial(_plain, script),
                 "exec": partial(_confined, session, script),

@@ -87,7 +87,7 @@ def measure(bench: Bench) -> Iterator[Figure]:
         }
         plain, ours = bench.interleave(actions, 5).values()
         rate = plain.p50 / ours.p50
-        yield Figure(f"commands a second of {_CLIENTS} clients, to no sandbox", rate, at_least=0.8)
+        yield Figure(f"commands a second of {_CLIENTS} clients, to no sandbox", rate, at_least=1.0)
 
     with bench.daemon() as quiet, bench.daemon() as busy, ExitStack() as stack:
         few, many = bench.interleave(

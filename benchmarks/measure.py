@@ -2,6 +2,8 @@
 
 import os
 import random
+import resource
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -18,6 +20,10 @@ import corral
 
 MIB = 1 << 20
 GIB = 1 << 30
+TIERS = ("namespaces", "brokered")
+# A model thinks between its calls, and meanwhile processors sleep and their caches go cold.
+IDLE_SECONDS = 0.1
+_CHECKOUT = Path(__file__).parents[1]
 # What one action leaves to finish after its answer must not be billed to the next.
 _SETTLE_SECONDS = 0.0005
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -26,6 +32,7 @@ _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 @dataclass
 class Timing:
     samples: list[float] = field(default_factory=list)
+    cpu_seconds: float = 0  # For all samples, in this process and the children that it reaped.
 
     def percentile(self, rank: float) -> float:
         ordered = sorted(self.samples)
@@ -72,6 +79,7 @@ class Bench:
         actions: Mapping[str, Callable[[], object]],
         rounds: int,
         every: Mapping[str, int] | None = None,
+        pause: float = _SETTLE_SECONDS,
     ) -> dict[str, Timing]:
         """Time each action once a round, in shuffled order. Slow ones run `every` nth round.
 
@@ -85,13 +93,38 @@ class Bench:
             shuffler.shuffle(order)
             for name in order:
                 if turn % (every or {}).get(name, 1) == 0:
-                    time.sleep(_SETTLE_SECONDS)
+                    time.sleep(pause)
+                    cpu_before = _own_cpu_seconds()
                     began = time.perf_counter()
                     own = actions[name]()
                     seconds = time.perf_counter() - began
+                    timings[name].cpu_seconds += _own_cpu_seconds() - cpu_before
                     timings[name].samples.append(own if isinstance(own, float) else seconds)
         self.timings |= timings
         return timings
+
+    def compare(
+        self,
+        name: str,
+        daemon: "Daemon",
+        plain: Callable[[], object],
+        ours: Callable[[], object],
+        rounds: int,
+        at_most: float | None = None,
+        *,
+        idle: bool = False,
+    ) -> Iterator[Figure]:
+        """The wall time and the CPU time of `ours`, to those of the same with no sandbox."""
+        ours()  # The session's set-up is not this action's cost.
+        daemon_before = daemon.cpu_seconds()
+        actions = {f"{name}, no sandbox": plain, f"{name}, Corral": ours}
+        pause = IDLE_SECONDS if idle else _SETTLE_SECONDS
+        baseline, timing = self.interleave(actions, rounds, pause=pause).values()
+        yield Figure(f"{name}, p50 to no sandbox", timing.p50 / baseline.p50, at_most=at_most)
+        count = len(timing.samples)
+        in_daemon = (daemon.cpu_seconds() - daemon_before) * count / (count + 1)  # One was untimed.
+        cpu = (timing.cpu_seconds + in_daemon) / baseline.cpu_seconds
+        yield Figure(f"{name}, CPU time to no sandbox", cpu)
 
     @contextmanager
     def daemon(self, *wrapper: str, **variables: str) -> Iterator["Daemon"]:
@@ -125,6 +158,16 @@ class Daemon:
     def session(self, **settings: Any) -> corral.Session:
         return self.client.session(cwd=self.workspace, **settings)
 
+    def cpu_seconds(self) -> float:
+        """With its cells, and the commands that they have reaped. Each counts in ticks of 10 ms."""
+        processes = (self.process, *self.process.children(recursive=True))
+        return sum(sum(process.cpu_times()[:4]) for process in processes)
+
+
+def _own_cpu_seconds() -> float:
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
+
 
 def run(*argv: str, **options: Any) -> None:
     subprocess.run(argv, capture_output=True, check=True, **options)
@@ -134,10 +177,25 @@ def unsandboxed_true() -> None:
     run("bash", "-c", "true")
 
 
-def exec_true(session: corral.Session) -> None:
-    result = session.call("exec_command", {"cmd": "true"})
+def exec_script(session: corral.Session, script: str) -> None:
+    result = session.call("exec_command", {"cmd": script})
     if not (result.exec and result.exec.exit_code == 0):
         raise RuntimeError(result.output)
+
+
+def exec_true(session: corral.Session) -> None:
+    exec_script(session, "true")
+
+
+def _make_repository(workspace: Path) -> None:
+    """Of Corral's own sources."""
+    built = shutil.ignore_patterns("__pycache__", "*.egg-info")
+    for folder in ("client", "daemon", "docs", "tests"):
+        shutil.copytree(_CHECKOUT / folder, workspace / folder, ignore=built)
+    shutil.copy(_CHECKOUT / "README.md", workspace)
+    identity = "-c", "user.name=Bench", "-c", "user.email=bench@example.invalid"
+    for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Begin"]):
+        run("git", *command)
 
 
 @contextmanager
@@ -153,5 +211,5 @@ def prepared(scale: float) -> Iterator[Bench]:
         os.environ.clear()
         os.environ.update(PATH=path, HOME=str(home), LANG="C.UTF-8", SHELL="/bin/bash")
         os.chdir(bench.workspace)
-        run("git", "init")
+        _make_repository(bench.workspace)
         yield bench

@@ -36,6 +36,23 @@ def _sandlock(bench: Bench) -> Callable[[], None] | None:
     return once
 
 
+def _nono(bench: Bench) -> Callable[[], None] | None:
+    if not importlib.util.find_spec("nono_py"):
+        return None
+    nono = importlib.import_module("nono_py")
+    allowed = nono.CapabilitySet()
+    allowed.allow_path("/", nono.AccessMode.READ)
+    allowed.allow_path(str(bench.workspace), nono.AccessMode.READ_WRITE)
+    allowed.block_network()
+
+    def once() -> None:
+        result = nono.sandboxed_exec(allowed, list(TRUE), inherit_env=True)
+        if result.exit_code != 0:
+            raise RuntimeError(result.stderr)
+
+    return once
+
+
 def _offline(*argv: str) -> Callable[[], None] | None:
     """In an empty network namespace, where it can call nobody. That adds about 1 ms."""
     if not shutil.which(argv[0]):
@@ -55,6 +72,7 @@ def _sandbox_runtime(bench: Bench) -> Callable[[], None] | None:
 def installed(bench: Bench) -> dict[str, Callable[[], None]]:
     candidates = {
         "bubblewrap": bubblewrap(bench),
+        "nono": _nono(bench),
         "sandlock": _sandlock(bench),
         "codex sandbox": _offline(
             "codex", "sandbox", "-c", 'sandbox_mode="workspace-write"', "--", *TRUE

@@ -25,12 +25,14 @@ import startup
 import streaming
 import terminal
 import tools
+import turn
 from measure import Figure, Timing, prepared
 
 SUITES = {
     module.__name__: module.measure
     for module in (
         latency,
+        turn,
         network,
         startup,
         load,

@@ -53,4 +53,4 @@ def measure(bench: Bench) -> Iterator[Figure]:
             },
             100,
         ).values()
-        yield Figure("corral run p50, to python -c pass", ours.p50 / python.p50, at_most=3)
+        yield Figure("corral run p50, to python -c pass", ours.p50 / python.p50, at_most=2.5)

@@ -8,7 +8,7 @@ from corral_daemon.executor.process import ExecPlan, Finished
 class Client:
     """One that has asked for no streamed output, and so hears nothing from an executor."""
 
-    def hold_beginnings(self):
+    def is_only_call(self):
         return False
 
 

@@ -10,7 +10,7 @@ class Peer(Protocol):
     def emit(self, call_id: str, type: str, fields: dict[str, Any]) -> None:
         """Send an event, if a client is there."""
 
-    def hold_beginnings(self) -> bool:
+    def is_only_call(self) -> bool:
         """Whether the caller is all that this client, or any other, is waiting for."""
 
     async def caught_up(self) -> None:

@@ -110,7 +110,7 @@ class Link:
             event = {"session": self._session_id, "call_id": call_id, "type": type, **fields}
             self.connection.notify(event)
 
-    def hold_beginnings(self) -> bool:
+    def is_only_call(self) -> bool:
         if self.connection is None or len(self.calls) != 1:
             return False
         return self.connection.awaits_one_answer()

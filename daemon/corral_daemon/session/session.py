@@ -10,7 +10,7 @@ import trio
 from corral_daemon.audit.log import Audit
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.spill import Spills
-from corral_daemon.handlers.code.hosts import Hosts
+from corral_daemon.handlers.code.hosts import ScriptHosts
 from corral_daemon.handlers.code.tools import CodeTools
 from corral_daemon.handlers.collaboration.agent import Agent
 from corral_daemon.handlers.collaboration.tools import CollaborationTools, Spawner
@@ -71,7 +71,7 @@ class Session:
         self._hooks = Hooks(self.id)
         self._lifecycle = Lifecycle(self.link, [shared.stats], audit)
         self.dispatcher = Dispatcher(self._lifecycle, self._hooks, self._replan)
-        hosts = Hosts(open_runtime())
+        hosts = ScriptHosts(open_runtime())
         self._code = CodeTools(
             self.dispatcher,
             hosts,

@@ -28,7 +28,7 @@ _C_LIBRARY = ("ld-", "libc.", "libc-")
 _STDERR_LENGTH = 500
 
 
-class Host:
+class ScriptHost:
     def __init__(self, service: Service, allowed: ScriptLimits) -> None:
         self.allowed = allowed
         self.unsent = 0  # Messages that are not yet wholly in its pipe.
@@ -88,13 +88,13 @@ class Host:
         await trio.aclose_forcefully(self._stdout)
 
 
-class Hosts:
+class ScriptHosts:
     def __init__(self, runtime: Runtime) -> None:
         """The runtime is for these alone: commands must not see or signal a host."""
         self._runtime = runtime
-        self._warm: Host | None = None
+        self._warm: ScriptHost | None = None
 
-    async def start(self, source: str, catalog: Catalog, allowed: ScriptLimits) -> Host:
+    async def start(self, source: str, catalog: Catalog, allowed: ScriptLimits) -> ScriptHost:
         """A host that is running the script. It must be passed to `release`."""
         while True:
             warm, self._warm = self._warm, None
@@ -113,7 +113,7 @@ class Hosts:
             else:
                 return host
 
-    async def _launch(self, allowed: ScriptLimits) -> Host:
+    async def _launch(self, allowed: ScriptLimits) -> ScriptHost:
         plan, readable = _host_plan(allowed.memory_mib * limits.MIB)
         executor = await self._runtime.open_executor(_FOLDER, {}, 0o077)
         profile = replace(
@@ -121,9 +121,9 @@ class Hosts:
             name="script",
             read=tuple(Rule(path, "the script host") for path in readable),
         )
-        return Host(await executor.spawn_service(plan, profile), allowed)
+        return ScriptHost(await executor.spawn_service(plan, profile), allowed)
 
-    async def release(self, host: Host, *, reusable: bool) -> None:
+    async def release(self, host: ScriptHost, *, reusable: bool) -> None:
         if reusable and not host.unsent and self._warm is None:
             self._warm = host
         else:

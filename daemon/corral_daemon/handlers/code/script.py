@@ -18,7 +18,7 @@ from corral_daemon.base.peer import Peer
 from corral_daemon.base.settings import ScriptLimits
 from corral_daemon.handlers.code import protocol
 from corral_daemon.handlers.code.catalog import Catalog, payload_of, reply_of
-from corral_daemon.handlers.code.hosts import Host, Hosts
+from corral_daemon.handlers.code.hosts import ScriptHost, ScriptHosts
 from corral_daemon.handlers.code.transcript import Transcript
 from corral_daemon.tools.dispatch import Dispatcher
 from corral_daemon.tools.invocation import Invocation
@@ -85,7 +85,7 @@ class NestedCalls:
         self._notes: dict[str, None] = {}
         self._notes_dropped = 0
 
-    async def start(self, request: protocol.Call, host: Host, nursery: trio.Nursery) -> None:
+    async def start(self, request: protocol.Call, host: ScriptHost, nursery: trio.Nursery) -> None:
         """The nursery must not be cancelled: only `cancel` lets a tool tear its work down."""
         await self._peer.caught_up()
         tool = self.catalog.tools.get(request.name)
@@ -130,7 +130,7 @@ class NestedCalls:
         return invocation
 
     async def _run(
-        self, invocation: Invocation, tool: Tool, request: protocol.Call, host: Host
+        self, invocation: Invocation, tool: Tool, request: protocol.Call, host: ScriptHost
     ) -> None:
         outcome = await self._dispatcher.outcome(invocation)
         self._running.remove(invocation)
@@ -151,7 +151,7 @@ class NestedCalls:
         self._input_size -= len(request.input)
 
 
-async def _answer(host: Host, request: protocol.Call, reply: Json) -> None:
+async def _answer(host: ScriptHost, request: protocol.Call, reply: Json) -> None:
     await host.send(protocol.encode("result", {"id": request.id, **reply}))
 
 
@@ -192,7 +192,7 @@ class Script:
         while self.state is ScriptState.RUNNING:
             await self._changed.park()
 
-    async def run(self, hosts: Hosts, source: str, allowed: ScriptLimits) -> None:
+    async def run(self, hosts: ScriptHosts, source: str, allowed: ScriptLimits) -> None:
         try:
             async with trio.open_nursery() as nursery:
                 await self._run(hosts, source, allowed, nursery)
@@ -206,7 +206,7 @@ class Script:
             self._changed.unpark_all()
 
     async def _run(
-        self, hosts: Hosts, source: str, allowed: ScriptLimits, nursery: trio.Nursery
+        self, hosts: ScriptHosts, source: str, allowed: ScriptLimits, nursery: trio.Nursery
     ) -> None:
         host, reusable = None, False
         try:
@@ -233,7 +233,7 @@ class Script:
         self.error = error
         self._ending = ScriptState.COMPLETED if error is None else ScriptState.FAILED
 
-    async def _serve(self, host: Host, nursery: trio.Nursery) -> protocol.End:
+    async def _serve(self, host: ScriptHost, nursery: trio.Nursery) -> protocol.End:
         while True:
             message = await host.receive()
             match message:

@@ -14,7 +14,7 @@ from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.peer import Peer
 from corral_daemon.handlers.code.catalog import Catalog
-from corral_daemon.handlers.code.hosts import Hosts
+from corral_daemon.handlers.code.hosts import ScriptHosts
 from corral_daemon.handlers.code.script import NestedCalls, Script, ScriptState, Store
 from corral_daemon.handlers.code.transcript import MAX_TOKENS, Transcript, text_item
 from corral_daemon.tools.arguments import parser
@@ -135,7 +135,7 @@ class CodeTools:
     def __init__(
         self,
         dispatcher: Dispatcher,
-        hosts: Hosts,
+        hosts: ScriptHosts,
         peer: Peer,
         nursery: trio.Nursery,
         open_spill: Callable[[], tuple[int, str]],

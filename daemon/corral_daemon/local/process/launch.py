@@ -114,7 +114,7 @@ def _send(
 
 async def _first_message(keeper: Keeper, poller: Poller, brief_for: Peer | None) -> Message | None:
     channel = keeper.channel
-    if brief_for and brief_for.hold_beginnings() and poller.wait_in_place(channel.fd):
+    if brief_for and brief_for.is_only_call() and poller.wait_in_place(channel.fd):
         return channel.receive_nowait()
     poller.brief_waits += 1
     try:

@@ -13,6 +13,8 @@ setup: $(VENV)/.built
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
+	# The `corral` script that an older pip writes imports `re`, which slows every `corral run`.
+	$(BIN)/python -m pip install --quiet 'pip>=25.2'
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 

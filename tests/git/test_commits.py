@@ -213,3 +213,20 @@ def test_another_tools_folder_can_be_granted(repository, open_session, host):
         f"touch .git/annex/b; {commit('a')}",
     )
     assert host("ls .git/annex; git log -1 --format=%s") == "b\na"
+
+
+def test_a_conflict_after_an_autostash_is_no_denial(session, host):
+    host("git switch -qc topic; echo a >file; git commit -qam a; git switch -q main")
+    host("echo b >file; echo b >other; git add .; git commit -qm b; echo edit >other")
+    result = session.run("git rebase --autostash topic")
+    assert "CONFLICT" in result["output"]
+    assert result["denials"] == []
+
+
+def test_one_grant_lets_a_push_into_a_bare_repository(session, open_session, host, root):
+    host(f"git init -q --bare {root}/remote.git; git remote add origin {root}/remote.git")
+    denials = session.run("git push origin main")["denials"]
+    [grant] = {str(each["grant"]): each["grant"] for each in denials}.values()
+    assert grant == {"files": {"write": [f"{root}/remote.git"]}}
+    clean(open_session(profile={"git": "commit", **grant}), "git push -q origin main")
+    assert host(f"git -C {root}/remote.git log --format=%s main") == "start"

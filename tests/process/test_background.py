@@ -83,3 +83,10 @@ def test_a_command_that_kills_its_parent_ends_and_harms_no_other(session, tree, 
     until(lambda: not tree.survivors())
     ran = session.write(bystander, "still", close_stdin=True, yield_time_ms=30_000)["exec"]
     assert ran["output"] == "still"
+
+
+@pytest.mark.parametrize(("relayed", "editor"), [(True, b"mine"), (False, b"true")])
+def test_only_a_person_at_a_terminal_keeps_their_editor(open_session, relayed, editor):
+    session = open_session(env={"EDITOR": "mine", "PATH": "/usr/bin:/bin"})
+    id = session.start("sh", "-c", "echo $EDITOR end", tty=True, relayed=relayed)
+    assert session.read_until(id, b"end").startswith(editor)

@@ -2,7 +2,7 @@
 
 import json
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 import trio
@@ -11,7 +11,7 @@ from corral_daemon.audit.log import AuditLog
 from corral_daemon.base import poller as poller_module
 from corral_daemon.base.poller import Poller
 from corral_daemon.rpc.writer import Outbox, Writer
-from harness import until
+from harness import RpcError, until
 
 
 @pytest.fixture
@@ -107,3 +107,37 @@ def test_waiting_in_place_gives_way(socket_pair, monkeypatch, other):
     else:
         poller.brief_waits += 1
     assert not poller.wait_in_place(silent.fileno())
+
+
+SLOW_RULES = """
+def spin():
+    for _ in range(1000000000):
+        pass
+spin()
+"""
+
+
+@pytest.mark.parametrize("method", ["session.open", "rules.check"])
+def test_commands_run_while_a_rules_file_is_evaluated(start_daemon, workspace, method):
+    daemon = start_daemon()
+    with closing(daemon.connect()) as first, closing(daemon.connect()) as second:
+        session = daemon.session(first, cwd=str(workspace))
+        (daemon.config / "rules").mkdir(parents=True)
+        (daemon.config / "rules/slow.rules").write_text(SLOW_RULES)
+        params = {"cwd": str(workspace)} if method == "session.open" else {"script": "true"}
+        waiting = second.send(method, **params)
+        [evaluator] = until(
+            lambda: [p for p in daemon.descendants() if "evaluate.py" in " ".join(p.cmdline())]
+        )
+        evaluator.suspend()
+        assert session.output("echo meanwhile") == "meanwhile\n"
+        assert not second.answered(waiting)
+        evaluator.resume()
+        with pytest.raises(RpcError, match="seconds to evaluate"):
+            second.answer(waiting)
+
+
+def test_a_long_script_is_judged_like_a_short_one(session):
+    result = session.exec("echo filler\n" * 5000 + "rm -rf made")
+    assert result["status"] == "rejected"
+    assert "removes files by force" in result["output"]

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import msgspec
+import trio
 
 from corral import paths
 from corral_daemon.base import limits
@@ -15,6 +16,14 @@ from corral_daemon.base.settings import Table
 from corral_daemon.base.text import convert
 
 T = TypeVar("T")
+
+# Sessions that open together need the same files, which only the first of them has to parse.
+_ONE_AT_A_TIME = trio.CapacityLimiter(1)
+
+
+async def in_thread(load: Callable[..., T], *arguments: object) -> T:
+    """For loading the user's files, which can take seconds. Other clients must not wait for it."""
+    return await trio.to_thread.run_sync(load, *arguments, limiter=_ONE_AT_A_TIME)
 
 
 def invalid(path: str, problem: object) -> Refusal:

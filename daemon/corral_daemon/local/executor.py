@@ -194,7 +194,10 @@ class LocalExecutor:
 
     async def resolve(self, source: ProfileSource) -> Profile:
         where = self.path_context
-        profile = resolve.resolve(source, where)
+        if isinstance(source, str) and source in sources.BUILT_IN:
+            profile = resolve.resolve(source, where)
+        else:  # A long one takes a second to read.
+            profile = await trio.to_thread.run_sync(resolve.resolve, source, where)
         if profile.cache:
             await caches.share_host_stores(where.variables, where.home, profile.cache)
         return profile

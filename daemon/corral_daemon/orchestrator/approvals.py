@@ -219,7 +219,7 @@ class Approvals:
 
         try:
             await trio.to_thread.run_sync(save)  # It takes a lock, and evaluates the file.
-            caller.policy.reload_rules()
+            await caller.policy.reload_rules()
         except (Refusal, OSError) as error:
             # The yes stands, and holds for this session.
             log.warning("an approval could not be saved: %s", error)

@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import trio
+
 from corral_daemon.audit.log import Audit
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.text import visible
@@ -22,6 +24,7 @@ from corral_daemon.policy.hosts import address_text
 from corral_daemon.policy.profile import Grant, Profile, merge_grants, unconfined
 from corral_daemon.policy.requirements import Forbidden
 
+_JUDGED_ON_THE_LOOP = 2048  # Characters. Reading a longer script would hold up other clients.
 _REASONS = {
     Situation.ESCALATION: "The command would run with no sandbox.",
     Situation.GRANT: "The command would run in the sandbox, with this grant added.",
@@ -117,7 +120,11 @@ class Orchestrator:
                 request, profile = await self._widen(policy, request, profile)
             except Forbidden as forbidden:
                 raise Rejected(forbidden.message) from None
-        question = self._question(caller, request)
+        if sum(map(len, request.plan.argv)) > _JUDGED_ON_THE_LOOP:
+            judged = await trio.to_thread.run_sync(_judge, policy.rules, request)
+        else:
+            judged = _judge(policy.rules, request)
+        question = self._question(caller, request, judged)
         if question:
             await self.approvals.obtain(caller, question)
             if not request.escalate:  # Other grants may have been remembered meanwhile.
@@ -139,13 +146,11 @@ class Orchestrator:
         wider = await self.grants.profile(policy, environment, grant)
         return request._replace(escalate=False, grant=None if wider == profile else grant), wider
 
-    def _question(self, caller: Caller, request: Request) -> Question | None:
+    def _question(
+        self, caller: Caller, request: Request, judged: rules.Judgement
+    ) -> Question | None:
         """What must be approved first, if anything."""
         policy, plan, environment = caller.policy, request.plan, request.environment
-        if request.script is None:
-            judged = policy.rules.judge_argv(list(plan.argv))
-        else:
-            judged = policy.rules.judge_script(request.script)
         if judged.matches:
             fields = {"decision": judged.decision, "matches": judged.matches}
             self.audit.add("rule", caller.call_id, fields)
@@ -242,6 +247,12 @@ class Orchestrator:
         except Refusal:
             return False
         return True
+
+
+def _judge(ruleset: rules.RuleSet, request: Request) -> rules.Judgement:
+    if request.script is None:
+        return ruleset.judge_argv(list(request.plan.argv))
+    return ruleset.judge_script(request.script)
 
 
 def _about(job: Job, situation: Situation, reason: str, grant: Grant | None = None) -> Question:

@@ -2,6 +2,7 @@
 
 from enum import Enum, StrEnum
 
+from corral_daemon.base import config
 from corral_daemon.base.settings import Approval, Settings
 from corral_daemon.policy import rules
 from corral_daemon.policy.requirements import Requirements, approval_name
@@ -60,16 +61,18 @@ def actions(approval: Approval) -> dict[Situation, Action]:
 class SessionPolicy:
     """All that decides a session's calls, besides its profiles."""
 
-    def __init__(self, settings: Settings, requirements: Requirements) -> None:
+    def __init__(
+        self, settings: Settings, requirements: Requirements, ruleset: rules.RuleSet
+    ) -> None:
         chosen = "never" if settings.restricted else settings.approval
         self.approval = approval_name(chosen)
         self.actions = actions(chosen)
         self.restricted = settings.restricted
         self.requirements = requirements
-        self.reload_rules()
+        self.rules = ruleset
 
     def asks_about(self, situation: Situation) -> bool:
         return self.actions[situation] is Action.ASK
 
-    def reload_rules(self) -> None:
-        self.rules = rules.load(self.requirements.rules)
+    async def reload_rules(self) -> None:
+        self.rules = await config.in_thread(rules.load, self.requirements.rules)

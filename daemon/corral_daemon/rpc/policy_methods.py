@@ -1,5 +1,7 @@
 """The methods that widen a session's authority, and those that explain it."""
 
+import trio
+
 from corral_daemon.base.errors import Refusal
 from corral_daemon.executor.interface import Explanation
 from corral_daemon.policy import rules
@@ -93,10 +95,15 @@ class PolicyMethods:
         }
 
     async def _check_rules(self, connection: Connection, params: CheckRules) -> Json:
-        if params.files is None:
-            ruleset = rules.load(Requirements.load().rules)
-        else:
-            ruleset = rules.load_files(params.files)
-        if params.argv:
-            return ruleset.judge_argv(list(map(str, params.argv)))._asdict()
-        return ruleset.judge_script(str(params.script))._asdict()
+        judged = await trio.to_thread.run_sync(_judge, params)
+        return judged._asdict()
+
+
+def _judge(params: CheckRules) -> rules.Judgement:
+    if params.files is None:
+        ruleset = rules.load(Requirements.load().rules)
+    else:
+        ruleset = rules.load_files(params.files)
+    if params.argv:
+        return ruleset.judge_argv(list(map(str, params.argv)))
+    return ruleset.judge_script(str(params.script))

@@ -14,6 +14,7 @@ from corral_daemon.base.settings import EnvironmentSettings, Settings
 from corral_daemon.base.text import convert
 from corral_daemon.executor.interface import Environment, Executor, ProfileSource, Runtime
 from corral_daemon.executor.process import check_variable_names
+from corral_daemon.policy import rules
 from corral_daemon.policy.approval import SessionPolicy
 from corral_daemon.policy.profile import Profile
 from corral_daemon.policy.requirements import Requirements
@@ -28,7 +29,7 @@ async def make_context(
         settings = convert(given, Settings)
     except msgspec.ValidationError as error:
         raise Refusal("invalid_params", f"session settings: {error}") from None
-    requirements = Requirements.load()
+    requirements, ruleset, configured, user_hooks = await config.in_thread(_load_files)
     settings = requirements.cap_settings(settings)
     umask = default_umask if settings.umask is None else settings.umask
 
@@ -60,8 +61,13 @@ async def make_context(
             profile = await executor.without_writes(profile)
         profile = await executor.cap(profile, requirements)
         environments[wanted.id] = await freeze(wanted.id, executor, profile)
-    policy = SessionPolicy(settings, requirements)
-    return Context(settings, config.load(), hooks.load(), policy, outside, environments)
+    policy = SessionPolicy(settings, requirements, ruleset)
+    return Context(settings, configured, user_hooks, policy, outside, environments)
+
+
+def _load_files() -> tuple[Requirements, rules.RuleSet, config.Config, hooks.HookTable]:
+    requirements = Requirements.load()
+    return requirements, rules.load(requirements.rules), config.load(), hooks.load()
 
 
 def profile_source(settings: Settings, environment_id: str) -> ProfileSource:

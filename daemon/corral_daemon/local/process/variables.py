@@ -34,7 +34,7 @@ _PROXY = re.compile(
     r"|npm_config_(no)?proxy|(pip|yarn)_proxy"
 )
 
-# Nobody is there to press a key.
+# Nobody is there to press a key, unless the terminal is relayed to a person.
 _UNATTENDED = {
     **dict.fromkeys(("PAGER", "GIT_PAGER", "GH_PAGER", "MANPAGER", "SYSTEMD_PAGER"), "cat"),
     **dict.fromkeys(("EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR"), "true"),
@@ -65,11 +65,11 @@ class Variables:
     def __init__(self, given: Mapping[str, str]) -> None:
         self._given = given
         self._login: dict[str, str] | None = None  # What login files change. Never written to disk.
-        self._packed: dict[tuple[Profile, bool, bool, bool], bytes] = {}
+        self._packed: dict[tuple[Profile, bool, bool, bool, bool], bytes] = {}
 
     def packed(self, plan: ExecPlan, profile: Profile) -> bytes:
         """As a keeper takes them."""
-        key = (profile, plan.for_model, plan.login, plan.tty)
+        key = (profile, plan.for_model, plan.login, plan.tty, plan.tty and plan.relayed)
         if not plan.inherit_env:
             return _pack(plan.env or {})
         if plan.env:
@@ -81,11 +81,15 @@ class Variables:
             packed = self._packed[key] = _pack(self._for(*key))
         return packed
 
-    def _for(self, profile: Profile, for_model: bool, login: bool, tty: bool) -> dict[str, str]:
+    def _for(
+        self, profile: Profile, for_model: bool, login: bool, tty: bool, attended: bool
+    ) -> dict[str, str]:
         given = {**self._given, **self._login} if login and self._login else self._given
         made = _for_profile(given, profile)
         for name in ("PWD", "CORRAL_TOOL_CALL_ID"):  # These are each command's own.
             made.pop(name, None)
+        if not attended:
+            made |= _UNATTENDED
         if for_model:
             made |= _PLAIN_TERMINAL if tty else _PLAIN
         return made | dict(profile.set_variables)
@@ -99,7 +103,7 @@ class Variables:
         _, mark, listing = os.fsdecode(output).partition(f"\0{_LOGIN_MARK}\0")
         if not mark:
             return False
-        before = self._for(profile, for_model=False, login=False, tty=False)
+        before = self._for(profile, for_model=False, login=False, tty=False, attended=False)
         after = dict(entry.split("=", 1) for entry in listing.split("\0") if "=" in entry)
         self._login = {
             name: value
@@ -163,7 +167,7 @@ def _with_git_settings(count_so_far: str) -> dict[str, str]:
 
 
 def _for_profile(variables: Mapping[str, str], profile: Profile) -> dict[str, str]:
-    result = _without_secrets(variables, profile) | _UNATTENDED
+    result = _without_secrets(variables, profile)
     if profile.confined:
         result = {name: value for name, value in result.items() if not _PROXY.fullmatch(name)}
         temporary_cache = f"/tmp/corral-cache-{variables.get('CORRAL_SESSION_ID', '')}"

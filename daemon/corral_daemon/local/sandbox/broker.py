@@ -99,6 +99,8 @@ class BrokerChannel:
         if record is None or operation not in _OPERATIONS:
             return
         target = os.fsdecode(message.text)
+        if by_git and operation == Denied.REPLACE and target in self._paths.git_folders:
+            return  # Git tries to remove each folder that it has removed a file from.
         if len(record.reports) >= self._most:  # The cause of a failure is among the latest.
             del record.reports[next(iter(record.reports))]
         key = (operation, target, call if operation == Denied.SYSCALL else 0)

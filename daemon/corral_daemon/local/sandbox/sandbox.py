@@ -120,16 +120,18 @@ class Sandbox:
         host.require(profile)
         self._tmp_bytes = self._tmp_bytes or host.limits(profile).tmp
         async with self._opening_cell(confined=True) as cell:
-            paths = resolve_paths(profile, self._output_folder, watch)
+            # With thousands of rules or submodules, this is too slow for the daemon's loop.
+            paths = await trio.to_thread.run_sync(
+                resolve_paths, profile, self._output_folder, watch
+            )
         broker = host.broker_for(profile)
         _check(profile, paths)
         toolchains.record_writable(rule.path for rule in profile.write if rule.path in paths.write)
         for folder in paths.git_folders:
             for lock in locks.remove_abandoned(folder):
                 self.notices.append(f"Removed {visible(lock)}, which a killed command had left.")
-        repair = (
-            None  # The git guard needs a broker. With none, git folders are checked afterwards.
-        )
+        # The git guard needs a broker. With none, git folders are checked afterwards.
+        repair = None
         if paths.guarded and host.notifies:
             broker |= Broker.GUARDS_GIT
         elif paths.committable:

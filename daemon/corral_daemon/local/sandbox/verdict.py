@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from corral_daemon.base.text import within
 from corral_daemon.local.sandbox.paths import ResolvedPaths, closed_by, deepest, private_folder
-from corral_daemon.local.workspace.git import names
+from corral_daemon.local.workspace.git import folders, names
 from corral_daemon.local.workspace.git.protection import PROTECTED
 from corral_daemon.policy import defaults
 from corral_daemon.policy.denial import Operation
@@ -112,4 +112,13 @@ def smallest_grant(
         path = os.path.dirname(path)
     while not os.path.exists(path):
         path = os.path.dirname(path)
-    return {"files": {"write": [path]}}
+    return {"files": {"write": [_bare_repository_around(path) or path]}}
+
+
+def _bare_repository_around(path: str) -> str | None:
+    """A push writes both objects and refs, so a grant for one of them would not get it through."""
+    for part in ("/objects/", "/refs/"):
+        folder, found, _ = f"{path}/".partition(part)
+        if found and folders.is_git_folder(folder):
+            return folder
+    return None

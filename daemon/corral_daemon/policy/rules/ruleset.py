@@ -147,9 +147,8 @@ class RuleSet:
         matches: list[_Match] = []
         allowed = reading.certain
         dangerous = None
-        allowed_words: list[
-            int
-        ] = []  # For each command, how many of its words an allow rule spells out.
+        # For each command, how many of its words an allow rule spells out.
+        allowed_words: list[int] = []
         listed = set()  # A command can be written twice, or read twice in a nested script.
         for command in reading.commands:
             words = command.words

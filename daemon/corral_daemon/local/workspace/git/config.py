@@ -216,7 +216,8 @@ def _follow_remotes(
     for name in removed.intersection(_USUAL_REMOTES):
         raise Refused(
             f"with no remote called {name}, `git push {name}` would run the hooks of a folder of "
-            "that name. Use `git remote set-url`, or remove it outside the sandbox"
+            "that name. Use `git remote set-url`, or remove it outside the sandbox. Git may have "
+            "deleted its tracking branches already: `git fetch` and `git branch -u` restore them"
         )
     for name in added:
         if not re.fullmatch(r"\w[\w./-]*", name):

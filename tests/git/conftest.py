@@ -9,14 +9,15 @@ from git.helpers import CURRENT_GIT
 from sandbox.tools import HOSTS
 
 
-@pytest.fixture(params=["root", "user", "brokered", "brokered-root"])
+# Both tiers, kinds of user and releases of git. `make test-git` pairs them the other way.
+@pytest.fixture(params=os.environ.get("TEST_GIT_HOSTS", "root brokered").split())
 def kind_of_host(request):
     return request.param
 
 
 @pytest.fixture
 def search_path(kind_of_host, daemon):
-    """Root gets a current git, and the others the system's. So each tier meets both."""
+    """Root gets a current git, and the others the system's."""
     if not kind_of_host.endswith("root"):
         return daemon.env["PATH"]
     if not CURRENT_GIT.exists():

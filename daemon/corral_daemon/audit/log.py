@@ -5,6 +5,7 @@ import fcntl
 import logging
 import os
 import stat
+import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
@@ -18,6 +19,8 @@ from corral_daemon.base.text import all_visible
 log = logging.getLogger(__name__)
 
 VERSION = 1
+_Waiting = tuple[float, dict[str, Any], dict[str, Any]]
+_NO_MORE: dict[str, Any] = {}
 _encode_lines = msgspec.json.Encoder(enc_hook=str).encode_lines
 
 
@@ -32,13 +35,14 @@ class AuditLog:
         self._fd: int | None = None
         self._opened: os.stat_result | None = None
         self.on_waiting: Callable[[], None] = lambda: None  # Asks for a flush.
-        self._waiting: list[dict[str, Any]] = []
+        self._waiting: list[_Waiting] = []
         self._lost = 0
 
-    def add(self, record: dict[str, Any]) -> None:
+    def add(self, record: dict[str, Any], more: dict[str, Any] = _NO_MORE) -> None:
+        """Both are read only at the flush, when no client is waiting, and must not change."""
         if not self._waiting:
             self.on_waiting()
-        self._waiting.append({"v": VERSION, "time": datetime.now(UTC), **record})
+        self._waiting.append((time.time(), record, more))
 
     def commit(self, record: dict[str, Any]) -> None:
         """For what must not happen unrecorded."""
@@ -55,7 +59,11 @@ class AuditLog:
             return None
         if self._lost:
             self.add({"type": "lost", "records": self._lost})
-        records, self._waiting = self._waiting, []
+        waiting, self._waiting = self._waiting, []
+        records = [
+            {"v": VERSION, "time": datetime.fromtimestamp(at, UTC), **record, **more}
+            for at, record, more in waiting
+        ]
         try:
             self._append(_lines(records))
         except OSError as error:
@@ -128,7 +136,7 @@ class Audit:
         self._session_id = session_id
 
     def add(self, type: str, call_id: str | None, fields: dict[str, Any]) -> None:
-        self._log.add({"type": type, "session": self._session_id, "call_id": call_id, **fields})
+        self._log.add({"type": type, "session": self._session_id, "call_id": call_id}, fields)
 
     def commit(self, type: str, call_id: str | None, fields: dict[str, Any]) -> None:
         self._log.commit({"type": type, "session": self._session_id, "call_id": call_id, **fields})

@@ -49,9 +49,11 @@ class Recovery:
         _announce_older_copies()
 
     def is_due(self, profile: Profile) -> bool:
+        if self._clear is None:  # Most often there is no folder, and `stat` would be slow to fail.
+            return os.access(self._folder, os.F_OK)
         try:
             return (os.stat(self._folder).st_mtime_ns, profile) != self._clear
-        except OSError:  # No patch has been made yet, or the daemon is itself confined.
+        except OSError:  # It has been removed.
             return False
 
     async def run(self, profile: Profile, notices: list[str]) -> None:

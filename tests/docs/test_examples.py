@@ -153,6 +153,9 @@ def test_files(name, text, daemon, local):
 
 @each([example for example in examples("sh") if "\ncorral " in f"\n{example.text}"])
 def test_command_lines(name, text, daemon, local):
+    if "git commit" in text:
+        put(daemon.home / ".gitconfig", "[user]\nname = n\nemail = n@example.invalid\n")
+        assert run(daemon, "sh", "-c", "git init && git add .").returncode == 0
     for line in local(text).splitlines():
         if line.startswith("corral "):
             argv = shlex.split(line, comments=True)

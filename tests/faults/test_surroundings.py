@@ -1,8 +1,10 @@
 """The workspace goes, a client stops reading, a hook hangs, or the daemon is told to stop."""
 
 import json
+import os
 import shutil
 import time
+from pathlib import Path
 
 import pytest
 
@@ -14,7 +16,7 @@ from faults.tools import (
     begin_script,
     begin_tree,
 )
-from harness import is_alive, until
+from harness import INSTALLED_IN_TMP, is_alive, until
 from patch.helpers import add, apply
 
 
@@ -135,7 +137,7 @@ def test_a_second_sigterm_answers_every_call_and_leaves_nothing(census, daemon):
         with pytest.raises(EOFError):
             client.event("none")
         assert not any(map(is_alive, everything))
-        assert not any(tmp.iterdir())
+        assert set(os.listdir(tmp)) == {Path(folder).parts[2] for folder in INSTALLED_IN_TMP}
     assert [client.answer(call)["status"] for call in calls] == ["aborted"] * len(calls)
     assert census.exit_code() == 0
     assert not daemon.socket.exists() and not any(daemon.workspace.iterdir())

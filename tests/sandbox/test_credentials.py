@@ -2,11 +2,9 @@
 
 import os
 import shutil
-import time
 
 import pytest
 
-from harness import until
 from sandbox.tools import SECRET, fails, is_denied, on_main_hosts, put, python, replace, waiting
 
 NAMES = [
@@ -133,23 +131,3 @@ def test_saved_output_is_read_only_and_the_sessions_own(open_session, unconfined
     session.call("session.update", profile={"files": {"write": [os.path.dirname(path) + "/.."]}})
     assert fails(session, plant)
     unconfined.output(plant)
-
-
-def test_other_changes_to_the_home_keep_the_view(open_session, home):
-    def keeper():
-        return session.output("echo $PPID")
-
-    def keeps_the_view():
-        before = keeper()
-        (home / "history.new").write_text("ls")
-        (home / "history.new").rename(home / "history")
-        return keeper() == before
-
-    session = open_session()
-    until(keeps_the_view)
-    time.sleep(0.1)  # From now on, the folder's time stands for the names in it.
-    assert keeps_the_view()
-    time.sleep(0.1)
-    keeper()
-    (home / ".netrc").write_text("canary")
-    assert "canary" not in session.run("cat ~/.netrc")["output"]

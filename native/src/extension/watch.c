@@ -1,9 +1,6 @@
 /* An inode's number can pass to the file that replaces it. Holding the file open prevents that, and
  * makes it quick to look at, but a repository with submodules has more paths than the daemon has
- * descriptors to spare. So past the first few, a path is known by its inode and its times.
- *
- * Every command pays for a check, and most of the paths are names that are absent from a home. So
- * while a folder's time stands still, the names in it need no look of their own. */
+ * descriptors to spare. So past the first few, a path is known by its inode and its times. */
 #include "extension/watch.h"
 
 #include <errno.h>
@@ -21,18 +18,17 @@ struct watched {
     const char *path; /* The key, which must come first. */
     struct watched *next;
     int pin; /* Or -1. */
-    unsigned options;
-    bool exists;
-    const struct watched *folder; /* The one that holds it, if that is watched. */
-    bool settled;                 /* Any later change will show in its time. */
-    bool same_names;              /* For a folder, as the check under way has found. */
+    bool exists, entries;
+    /* Its folder is watched, and any change to the name would show in that folder's time. */
+    bool name_is_covered;
+    const struct watched *folder; /* The one that holds it, if that is pinned. */
+    bool settled;
     struct statx status;
     char text[];
 };
 
 struct watch {
-    struct watched *first, *last; /* A folder comes before what it holds. */
-    bool changed;
+    struct watched *first;
     void *by_path;
     size_t pins;
 };
@@ -68,7 +64,7 @@ static bool has_birth_time(const struct statx *status) { return status->stx_mask
 static int look_first(struct watch *watch, struct watched *item) {
     item->pin = open(item->path, O_PATH | O_NOFOLLOW | O_CLOEXEC);
     if (item->pin < 0)
-        return errno == EMFILE || errno == ENFILE || errno == ENOMEM ? errno : ENOENT;
+        return errno == EMFILE || errno == ENFILE || errno == ENOMEM ? errno : 0;
     if (examine(item->pin, "", &item->status) < 0)
         return errno;
     item->exists = true;
@@ -83,10 +79,10 @@ static int look_first(struct watch *watch, struct watched *item) {
     return 0;
 }
 
-int watch_add(struct watch *watch, const char *path, unsigned options) {
+int watch_add(struct watch *watch, const char *path, bool entries) {
     struct watched *item = find(watch, path);
     if (item) {
-        item->options |= options;
+        item->entries |= entries;
         return 0;
     }
     if (*path != '/')
@@ -100,18 +96,19 @@ int watch_add(struct watch *watch, const char *path, unsigned options) {
         free(item);
         return ENOMEM;
     }
-    item->options = options;
-    item->folder = folder && S_ISDIR(folder->status.stx_mode) ? folder : NULL;
-    *(watch->last ? &watch->last->next : &watch->first) = item;
-    watch->last = item;
+    item->entries = entries;
+    item->name_is_covered = !path[1] || (folder && folder->entries && folder->settled);
+    item->folder = folder && folder->pin >= 0 && S_ISDIR(folder->status.stx_mode) ? folder : NULL;
+    item->next = watch->first;
+    watch->first = item;
     return look_first(watch, item);
 }
 
-/* By the shortest way. A change to the folder itself shows in its own check. */
-static int look(const struct watched *item, bool name_is_same, struct statx *now) {
-    if (name_is_same && item->pin >= 0)
+/* By the shortest way, as this is on every command's path. A change to the folder shows there. */
+static int look(const struct watched *item, struct statx *now) {
+    if (item->name_is_covered && item->pin >= 0)
         return examine(item->pin, "", now);
-    if (item->folder && item->folder->pin >= 0)
+    if (item->folder)
         return examine(item->folder->pin, strrchr(item->path, '/') + 1, now);
     return examine(AT_FDCWD, item->path, now);
 }
@@ -120,13 +117,12 @@ static bool differ(struct statx_timestamp one, struct statx_timestamp other) {
     return one.tv_sec != other.tv_sec || one.tv_nsec != other.tv_nsec;
 }
 
-static bool changed(struct watched *item) {
-    struct statx now, *then = &item->status;
-    bool name_is_same = item->folder && item->folder->same_names;
-    bool name_is_all = S_ISLNK(then->stx_mode) || (S_ISDIR(then->stx_mode) && !item->options);
-    if (name_is_same && (!item->exists || name_is_all))
+static bool changed(const struct watched *item) {
+    const struct statx *then = &item->status;
+    if (item->name_is_covered && item->exists && !item->entries && S_ISDIR(then->stx_mode))
         return false;
-    if (look(item, name_is_same, &now) < 0)
+    struct statx now;
+    if (look(item, &now) < 0)
         return item->exists;
     if (!item->exists || now.stx_ino != then->stx_ino || now.stx_dev_major != then->stx_dev_major ||
         now.stx_dev_minor != then->stx_dev_minor)
@@ -135,23 +131,15 @@ static bool changed(struct watched *item) {
         return true;
     /* A file keeps its inode when it is rewritten (a .git pointer), or unlinked and linked again,
      * which drops its mount. */
-    bool by_time = item->options & WATCH_ENTRIES || !S_ISDIR(now.stx_mode) ||
-                   (item->pin < 0 && !has_birth_time(then));
-    bool touched = differ(now.stx_ctime, then->stx_ctime);
-    if (by_time && touched)
-        return true;
-    item->same_names = item->options && item->settled && !touched;
-    if (touched || !item->settled) { /* Its names are looked at next, so this time stands for them. */
-        then->stx_ctime = now.stx_ctime;
-        item->settled = is_settled(now.stx_ctime);
-    }
-    return false;
+    bool by_time = item->entries || !S_ISDIR(now.stx_mode) || (item->pin < 0 && !has_birth_time(then));
+    return by_time && differ(now.stx_ctime, then->stx_ctime);
 }
 
-bool watch_changed(struct watch *watch) {
-    for (struct watched *item = watch->first; item && !watch->changed; item = item->next)
-        watch->changed = changed(item);
-    return watch->changed;
+bool watch_changed(const struct watch *watch) {
+    for (const struct watched *item = watch->first; item; item = item->next)
+        if (changed(item))
+            return true;
+    return false;
 }
 
 static void release(void *watched) {

@@ -117,7 +117,7 @@ class Walker:
         self.paths = paths
         self.watch = watch
         self.modes: dict[str, int] = {"/": stat.S_IFDIR}  # 0 for what is absent.
-        self._folders: set[str] = set()  # Those in which a name has been looked at.
+        self._busy: dict[str, bool] = {}  # Whether a folder's entries change all the time.
         self._followed: dict[str, tuple[str, int]] = {}  # Folders, which many paths share.
 
     def is_folder(self, path: str) -> bool:
@@ -160,13 +160,19 @@ class Walker:
         """The mode of `path`, an entry of `folder`, or 0 if it is absent."""
         if path in self.modes:
             return self.modes[path]
-        if folder not in self._folders:
-            self._folders.add(folder)
-            # Where commands can write, nothing may depend on how well a file system keeps times.
-            if not (within_any(folder, self.paths.write) or ".git" in folder.split("/")):
-                self.watch.add(folder, trust_time=True)
-        self.modes[path] = _mode(path) if self.watch.add(path) else 0
-        return self.modes[path]
+        if folder not in self._busy:
+            self._busy[folder] = (
+                within_any(folder, self.paths.write)
+                or self.is_hidden(folder)
+                or ".git" in folder.split("/")
+            )
+            # One look at a quiet folder covers all the names that are absent from it.
+            if not self._busy[folder]:
+                self.watch.add(folder, entries=True)
+        if self._busy[folder] or _mode(path):
+            self.watch.add(path)
+            self.modes[path] = _mode(path)
+        return self.modes.setdefault(path, 0)
 
     def follow(self, path: str) -> tuple[str, int]:
         """The file that `path` leads to and its mode, or its first missing part and 0."""

@@ -29,6 +29,7 @@ INSTALLED_IN_TMP = sorted(
 _BENEATH = dict(
     word.split("=", 1) for word in shlex.split(os.environ.get("TEST_DAEMON_VARIABLES", ""))
 )
+_WARM_DESCRIPTORS = 12  # tests/undo sees them go.
 
 
 class RpcError(Exception):
@@ -225,6 +226,15 @@ class Daemon:
             except psutil.NoSuchProcess:
                 continue
         return found
+
+    def descriptors(self):
+        """What it has open, but for the few that keep a workspace warm for undo."""
+        names = []
+        for fd in Path(f"/proc/{self.process.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                names.append(os.readlink(fd).partition(":[")[0])
+        warm = [name for name in names if "inotify" in name or "/checkpoints/" in name]
+        return [name for name in names if name not in warm] + warm[_WARM_DESCRIPTORS:]
 
     def cli(self, *argv, **options):
         """Run the `corral` command against this daemon."""

@@ -116,6 +116,10 @@ class Session(_Blocking[session.Session]):
     grant = _blocking(session.Session.grant)
     patch_mark = _blocking(session.Session.patch_mark)
     patch_diff = _blocking(session.Session.patch_diff)
+    checkpoint = _blocking(session.Session.checkpoint)
+    checkpoints = _blocking(session.Session.checkpoints)
+    checkpoint_diff = _blocking(session.Session.checkpoint_diff)
+    restore = _blocking(session.Session.restore)
     update = _blocking(session.Session.update)
     close = _blocking(session.Session.close)
 

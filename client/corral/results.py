@@ -87,6 +87,16 @@ class Limit(_Record):
 
 
 @dataclass
+class PathChange(_Record):
+    """`path` is relative to the workspace."""
+
+    kind: Literal["add", "update", "delete"]
+    path: str
+
+    _converters: ClassVar = {"path": os.fsdecode}
+
+
+@dataclass
 class ExecResult(_Record):
     """A command's cleaned output. `process_id` is None once its whole tree has ended."""
 
@@ -106,8 +116,10 @@ class ExecResult(_Record):
     peak_memory: int
     limit: Limit | None
     notices: list[str]  # Sentences from Corral, which the user should see.
+    changes: list[PathChange]
 
     _converters: ClassVar = {
+        "changes": _each(PathChange.from_wire),
         "denials": _each(Denial.from_wire),
         "created": _each(os.fsdecode),
         "sandbox": Sandbox.from_wire,
@@ -155,6 +167,55 @@ class PatchDiff(_Record):
     def from_wire(cls, fields: Mapping[str, Any]) -> Self:
         omitted = {os.fsdecode(file["path"]): file["reason"] for file in fields["omitted"]}
         return cls(fields["diff"], omitted)
+
+
+@dataclass
+class Checkpoint(_Record):
+    """A labelled moment, or the one just before a call, with what that call changed."""
+
+    checkpoint: str
+    kind: Literal["command", "patch", "restore", "label"]
+    time: float
+    summary: str
+    label: str | None
+    call_id: str | None
+    changes: list[PathChange]  # The first of `change_count`.
+    change_count: int
+    unrecorded: list[str]  # What the call destroyed, and no restore can bring back.
+
+    _converters: ClassVar = {
+        "changes": _each(PathChange.from_wire),
+        "unrecorded": _each(os.fsdecode),
+    }
+
+
+@dataclass
+class CheckpointDiff(_Record):
+    """`diff` is for `git apply`. `omitted` says, by path, why a changed file is not in it."""
+
+    diff: bytes
+    changes: list[PathChange]
+    omitted: dict[str, Literal["denied", "unrecorded", "too_large"]]
+
+    @classmethod
+    def from_wire(cls, fields: Mapping[str, Any]) -> Self:
+        omitted = {os.fsdecode(file["path"]): file["reason"] for file in fields["omitted"]}
+        return cls(fields["diff"], list(map(PathChange.from_wire, fields["changes"])), omitted)
+
+
+@dataclass
+class Restored(_Record):
+    """With `conflicts` and no force, nothing was restored. `checkpoint` takes the restore back."""
+
+    restored: list[str]
+    conflicts: list[str]
+    unrecorded: list[str]
+    notices: list[str]
+    checkpoint: str | None
+
+    _converters: ClassVar = dict.fromkeys(
+        ("restored", "conflicts", "unrecorded"), _each(os.fsdecode)
+    )
 
 
 @dataclass
@@ -299,8 +360,13 @@ class Exit(_Record):
     peak_memory: int
     limit: Limit | None
     notices: list[str]
+    changes: list[PathChange]
 
-    _converters: ClassVar = {"denials": _each(Denial.from_wire), "limit": Limit.from_wire}
+    _converters: ClassVar = {
+        "denials": _each(Denial.from_wire),
+        "limit": Limit.from_wire,
+        "changes": _each(PathChange.from_wire),
+    }
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Memory files and pidfds. `os` lacks them in a Python built for old systems, such as conda's."""
+"""Inotify, which `os` lacks, and memory files and pidfds, which it lacks in conda's Python."""
 
 import os
 
@@ -15,6 +15,19 @@ def pidfd_open(pid: int) -> int:
 
 def pidfd_send_signal(pidfd: int, number: int) -> None:
     _checked(lib.signal_pidfd(pidfd, number))
+
+
+def inotify_init() -> int:
+    """The descriptor does not block."""
+    return _checked(lib.open_inotify())
+
+
+def inotify_add_watch(fd: int, path: bytes, mask: int) -> int:
+    return _checked(lib.add_inotify_watch(fd, path, mask))
+
+
+def inotify_rm_watch(fd: int, watch: int) -> None:
+    _checked(lib.remove_inotify_watch(fd, watch))
 
 
 def _checked(result: int) -> int:

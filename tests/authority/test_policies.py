@@ -50,7 +50,8 @@ def daemon(shared_daemons):
     ids=str,
 )
 def test_the_table(kind, approval, action, open_session, workspace, outside):
-    session = open_session(approval="on-request")
+    # Where undo covers it, a forced removal is not dangerous.
+    session = open_session(approval="on-request", profile={"checkpoints": kind != "dangerous"})
     answer(session, "approved")
     shell = kind == "input" and session.live("sh", stdin=True, **ESCALATED)
     session.call("session.update", approval=approval)
@@ -84,7 +85,8 @@ def test_the_documented_table_is_the_real_one():
             assert policy.actions(Granular(Switches(**{switch: True})))[kind].value == wanted
 
 
-def test_what_a_model_reads_under_never(session, workspace):
+def test_what_a_model_reads_under_never(open_session, workspace):
+    session = open_session(profile={"checkpoints": False})
     escalation = session.exec("echo x", **ESCALATED)
     assert escalation["output"].startswith("approval policy is Never; reject command — ")
     put(workspace / "a")

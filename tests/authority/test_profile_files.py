@@ -154,8 +154,11 @@ def test_a_rule_holds_on_the_resolved_file(open_session, workspace, outside):
 
 @pytest.mark.parametrize("variables", [{}, {"CORRAL_TIER": "brokered"}])
 def test_the_tree_is_never_walked(shared_daemons, workspace, variables):
-    """So a call costs the same in a workspace of any size."""
+    """So a call costs the same in a workspace of any size, once undo has copied it."""
     deep = [put(workspace / top / "a/b/file").parent for top in ("src", "vendor", "private")]
+    first = shared_daemons(**variables).session(cwd=str(workspace))
+    first.output("true")
+    first.call("session.close")
     libc, in_open = ctypes.CDLL(None), 0x20
     with open(libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC), "rb", buffering=0) as opened:
         for folder in deep:

@@ -58,6 +58,7 @@ with corral.connect() as client, client.session(on_agent=run) as session:
     "guide/terminals python 1": ([], "", "42"),
     "guide/tools python 1": ([], "print(session.call('forecast', {'city': 'O'}).text)", "[21.5]"),
     "guide/tools python 2": ([], "print(setup({'url': 'u'}).tools[0](7))", "u/7"),
+    "guide/undo python 1": ([], "print('os' in open('src/app.py').read())", "+import os\n\nFalse"),
     "reference/code-mode python 1": ([], "", "[0,0]"),
     "reference/patches python 1": ([], "print(open('src/app.py').read())", '"Hello"'),
     "reference/sdk python 1": ([], "", "0 b'apple\\npear\\n'"),
@@ -165,10 +166,14 @@ def test_command_lines(name, text, daemon, local):
                 assert ran.returncode == 0 or "curl: (56)" in ran.stdout, ran.stdout
 
 
+def words(text):
+    return sorted(re.sub(r"\w{3} \d\d \d\d:\d\d:\d\d", "WHEN", text).split())
+
+
 @each(examples("console"))
 def test_transcripts(name, text, daemon, local):
     for line, shown in exchanges(local(text)):
         # On a terminal, where `corral run` names what was denied.
         ran = run(daemon, "script", "-qec", line, os.devnull)
         if not line.split()[-1].startswith(">"):  # The page leaves out that command's stderr.
-            assert sorted(ran.stdout.split()) == sorted(shown.split()), ran.stdout
+            assert words(ran.stdout) == words(shown), ran.stdout

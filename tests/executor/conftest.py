@@ -9,11 +9,13 @@ from functools import partial
 import pytest
 import trio
 
+from corral.paths import state_folder
 from corral_daemon.base.poller import Poller
 from corral_daemon.base.spill import Scratch, Spills
 from corral_daemon.local.executor import LocalRuntime
 from corral_daemon.local.process.watchdog import Watchdog
 from corral_daemon.local.sandbox.probe import probe
+from corral_daemon.local.workspace.checkpoints.trackers import Trackers
 from corral_daemon.policy.requirements import Requirements
 from executor.tools import Client, Driver
 
@@ -29,10 +31,12 @@ async def local(tier, monkeypatch):
             host = await probe(poller, scratch.path)
             assert host.tier_name == tier, host.problem
             watchdog, own = Watchdog(nursery), (scratch.path,)
+            trackers = Trackers(f"{state_folder()}/checkpoints", own, poller, nursery)
             yield lambda: LocalRuntime(
-                host, poller, nursery, watchdog, own, Client(), Spills(scratch)
+                host, poller, nursery, watchdog, trackers, own, Client(), Spills(scratch)
             )
             nursery.cancel_scope.cancel()
+        trackers.close()
 
 
 RUNTIMES = {

@@ -30,6 +30,9 @@ class Recorder:
     def noticed(self, notice):
         self.heard.append(("noticed", notice))
 
+    def changed(self, changes):
+        self.heard.append(("changed", changes))
+
     def denied(self, denial):
         self.heard.append(("denied", denial))
 

@@ -85,7 +85,7 @@ class Census:
     def take(self):
         proc = Path(f"/proc/{self.daemon.process.pid}")
         found = {
-            "descriptor": [os.readlink(fd).partition(":[")[0] for fd in (proc / "fd").iterdir()],
+            "descriptor": self.daemon.descriptors(),
             "terminal": os.listdir(self.inside("/dev/pts")),
             "process": [(p.pid, p.status(), *p.cmdline()) for p in self.processes()],
             "mount": filter(self._is_own, (proc / "mountinfo").read_text().splitlines()),

@@ -189,13 +189,13 @@ def test_a_session_ends_cleanly_in_a_flood(own_daemon, serve):
     daemon, server = own_daemon(), serve(flood)
     client = daemon.connect()
     client.call("hello")
-    before = daemon.process.num_fds()
+    before = len(daemon.descriptors())
     session = daemon.session(client, profile={"network": {"allow": ["site.test"]}})
     session.live(script(f"sock = tunnel('site.test:{server.port}')\nwhile sock.recv(1 << 20): 0"))
     assert flowing.wait(30)
     assert session.output("echo served") == "served\n"
     session.call("session.close")
-    until(lambda: server.seen and daemon.process.num_fds() <= before)
+    until(lambda: server.seen and len(daemon.descriptors()) <= before)
 
 
 def test_connections_are_limited(session, web):

@@ -101,7 +101,7 @@ def test_one_approval_adds_just_its_grant(start_daemon, workspace, outside):
     assert contents(outside) == {"f": b"\x1b[2Jb\n", "other": b"a\n"}
     assert session.run(f"echo c > {outside}/f")["exit_code"]
     records = {record["type"]: record for record in daemon.records(call_id="p")}
-    assert list(records) == ["call", "denial", "approval", "patch", "outcome"]
+    assert list(records) == ["call", "denial", "approval", "patch", "changes", "outcome"]
     assert records["patch"]["paths"] == question["paths"]
     assert records["patch"]["grant"] == question["grant"]
 

@@ -125,9 +125,9 @@ def test_descriptors_return_to_the_baseline(start_daemon):
     daemon = start_daemon()
     client = daemon.connect()
     client.call("hello")
-    baseline = daemon.process.num_fds()
+    baseline = len(daemon.descriptors())
     session = daemon.session(client)
-    warm = daemon.process.num_fds()
+    warm = len(daemon.descriptors())
     for _ in range(10):
         calls = [
             session.begin(
@@ -145,9 +145,9 @@ def test_descriptors_return_to_the_baseline(start_daemon):
         for tty in (False, True):
             with contextlib.suppress(RpcError):
                 session.start("no-such-program", stdin=True, tty=tty)
-    assert daemon.process.num_fds() <= warm + 6  # Three more keepers may stay idle.
+    assert len(daemon.descriptors()) <= warm + 6  # Three more keepers may stay idle.
     assert session.output("ls /dev/pts") == "ptmx\n"
     session.start("sh", "-c", "seq 300000; cat", stdin=True, stream=True)
     session.call("session.close")
-    until(lambda: daemon.process.num_fds() == baseline)
+    until(lambda: len(daemon.descriptors()) == baseline)
     assert is_empty(daemon)

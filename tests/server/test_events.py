@@ -31,6 +31,7 @@ def test_the_events_of_a_command(session, client, workspace, stream):
         "denials": [],
         "created": [],
         "notices": [],
+        "changes": [],
         "error": None,
         "limit": None,
     }

@@ -137,7 +137,8 @@ def test_commands_run_while_a_rules_file_is_evaluated(start_daemon, workspace, m
             second.answer(waiting)
 
 
-def test_a_long_script_is_judged_like_a_short_one(session):
+def test_a_long_script_is_judged_like_a_short_one(open_session):
+    session = open_session(profile={"checkpoints": False})
     result = session.exec("echo filler\n" * 5000 + "rm -rf made")
     assert result["status"] == "rejected"
     assert "removes files by force" in result["output"]

@@ -3,7 +3,9 @@
 Never edit the files here. A new version gets new ones. tests/review/test_audit.py reads the log.
 """
 
+import contextlib
 import json
+import sqlite3
 from pathlib import Path
 
 import pytest
@@ -50,3 +52,19 @@ def test_saved_rules_of_version_1(daemon, workspace):
     assert judged("make", "check") == ("allow", True)
     assert judged("printf", 'a "b"\n\u200b') == ("allow", False)
     daemon.session().output("touch ~/out/f")
+
+
+def test_checkpoints_of_version_1(daemon, workspace):
+    """The sample has a label, and then `rm -r d link; echo new >a`."""
+    (daemon.state / "checkpoints").mkdir()
+    with contextlib.closing(sqlite3.connect(daemon.state / "checkpoints/store.db")) as db, db:
+        db.executescript((HERE / "checkpoints-v1.sql").read_text())
+        db.execute("UPDATE workspaces SET root = ?, used = strftime('%s')", [bytes(workspace)])
+        db.execute("UPDATE checkpoints SET time = strftime('%s')")
+    (workspace / "a").write_text("new\n")
+    (workspace / "a").chmod(0o644)
+    session = daemon.session()
+    label, call = session.call("checkpoint.list")["checkpoints"]
+    assert (label["label"], call["summary"]) == ("start", "rm -r d link; echo new >a")
+    assert session.call("checkpoint.restore", checkpoint="start")["conflicts"] == []
+    assert session.output("cat a link; stat -c %a d/tool") == "old\n#!/bin/sh\n755\n"

@@ -85,6 +85,7 @@ def test_refusals_and_timeouts_reach_the_model(play, root, workspace):
         patch("outside", "create_file", f"{root}/no", diff="+x"),
         shell("slow", "sleep 100", "touch next", timeout_ms=1),
         shell("rejected", "rm -rf x", "touch next"),
+        profile={"checkpoints": False},
     )
     assert "Sandbox denied" in sent["denied"]["output"][0]["stderr"]
     assert sent["outside"]["status"] == "failed" and not (root / "no").exists()

@@ -10,9 +10,12 @@ from ..results import (
     AgentInfo,
     AgentMessage,
     CallResult,
+    Checkpoint,
+    CheckpointDiff,
     ExecResult,
     PatchDiff,
     ProcessInfo,
+    Restored,
     Resumed,
     ToolInfo,
 )
@@ -208,6 +211,58 @@ class Session(Resource):
         """The net diff of the patches since `mark`, by default the session's start."""
         fields = given(session=self.id, mark=mark, environment_id=environment_id)
         return PatchDiff.from_wire(await self._connection.call("patch.diff", fields))
+
+    async def checkpoint(
+        self, label: str | None = None, *, environment_id: str | None = None
+    ) -> str:
+        """Marks the workspace's state now, and returns the checkpoint's id."""
+        fields = given(session=self.id, label=label, environment_id=environment_id)
+        checkpoint: str = (await self._connection.call("checkpoint.create", fields))["checkpoint"]
+        return checkpoint
+
+    async def checkpoints(self, *, environment_id: str | None = None) -> list[Checkpoint]:
+        """The workspace's history, oldest first, with the calls of other sessions too."""
+        fields = given(session=self.id, environment_id=environment_id)
+        listed = await self._connection.call("checkpoint.list", fields)
+        return [Checkpoint.from_wire(each) for each in listed["checkpoints"]]
+
+    async def checkpoint_diff(
+        self,
+        since: str | None = None,
+        until: str | None = None,
+        *,
+        environment_id: str | None = None,
+    ) -> CheckpointDiff:
+        """From one checkpoint to another, or to now. By default, what the latest call changed."""
+        fields = given(session=self.id, since=since, until=until, environment_id=environment_id)
+        return CheckpointDiff.from_wire(await self._connection.call("checkpoint.diff", fields))
+
+    async def restore(
+        self,
+        checkpoint: str | None = None,
+        *,
+        paths: Sequence[OsText] | None = None,
+        force: bool = False,
+        dry_run: bool = False,
+        into: OsText | None = None,
+        environment_id: str | None = None,
+    ) -> Restored:
+        """Takes back what calls have changed since `checkpoint`, by default the latest call.
+
+        With `into`, it makes that new folder what the workspace was then, and leaves this one.
+        """
+        if isinstance(paths, str | bytes):
+            raise TypeError("paths is a list of paths")
+        fields = given(
+            session=self.id,
+            checkpoint=checkpoint,
+            paths=None if paths is None else [os_text(path) for path in paths],
+            force=force,
+            dry_run=dry_run,
+            into=None if into is None else os_text(into),
+            environment_id=environment_id,
+        )
+        return Restored.from_wire(await self._connection.call("checkpoint.restore", fields))
 
     async def agents(self) -> list[AgentInfo]:
         """All the agents that descend from this session's root, and the root itself."""

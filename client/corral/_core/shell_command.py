@@ -9,7 +9,7 @@ import time
 from dataclasses import replace
 
 from ..errors import CorralError
-from ..results import CallResult, ExecResult
+from ..results import CallResult, ExecResult, PathChange
 from .connection import (
     Connection,
     Message,
@@ -39,6 +39,20 @@ def check_arguments(arguments: Params) -> None:
         if name not in ARGUMENTS:
             known = ", ".join(("timeout", "call_id", *ARGUMENTS))
             raise TypeError(f"exec() has no argument {name!r}; it takes {known}")
+
+
+def _combined(earlier: list[PathChange], later: list[PathChange]) -> list[PathChange]:
+    """One for each path, and none for a path that came and went."""
+    changes = {change.path: change for change in earlier}
+    for change in later:
+        first = changes.setdefault(change.path, change)
+        if first is change:
+            continue
+        if first.kind != "add":
+            first.kind = "delete" if change.kind == "delete" else "update"
+        elif change.kind == "delete":
+            del changes[change.path]
+    return list(changes.values())
 
 
 class ShellCommand:
@@ -89,6 +103,7 @@ class ShellCommand:
             omitted_bytes=first.omitted_bytes + rest.omitted_bytes,
             denials=first.denials + rest.denials,
             notices=first.notices + rest.notices,
+            changes=_combined(first.changes or [], rest.changes or []),
             accepted_bytes=None,
         )
 

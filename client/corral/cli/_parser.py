@@ -34,10 +34,26 @@ def parse(arguments: list[str]) -> Namespace:
     parser.add_argument("--version", action="version", version=f"corral {VERSION}")
     parser.set_defaults(failure=1, check=None)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for family in (_run, _daemon, _processes, _tools, _doctor, _policy, _rules, _audit, _mcp):
+    for family in (
+        _run,
+        _undo,
+        _daemon,
+        _processes,
+        _tools,
+        _doctor,
+        _policy,
+        _rules,
+        _audit,
+        _mcp,
+    ):
         family(commands.add_parser)
     if not arguments:
         parser.exit(2, parser.format_help())
+    paths: list[str] = []
+    if arguments[0] == "undo" and "--" in arguments:  # argparse would take one for the checkpoint.
+        at = arguments.index("--")
+        arguments, paths = arguments[:at], arguments[at + 1 :]
+    parser.set_defaults(paths=paths)
     options, unknown = parser.parse_known_args(arguments)
     if unknown:
         commands.choices[options.command].error(f"unrecognized arguments: {' '.join(unknown)}")
@@ -70,6 +86,30 @@ def _run(add: AddCommand) -> None:
     )
     _add_command(parser)
     parser.set_defaults(main="run.main", failure=OWN_FAILURE, misuse=OWN_FAILURE)
+
+
+def _undo(add: AddCommand) -> None:
+    parser = add("history", help="list the calls that changed the current folder")
+    _add_json_flag(parser)
+    parser.set_defaults(main="undo.history")
+
+    since = "as shown by `corral history`, or a label; default: the latest call"
+    parser = add("diff", help="show what has changed since a checkpoint")
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", nargs="?", type=filled, help=since)
+    parser.set_defaults(main="undo.diff")
+
+    parser = add(
+        "undo",
+        help="take back what calls changed in the current folder",
+        usage="%(prog)s [CHECKPOINT] [--dry-run] [--force] [-- PATH...]",
+        description="Take back every call since CHECKPOINT, or only what they did to each PATH.",
+    )
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", nargs="?", type=filled, help=since)
+    parser.add_argument("--dry-run", action="store_true", help="only say what would be restored")
+    parser.add_argument(
+        "--force", action="store_true", help="also overwrite files that were changed again since"
+    )
+    parser.set_defaults(main="undo.undo")
 
 
 def _daemon(add: AddCommand) -> None:

@@ -9,6 +9,7 @@ import stat
 from typing import Any, NamedTuple, Protocol
 
 from corral_daemon.policy.denial import Denial
+from corral_daemon.policy.profile import Profile
 
 CHANGED = "it changed while the patch was being applied"
 
@@ -81,6 +82,9 @@ class Files(Protocol):
     `status` and `read` raise OSError as the system call would for a command. The paths given to
     `check_writes` and `apply` have no link or `..` in them, but for a link that is to be deleted.
     """
+
+    @property
+    def profile(self) -> Profile: ...
 
     @property
     def confined(self) -> bool: ...

@@ -13,6 +13,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from corral_daemon.executor.checkpoints import Checkpoints
 from corral_daemon.executor.files import Files
 from corral_daemon.executor.process import (
     ExecPlan,
@@ -60,6 +61,9 @@ class Executor(Protocol):
     @property
     def path_context(self) -> PathContext: ...
 
+    @property
+    def checkpoints(self) -> Checkpoints: ...
+
     def shell(self, wanted: str = "") -> str:
         """The path of the shell of that name, or of the user's own."""
 
@@ -73,7 +77,7 @@ class Executor(Protocol):
     ) -> Running:
         """If this raises, nothing of the command is left.
 
-        A command with no observer is Corral's own. It takes no notices, and has no proxy.
+        A command with no observer is Corral's own. It has no notices, proxy or undo.
         """
 
     async def spawn_service(self, plan: ExecPlan, profile: Profile) -> Service: ...

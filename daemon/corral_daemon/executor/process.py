@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import trio
 
 from corral_daemon.base.errors import Refusal
+from corral_daemon.executor.checkpoints import ChangeObserver
 from corral_daemon.policy.denial import Denial
 from corral_native.output import PEEK_BYTES, Excerpt, Output
 
@@ -59,7 +60,7 @@ class WaitCondition(NamedTuple):
     on_screen: bool = False  # Search the terminal's screen, and not the output.
 
 
-class Observer(Protocol):
+class Observer(ChangeObserver, Protocol):
     """Hears what happens to one command. Only `may_connect` may block."""
 
     @property
@@ -69,14 +70,11 @@ class Observer(Protocol):
     async def may_connect(self, host: str, port: int) -> bool:
         """A connection to a host that the profile does not list is waiting for the answer."""
 
-    def noticed(self, notice: str) -> None:
-        """Corral did something to the workspace before the launch."""
-
     def denied(self, denial: Denial) -> None:
         """Each denial is told once."""
 
     def exited(self, status: ProcessStatus) -> None:
-        """It comes after the denials that explain the exit, and before any waiter wakes."""
+        """It comes after the changes and the denials, and before any waiter wakes."""
 
     def background_ended(self, status: ProcessStatus) -> None:
         """What the command left running has gone too."""
@@ -185,6 +183,9 @@ class Running(Protocol):
 
     def collect_denials(self) -> None:
         """Tells the observer of those that are known before the exit."""
+
+    async def collect_changes(self) -> None:
+        """Tells the observer what the command has changed so far."""
 
     async def changed(self) -> None:
         """Returns at the next output, at the exit, or when the tree has gone."""

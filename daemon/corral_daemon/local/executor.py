@@ -37,6 +37,9 @@ from corral_daemon.local.sandbox.sandbox import Sandbox
 from corral_daemon.local.terminal.screen import Screen, require_emulator
 from corral_daemon.local.terminal.waiting import Condition
 from corral_daemon.local.workspace import caches
+from corral_daemon.local.workspace.checkpoints.service import LocalCheckpoints
+from corral_daemon.local.workspace.checkpoints.tracker import Call
+from corral_daemon.local.workspace.checkpoints.trackers import Trackers
 from corral_daemon.policy.denial import Denial, Operation
 from corral_daemon.policy.limits import Limits
 from corral_daemon.policy.paths import PathContext
@@ -55,6 +58,7 @@ class LocalRuntime:
         poller: Poller,
         nursery: trio.Nursery,
         watchdog: Watchdog,
+        trackers: Trackers,
         own_paths: tuple[str, ...],
         peer: Peer,
         spills: Spills | None,
@@ -66,6 +70,14 @@ class LocalRuntime:
         open_spill = spills.open if spills else lambda: None
         self.services = ProcessServices(peer, poller, nursery, open_spill, watchdog)
         self._own_paths = own_paths
+        self._trackers = trackers
+        self._checkpoints: dict[str, LocalCheckpoints] = {}
+
+    def checkpoints(self, where: PathContext) -> LocalCheckpoints:
+        """They outlast the executors, which each change of settings replaces."""
+        if where.workspace not in self._checkpoints:
+            self._checkpoints[where.workspace] = LocalCheckpoints(self._trackers, where)
+        return self._checkpoints[where.workspace]
 
     async def open_executor(self, cwd: str, variables: Mapping[str, str], umask: int) -> Executor:
         if not os.path.isabs(cwd):
@@ -92,12 +104,15 @@ class LocalRuntime:
         with trio.CancelScope(shield=True):
             await self.network.aclose()
             await self.sandbox.aclose()
+            for checkpoints in self._checkpoints.values():
+                checkpoints.close()
 
 
 class LocalExecutor:
     def __init__(self, runtime: LocalRuntime, path_context: PathContext, umask: int) -> None:
         self.path_context = path_context
         self.umask = umask
+        self.checkpoints = runtime.checkpoints(path_context)
         self._runtime = runtime
         self._variables = Variables(path_context.variables)
 
@@ -113,21 +128,29 @@ class LocalExecutor:
         hurried = plan.timeout is not None and plan.timeout <= _BRIEF_SECONDS
         if interactive or hurried or not plan.for_model:
             return await self.spawn(plan, profile, observer)
+        call = await self.checkpoints.begin(profile, plan.call_id, plan.argv, observer)
         services, began = self._runtime.services, time.monotonic()
         denials = DenialCollector(plan, profile, self.path_context, observer)
-        launched = await self._launch(plan, profile, denials, services.peer)
+        launched = await self._launch(plan, profile, denials, call, services.peer)
+        if call and launched.exited and call.tracker.is_due():
+            await call.settle()
         finished = finish_at_once(launched, began, denials, services)
-        return finished or Process(plan, launched, None, began, denials, services)
+        if finished and call:
+            call.end()
+        return finished or Process(plan, launched, None, began, denials, services, call)
 
     async def spawn(
         self, plan: ExecPlan, profile: Profile, observer: Observer | None = None
     ) -> Running:
-        began = time.monotonic()
         # Before the launch, so that a failure leaves no process.
         screen = Screen(plan.rows, plan.cols) if plan.tty else None
         denials = DenialCollector(plan, profile, self.path_context, observer) if observer else None
-        launched = await self._launch(plan, profile, denials)
-        return Process(plan, launched, screen, began, denials, self._runtime.services)
+        call = None
+        if observer:
+            call = await self.checkpoints.begin(profile, plan.call_id, plan.argv, observer)
+        began = time.monotonic()
+        launched = await self._launch(plan, profile, denials, call)
+        return Process(plan, launched, screen, began, denials, self._runtime.services, call)
 
     async def spawn_service(self, plan: ExecPlan, profile: Profile) -> Service:
         launched = await self._launch(plan, profile, None)
@@ -140,19 +163,25 @@ class LocalExecutor:
         plan: ExecPlan,
         profile: Profile,
         denials: DenialCollector | None,
+        call: Call | None = None,
         brief_for: Peer | None = None,
     ) -> Launched:
         sandbox, network = self._runtime.sandbox, self._runtime.network
-        variables = self._variables.packed(plan, profile)
         if denials is None:
+            variables = self._variables.packed(plan, profile)
             return await launch(sandbox, plan, profile, variables, self.umask, brief_for)
-        if profile.confined:
-            denials.ticket = await network.admit(profile, denials.observer.may_connect, denials.add)
-            variables += denials.ticket.variables
         try:
+            variables = self._variables.packed(plan, profile)
+            if profile.confined:
+                may_connect = denials.observer.may_connect
+                denials.ticket = await network.admit(profile, may_connect, denials.add)
+                variables += denials.ticket.variables
             launched = await launch(sandbox, plan, profile, variables, self.umask, brief_for)
         except BaseException:
             denials.close_proxy()
+            if call:
+                await call.settle()  # It may have run before it was cancelled.
+                call.end()
             raise
         if sandbox.notices:
             for notice in sandbox.take_notices():

@@ -16,6 +16,7 @@ from corral_daemon.audit.log import Audit
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.peer import Peer
+from corral_daemon.executor.checkpoints import PathChange
 from corral_daemon.executor.interface import Environment
 from corral_daemon.executor.process import ExecPlan, Finished, ProcessStatus, Running
 from corral_daemon.policy.denial import Denial
@@ -34,8 +35,10 @@ class Job:
     bytes_reported = 0  # How much of the output it has read.
     denials: Sequence[Denial] = ()
     notices: Sequence[str] = ()
+    changes: Sequence[PathChange] = ()  # All, as far as the limit.
     is_gone = False  # Its whole tree has ended.
     gone_at = math.inf
+    _unreported_changes: Sequence[PathChange] = ()
     _denials_reported = 0
     _notices_reported = 0
     _created_reported: frozenset[str] = frozenset()
@@ -84,18 +87,21 @@ class Job:
             "background": status.exit_code is not None and not status.gone,
             "denials": list(map(Denial._asdict, self.denials)),
             "notices": self.notices,
+            "changes": list(map(PathChange._asdict, self.changes)),
             **status.usage,
         }
 
     def take_news(self, status: ProcessStatus) -> dict[str, Any]:
-        """The denials, protected names and notices that no result has had yet."""
-        if not (self.denials or self.notices or status.created):
-            return {"denials": [], "created": [], "notices": []}
+        """The denials, protected names, notices and changes that no result has had yet."""
+        if not (self.denials or self.notices or status.created or self._unreported_changes):
+            return {"denials": [], "created": [], "notices": [], "changes": []}
         news = {
             "denials": [denial._asdict() for denial in self.denials[self._denials_reported :]],
             "created": self._newly_created(status),
             "notices": self.notices[self._notices_reported :],
+            "changes": [change._asdict() for change in self._unreported_changes],
         }
+        self._unreported_changes = ()
         self._denials_reported = len(self.denials)
         self._notices_reported = len(self.notices)
         self._created_reported = self._created_reported.union(status.created)
@@ -117,6 +123,11 @@ class Job:
     def noticed(self, notice: str) -> None:
         self.notices = (*self.notices, notice)
         self._audit.add("notice", self.plan.call_id, {"text": notice})
+
+    def changed(self, changes: Sequence[PathChange]) -> None:
+        self.changes = _combined(self.changes, changes)
+        self._unreported_changes = _combined(self._unreported_changes, changes)
+        self._audit.add("changes", self.plan.call_id, changes_record(changes))
 
     def denied(self, denial: Denial) -> None:
         if not isinstance(self.denials, list):
@@ -144,6 +155,28 @@ class Job:
         self.gone_at = time.monotonic()
         # It refers to the call, which refers to this. The cycle would keep the output's files open.
         self._approve_host = None
+
+
+def changes_record(changes: Sequence[PathChange]) -> dict[str, Any]:
+    first = changes[: limits.LISTED_CHANGES]
+    return {"changes": [change._asdict() for change in first], "count": len(changes)}
+
+
+def _combined(earlier: Sequence[PathChange], later: Sequence[PathChange]) -> list[PathChange]:
+    """One for each path, and none for a path that came and went."""
+    changes = {change.path: change for change in earlier}
+    for change in later[: 2 * limits.LISTED_CHANGES]:
+        first = changes.get(change.path)
+        if first is None:
+            if len(changes) < limits.LISTED_CHANGES:
+                changes[change.path] = change
+        elif first.kind != "add":
+            changes[change.path] = (
+                change._replace(kind="update") if change.kind == "add" else change
+            )
+        elif change.kind == "delete":
+            del changes[change.path]
+    return list(changes.values())
 
 
 def _closed() -> Refusal:

@@ -124,6 +124,8 @@ class Orchestrator:
             judged = await trio.to_thread.run_sync(_judge, policy.rules, request)
         else:
             judged = _judge(policy.rules, request)
+        if judged.dangerous and await environment.executor.checkpoints.covers(profile):
+            judged = judged._replace(dangerous=False)
         question = self._question(caller, request, judged)
         if question:
             await self.approvals.obtain(caller, question)
@@ -266,6 +268,7 @@ async def _escalated(policy: SessionPolicy, environment: Environment) -> Profile
         dropped_variables=environment.profile.dropped_variables,
         set_variables=environment.profile.set_variables,
         limits=environment.profile.limits,
+        checkpoints=environment.profile.checkpoints,
     )
     return await environment.executor.cap(profile, policy.requirements)
 

@@ -67,6 +67,7 @@ class ProfileTable(Table, frozen=True):
     description: str = ""
     extends: str = "workspace"
     git: Literal["read", "commit"] | None = None
+    checkpoints: bool | None = None
     files: FilesTable = FilesTable()
     network: NetworkTable = NetworkTable()
     env: EnvTable = EnvTable()
@@ -117,6 +118,7 @@ class Profile:
     repository: Repository | None = None
     cache: str | None = None
     trace: bool = False  # Report every denied operation, as it happens.
+    checkpoints: bool = True  # Record what calls change, so that it can be undone.
 
     read_only: tuple[Rule, ...] = ()
     deny: tuple[Rule, ...] = ()

@@ -19,6 +19,7 @@ from corral.version import PROTOCOL, VERSION
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.rpc.agent_methods import AgentMethods
+from corral_daemon.rpc.checkpoint_methods import CheckpointMethods
 from corral_daemon.rpc.connection import Connection, Method
 from corral_daemon.rpc.listener import Listener, is_own_user
 from corral_daemon.rpc.params import Params, Stop
@@ -69,6 +70,7 @@ class Daemon:
             **ToolMethods(self._sessions).table(),
             **AgentMethods(self._sessions).table(),
             **PatchMethods(self._sessions).table(),
+            **CheckpointMethods(self._sessions).table(),
             **PolicyMethods(self._sessions).table(),
             **ProcessMethods(self._sessions).table(),
             **TerminalMethods(self._sessions).table(),

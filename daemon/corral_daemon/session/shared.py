@@ -13,6 +13,7 @@ from corral_daemon.handlers.extensions.loading import Extensions
 from corral_daemon.local.executor import LocalRuntime
 from corral_daemon.local.process.watchdog import Watchdog
 from corral_daemon.local.sandbox.host import Host
+from corral_daemon.local.workspace.checkpoints.trackers import Trackers
 from corral_daemon.tools.lifecycle import Stats
 
 
@@ -26,6 +27,7 @@ class Shared:
     umask: int
     audit: AuditLog
     watchdog: Watchdog
+    trackers: Trackers
     stats: Stats = field(default_factory=Stats)
     extensions: Extensions = field(default_factory=Extensions)
     process_owners: dict[int, str] = field(default_factory=dict)
@@ -33,5 +35,12 @@ class Shared:
     def open_runtime(self, peer: Peer, spills: Spills | None = None) -> Runtime:
         """It starts no process until it is first used."""
         return LocalRuntime(
-            self.host, self.poller, self.nursery, self.watchdog, self.own_paths, peer, spills
+            self.host,
+            self.poller,
+            self.nursery,
+            self.watchdog,
+            self.trackers,
+            self.own_paths,
+            peer,
+            spills,
         )

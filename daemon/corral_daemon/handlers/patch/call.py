@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 from corral_daemon.base.peer import Peer
 from corral_daemon.base.text import visible
+from corral_daemon.executor.checkpoints import PathChange
 from corral_daemon.executor.files import CHANGED, Change, Files, WriteError
 from corral_daemon.executor.interface import Environment
 from corral_daemon.executor.process import NO_USAGE
@@ -20,6 +22,7 @@ from corral_daemon.handlers.patch.plan import Planner
 from corral_daemon.handlers.patch.tracker import Tracker
 from corral_daemon.orchestrator.approvals import Aborted, Rejected
 from corral_daemon.orchestrator.file_changes import FileChanges
+from corral_daemon.orchestrator.jobs import changes_record
 from corral_daemon.orchestrator.orchestrator import Orchestrator
 from corral_daemon.policy.denial import MAX_DENIALS, Denial
 from corral_daemon.tools.invocation import Invocation
@@ -135,16 +138,25 @@ class PatchCall:
                         raise WriteError(then.path, CHANGED)
             changes = changes or await planner.plan()
             authority.record(caller, ruling, cwd, sandboxed=files.confined)
-            modes, facts.created, facts.left = await files.apply(changes)
+            summary = " ".join(["apply_patch", *(each.path for each in patch.operations[:20])])
+            checkpoints = environment.executor.checkpoints
+            async with checkpoints.recording(files.profile, caller.call_id, summary, self):
+                modes, facts.created, facts.left = await files.apply(changes)
             # No checkpoint from here on: the patch is applied, and the model must hear so.
             tracker.add(changes, modes, environment.cwd)
 
     def _note(self, files: Files) -> None:
         self._facts.sandbox = files.enforced
         for notice in files.take_notices():
-            self._facts.notices.append(notice)
-            fields = {"text": notice}
-            self._services.orchestrator.audit.add("notice", self._invocation.call_id, fields)
+            self.noticed(notice)
+
+    def noticed(self, notice: str) -> None:
+        self._facts.notices.append(notice)
+        self._services.orchestrator.audit.add("notice", self._invocation.call_id, {"text": notice})
+
+    def changed(self, changes: Sequence[PathChange]) -> None:
+        fields = changes_record(changes)
+        self._services.orchestrator.audit.add("changes", self._invocation.call_id, fields)
 
 
 @dataclass
@@ -223,11 +235,24 @@ def as_command(outcome: Outcome) -> Outcome:
         "wall_time": 0.0,
         "omitted_bytes": 0,
         "timed_out": False,
+        "changes": _path_changes(patch["changes"]),
         **NO_USAGE,
         **{name: patch[name] for name in ("denials", "created", "notices", "sandbox")},
     }
     text = f"Wall time: 0.0000 seconds\nOutput:\n{outcome.output}"
     return Outcome(text, details={"exec": ran, "patch": patch}, hook_response=outcome.output)
+
+
+def _path_changes(operations: list[Json]) -> list[Json]:
+    """As a command's result has them, in which a move is a deletion and an addition."""
+    changes = []
+    for each in operations:
+        changes.append(
+            {"kind": "delete" if each["move_to"] else each["kind"], "path": each["path"]}
+        )
+        if each["move_to"]:
+            changes.append({"kind": "add", "path": each["move_to"]})
+    return changes
 
 
 def _exited(code: int, seconds: float, lines: list[str]) -> str:

@@ -180,6 +180,7 @@ class ShellTools:
         invocation.leave_gate()
         seconds -= time.monotonic() - began
         await _wait(job, seconds, watch, offset, for_tree=job.end_reported)
+        job.environment.executor.checkpoints.tell_notices(job)
         outcome = self._report(invocation, job, watch, notes, seconds=time.monotonic() - began)
         outcome.details["exec"]["accepted_bytes"] = accepted
         return outcome
@@ -298,6 +299,8 @@ async def _wait(
         await watch.wait(job.running, seconds, offset)
     elif not job.is_gone:
         await _wait_for_exit(job.running, seconds, for_tree)
+    if not job.is_gone:
+        await job.running.collect_changes()
     if not job.is_gone:
         job.running.collect_denials()
     if watch and watch.screen:

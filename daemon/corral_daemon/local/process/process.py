@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 import trio
@@ -33,10 +34,12 @@ from corral_daemon.local.process.launch import Launched
 from corral_daemon.local.process.meter import Meter
 from corral_daemon.local.process.streams import PIPE_BYTES, Reader, TerminalReader, Writer
 from corral_daemon.local.process.watchdog import Watchdog
+from corral_daemon.local.resources.tree import pid_of
 from corral_daemon.local.sandbox.view import Keeper
 from corral_daemon.local.terminal.screen import Screen
 from corral_daemon.local.terminal.terminal import Terminal, give_way
 from corral_daemon.local.terminal.waiting import Condition
+from corral_daemon.local.workspace.checkpoints.tracker import Call
 from corral_native.cell import Message, Type
 from corral_native.output import Output
 
@@ -61,6 +64,9 @@ class _State(Enum):
     BACKGROUND = auto()  # It has exited, and descendants live on.
     DESTROYING = auto()  # The keeper is being killed, and is no longer listened to.
     GONE = auto()
+
+
+_ENDED = (_State.DESTROYING, _State.GONE)
 
 
 class _Event(Enum):
@@ -146,6 +152,7 @@ class Process:
         began: float,
         denials: DenialCollector | None,
         services: ProcessServices,
+        call: Call | None = None,
     ) -> None:
         """`denials` is None for a command of Corral's own, which has no observer."""
         self.exit_code: int | None = None
@@ -166,6 +173,8 @@ class Process:
         self._forced_code: int | None = None  # Once it has met its timeout or a limit.
         self._terminated = False  # Whether SIGTERM has been sent.
         self._lost = False
+        self._call = call  # Which records its changes.
+        self._held: list[Message | None] = []  # The keeper's messages, while it does.
 
         self._readers = [
             self._open_reader(plan, name, fd)
@@ -185,6 +194,8 @@ class Process:
         for reader in self._readers:
             reader.listen()
         services.watchdog.watch(self._meter, self._stop_at_limit)
+        if call:
+            call.follow(partial(pid_of, self._keeper.pidfd))
         if launched.exited:
             self._handle(launched.exited)
         if plan.timeout is not None and self.exit_code is None:
@@ -224,6 +235,10 @@ class Process:
         if self._denials:
             self._denials.hear_keeper(self._keeper)
 
+    async def collect_changes(self) -> None:
+        if self._call:
+            await self._call.catch_up()
+
     async def changed(self) -> None:
         await self.activity.park()
 
@@ -253,7 +268,9 @@ class Process:
         if self._state is _State.GONE:
             return
         with trio.CancelScope(shield=True):
-            if not self._terminated and self._state is not _State.DESTROYING:
+            if self._call and not self._terminated:
+                await self._call.before_kill()
+            if not self._terminated and self._state not in _ENDED:
                 self._terminated = True
                 self._keeper.terminate_tree()
                 with trio.move_on_after(limits.GRACE_SECONDS):
@@ -265,7 +282,7 @@ class Process:
     async def _enforce_timeout(self, at: float) -> None:
         with trio.move_on_after(max(at - time.monotonic(), 0)):
             await self.exited.wait()
-        if self._state is _State.RUNNING and not self._terminated:
+        if self._state is _State.RUNNING and not (self._terminated or self._held):
             self._state, self._forced_code = _State.STOPPING, _TIMED_OUT
             await self.kill()
 
@@ -288,6 +305,24 @@ class Process:
         self._handle(message)
 
     def _handle(self, message: Message | None) -> None:
+        """An end is told only once the changes that came before it are on record."""
+        if self._held:
+            self._held.append(message)
+        elif message and self._state not in _ENDED and self._call and self._call.tracker.is_due():
+            self._held.append(message)
+            self._services.poller.forget(self._keeper.channel.fd)
+            self._services.nursery.start_soon(self._record_changes, self._call)
+        else:
+            self._step(message)
+
+    async def _record_changes(self, call: Call) -> None:
+        await call.settle()
+        self._services.poller.watch(self._keeper.channel.fd, self._hear_keeper)
+        held, self._held = self._held, []
+        for message in held:
+            self._step(message)
+
+    def _step(self, message: Message | None) -> None:
         event, code = _decode(message)
         if message and event is not _Event.KEEPER_LOST:
             self._meter.hear(message.values)
@@ -299,6 +334,8 @@ class Process:
                 self._state = _State.BACKGROUND
                 self._take_stock(code)
                 self._report_exit(code)
+                if self._call:
+                    self._call.follow(partial(pid_of, self._keeper.pidfd))
             case _Do.DESTROY:
                 self._state = _State.DESTROYING
                 self._lost = not (self._terminated or self._forced_code)
@@ -307,6 +344,8 @@ class Process:
 
     async def _destroy(self) -> None:
         await self._keeper.destroy()
+        if self._call:
+            await self._call.settle()
         self._finish(_KILLED)
 
     def _take_stock(self, code: int) -> None:
@@ -318,6 +357,9 @@ class Process:
             self._denials.hear_keeper(self._keeper, code if self.exit_code is None else None)
 
     def _finish(self, code: int) -> None:
+        if self._call:
+            self._call.end()
+            self._call = None
         if self.stdin:
             self.stdin.close()
         self._take_stock(code)

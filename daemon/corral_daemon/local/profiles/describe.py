@@ -58,6 +58,7 @@ def _rules(
 
     add("network.publish", profile.publish, lambda table: table.network.publish)
     add("git", ["commit"] if profile.git_commit else [], lambda table: [table.git])
+    add("checkpoints", [] if profile.checkpoints else [False], lambda table: [table.checkpoints])
     add("env.pass", profile.passed_variables, lambda table: table.env.passed)
     add("env.drop", profile.dropped_variables, lambda table: table.env.drop)
     add("env.set", dict(profile.set_variables).items(), lambda table: table.env.set.items())

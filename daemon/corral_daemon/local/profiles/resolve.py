@@ -204,6 +204,7 @@ def _apply(base: Profile, table: ProfileTable, origin: str, where: PathContext) 
         dropped_variables=base.dropped_variables + env.drop,
         set_variables=base.set_variables + tuple(env.set.items()),
         limits=(*base.limits, *table.limits.entries(origin)),
+        checkpoints=base.checkpoints if table.checkpoints is None else table.checkpoints,
     )
     if not base.confined:
         if files.read is not None or files.read_only or files.deny or table.network.deny:

@@ -105,7 +105,9 @@ def _passwd_home() -> tuple[str, ...]:
 
 def without_writes(profile: Profile, where: PathContext) -> Profile:
     if not profile.confined:
-        read_only = replace(built_in("read-only", where), limits=profile.limits)
+        read_only = replace(
+            built_in("read-only", where), limits=profile.limits, checkpoints=profile.checkpoints
+        )
         return toolchains.with_toolchains(read_only, where)
     read = profile.read + tuple(rule for rule in profile.write if rule.origin != WORKSPACE)
     reach = replace(profile, devices=(), unix_sockets=(), hosts=(), publish=(), git_commit=False)

@@ -36,6 +36,7 @@ class LocalFiles:
         self._reopen = reopen
         self._paths = server.view.paths if profile.confined else None
         self._denials: dict[Write, Denial | None] = {}
+        self.profile = profile
         self.confined = profile.confined
         self.enforced: dict[str, Any] = server.view.enforced
 

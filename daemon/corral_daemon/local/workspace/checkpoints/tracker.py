@@ -1,0 +1,485 @@
+"""Decides when a workspace is looked at, and whose its changes are.
+
+It is looked at just before a call, where what has changed is the user's, and just after, where it
+is the call's. For most commands the event queue is empty both times, and that is all they pay.
+Only a command that lives on needs more: it is followed, so that the user's edits meanwhile are told
+from its own.
+
+Nothing here may stop a command. A failure becomes one notice, and recording is tried again later.
+"""
+
+import contextlib
+import itertools
+import logging
+import math
+import os
+import shlex
+import sqlite3
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import trio
+
+from corral_daemon.base import limits
+from corral_daemon.base.errors import Refusal
+from corral_daemon.base.poller import Poller
+from corral_daemon.base.text import within
+from corral_daemon.executor.checkpoints import ChangeObserver, CheckpointKind, PathChange
+from corral_daemon.local.workspace.checkpoints.activity import Activity, sample
+from corral_daemon.local.workspace.checkpoints.history import (
+    Author,
+    History,
+    listed,
+    net,
+    new_author,
+)
+from corral_daemon.local.workspace.checkpoints.notices import Listener, some_of
+from corral_daemon.local.workspace.checkpoints.recorder import Recorder
+from corral_daemon.local.workspace.checkpoints.store import Store
+from corral_daemon.local.workspace.checkpoints.watcher import Dirty, Look, merge
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+# Between two looks at live commands: at first, while they write, and while nothing happens.
+_FIRST_PAUSE, _BUSY_PAUSE, _IDLE_PAUSE = 0.02, 0.25, 2.0
+_CLAIM_MARGIN = 0.03
+# Recording is tried again after this many times as long as it took to fail, or at once if cheap.
+_RETRY_FACTOR, _CHEAP_SECONDS = 100, 0.1
+_TRIM_BYTES = 128 << 20
+_TRIM_SECONDS = 3600
+_TURN_SECONDS = 0.001
+
+
+class Services(NamedTuple):
+    """What a daemon's trackers have in common."""
+
+    store: Store
+    own_paths: Sequence[str]
+    poller: Poller
+    nursery: trio.Nursery
+    threads: trio.CapacityLimiter
+    note_write: Callable[[int, str | None], None]
+
+
+class Call:
+    """A command or a patch, from just before it starts until its last process has gone."""
+
+    # Defaults, which few calls change.
+    find_keeper: Callable[[], int | None] | None = None  # Once it is followed.
+    paths: frozenset[bytes] = frozenset()  # Some that it has changed while it lived on.
+    _keeper: int | None = None
+    _is_sampled = False
+    seen: Activity | None = None
+    has_run = True  # Since the workspace was last recorded.
+    _author: Author | None = None
+
+    def __init__(
+        self,
+        tracker: "Tracker",
+        listener: Listener,
+        observer: ChangeObserver,
+        call_id: str,
+        what: Sequence[str] | str,
+    ) -> None:
+        """`what` is a command's argv, or a patch's summary."""
+        self.tracker = tracker
+        self.listener = listener
+        self.observer = observer
+        self._call_id = call_id
+        self._what = what
+        self._began = time.time()
+
+    @property
+    def author(self) -> Author:
+        if self._author is None:
+            what = self._what
+            kind: CheckpointKind = "patch" if isinstance(what, str) else "command"
+            if not isinstance(what, str):
+                is_script = len(what) == 3 and what[1] == "-c" and what[0].endswith("sh")
+                what = what[2] if is_script else shlex.join(what)
+            self._author = new_author(kind, what, self._call_id, self.listener.session, self._began)
+        return self._author
+
+    def activity(self) -> Activity | None:
+        """For a thread. With None, the call counts as busy."""
+        if self.find_keeper and not self._keeper:
+            with contextlib.suppress(OSError, ValueError, IndexError):  # It has just gone.
+                self._keeper = self.find_keeper()
+        with contextlib.suppress(OSError):
+            return sample(self._keeper) if self._keeper else None
+        return None
+
+    def is_stirring(self) -> bool:
+        """For a thread. Whether it has run since it was last seen."""
+        now = self.activity()
+        return not (now and self.seen) or now.ran_since(self.seen)
+
+    def follow(self, find_keeper: Callable[[], int | None]) -> None:
+        """For a command that did not end at once, and again when it leaves processes behind."""
+        self.find_keeper, self._is_sampled = find_keeper, False
+        self.tracker.follow()
+
+    async def settle(self) -> None:
+        """The call has just been at work, so what has changed is its own. Never cancelled."""
+        if self.tracker.is_due():
+            with trio.CancelScope(shield=True):
+                await self.tracker.catch_up(self)
+
+    async def catch_up(self) -> None:
+        """For a result of a call that lives on."""
+        # The user may edit as soon as they see the result, and by then it needs a sample.
+        if self.tracker.is_due() or not (self._is_sampled or self.tracker.problem):
+            self._is_sampled = True
+            await self.tracker.catch_up()
+
+    async def before_kill(self) -> None:
+        """Dying counts as work. So what has changed until now is first judged by itself."""
+        if self.tracker.is_due():
+            with trio.move_on_after(_BUSY_PAUSE):
+                await self.tracker.glance()
+
+    def end(self) -> None:
+        self.tracker.remove(self)
+        if self.listener.notices:
+            self.listener.tell_problem(self.observer)
+
+
+class Tracker:
+    """One workspace, for all of a daemon's sessions."""
+
+    def __init__(self, services: Services, root: str) -> None:
+        self.root = root
+        self.listeners: set[Listener] = set()
+        self.calls: dict[Call, None] = {}  # Oldest first.
+        self.problem: str | None = None  # Why calls are not being recorded.
+        self.expiry: trio.CancelScope | None = None
+        self._services = services
+        own = (os.path.realpath(path) for path in (*services.own_paths, services.store.folder))
+        excluded = {os.fsencode(os.path.relpath(path, root)) for path in own if within(path, root)}
+        self.recorder = Recorder(services.store, os.fsencode(root), excluded, self._pause)
+        self._lock = trio.StrictFIFOLock()
+        self._holders = 0  # Of the lock, with those that wait for it.
+        self._pending: Dirty = {}  # Heard of, and not recorded until its owner pauses.
+        self._owner: Call | None = None
+        self._news: list[tuple[Call, list[PathChange], str]] = []
+        self._retry_at = 0.0
+        self._inode: int | None = None
+        self._is_listening = False
+        self._is_following = False
+        self._stirred = trio.Event()
+        self._pause_seconds = _FIRST_PAUSE
+        self._may_cancel = False
+        self._turn_ends = 0.0
+        self._untrimmed_bytes = 0
+        self._trimmed_at = -math.inf
+
+    def is_due(self) -> bool:
+        """Whether `catch_up` has anything to do."""
+        if self.problem:
+            return False
+        recorder = self.recorder
+        if self._holders or self._pending or recorder.is_stale:
+            return True
+        return not recorder.watcher.is_quiet()
+
+    def check_root(self) -> None:
+        """No event tells when a folder above it is renamed, and another takes its place."""
+        with contextlib.suppress(OSError):
+            inode, self._inode = self._inode, os.stat(self.root).st_ino
+            self.recorder.is_stale |= inode != self._inode
+
+    async def prepare(self) -> None:
+        """Before a call."""
+        if self.is_due() or (self.problem and time.monotonic() >= self._retry_at):
+            await self.catch_up()
+
+    def add(self, call: Call) -> None:
+        self.calls[call] = None
+        if not self._is_listening:
+            self._listen()
+        if self.recorder.watcher.unwatched:  # No event may come.
+            self.recorder.claim(call.author, _IDLE_PAUSE)
+
+    def remove(self, call: Call) -> None:
+        del self.calls[call]
+        if call.find_keeper and not self.calls:
+            self._stirred.set()
+
+    async def catch_up(self, ending: Call | None = None) -> None:
+        with contextlib.suppress(Refusal):  # The listeners have been told.
+            await self._run(lambda: self._look(ending, record=True), may_cancel=not self.calls)
+
+    async def glance(self) -> None:
+        """Notes whose the changes so far are, and records them unless their owner is still busy."""
+        if not self.problem:
+            with contextlib.suppress(Refusal):
+                await self._run(lambda: self._look(None, record=False), may_cancel=False)
+
+    async def use(self, work: Callable[[History], T], *, create: bool = False) -> T:
+        """Runs `work` in a thread, on a history that is up to date.
+
+        Only with `create` is a workspace that has no history copied for that.
+        """
+        refusals: list[Refusal] = []
+
+        def update_and_work() -> list[T]:
+            if not (create or self._services.store.knows(os.fsencode(self.root))):
+                message = f"no call has changed anything with {self.root} as its workspace"
+                refusals.append(Refusal("unknown_checkpoint", message))
+                return []
+            self._look(None, record=True)
+            with self.recorder.updated({}, None) as history:
+                try:
+                    return [work(history)]
+                except Refusal as refusal:  # The caller's mistake, and no failure of recording.
+                    refusals.append(refusal)
+                    return []
+
+        results = await self._run(update_and_work, may_cancel=False)
+        if refusals:
+            raise refusals[0]
+        return results[0]
+
+    async def read(self, work: Callable[[History], T]) -> T:
+        """Like `use`. But if the history cannot be brought up to date, it is taken as it is."""
+        store, root = self._services.store, os.fsencode(self.root)
+
+        def as_it_is() -> T:
+            with store.connection() as db, store.locked(root):
+                return work(History(store, db, root))
+
+        try:
+            return await self.use(work)
+        except Refusal as refusal:
+            if refusal.code == "no_checkpoints":
+                with contextlib.suppress(OSError, sqlite3.Error):
+                    return await trio.to_thread.run_sync(as_it_is)
+            raise
+
+    async def aclose(self) -> None:
+        async with self._lock:
+            self.stop_listening()
+            try:
+                await trio.to_thread.run_sync(self.recorder.close)
+            except RuntimeError:  # No thread to be had.
+                self.recorder.close()
+
+    async def _run(self, work: Callable[[], T], *, may_cancel: bool) -> T:
+        self._holders += 1
+        try:
+            try:
+                self._lock.acquire_nowait()  # `acquire` would cost a turn of the loop.
+            except trio.WouldBlock:
+                await self._lock.acquire()
+            began, self._may_cancel = time.monotonic(), may_cancel
+            try:
+                result = await trio.to_thread.run_sync(
+                    self._with_news, work, limiter=self._services.threads
+                )
+            except Exception as error:
+                reason = reason_of(error)
+                self._fail(reason, time.monotonic() - began)
+                message = f"{self.root} cannot be recorded, as {reason}"
+                raise Refusal("no_checkpoints", message) from None
+            else:
+                self._succeed(time.monotonic() - began)
+                return result
+            finally:
+                self._deliver()
+                self._lock.release()
+        finally:
+            self._holders -= 1
+
+    def _succeed(self, seconds: float) -> None:
+        shortfall, self.recorder.shortfall = self.recorder.shortfall, None
+        if shortfall and self.recorder.is_stale:
+            self._fail(shortfall, seconds)
+            return
+        self.problem = None
+        if not self._pending:
+            self.recorder.release_claim()
+        if self.calls and not self._is_listening:
+            self._listen()
+        if shortfall:
+            for listener in self.listeners:
+                listener.add_problem(f"Undo has no copy of some files here, as {shortfall}.")
+
+    def _fail(self, reason: str, seconds: float) -> None:
+        self.problem = f"Changes to this workspace cannot be undone for now, as {reason}."
+        self.recorder.is_stale = True
+        self.recorder.abandon_claim()
+        self._pending, self._owner = {}, None
+        self._retry_at = time.monotonic() + (seconds > _CHEAP_SECONDS) * seconds * _RETRY_FACTOR
+        for listener in self.listeners:
+            listener.add_problem(self.problem)
+
+    def _deliver(self) -> None:
+        """Tells each call what it has changed, and each session what was restored."""
+        news, self._news = self._news, []
+        for call, changes, lost in news:
+            call.observer.changed(changes)
+            if lost:
+                call.observer.noticed(f"Undo cannot bring back what it does not record: {lost}")
+        recorder = self.recorder
+        restores, recorder.restores = recorder.restores, []
+        for notice, listener in itertools.product(restores, self.listeners):
+            listener.add(notice)
+        if recorder.stored_bytes:
+            self._untrimmed_bytes += recorder.stored_bytes
+            is_old = time.monotonic() > self._trimmed_at + _TRIM_SECONDS
+            trim = is_old or self._untrimmed_bytes > _TRIM_BYTES
+            if trim:
+                self._untrimmed_bytes, self._trimmed_at = 0, time.monotonic()
+            self._services.note_write(recorder.stored_bytes, self.root if trim else None)
+            recorder.stored_bytes = 0
+
+    # In a thread
+
+    def _with_news(self, work: Callable[[], T]) -> T:
+        try:
+            return work()
+        finally:
+            batches, self.recorder.changes = self.recorder.changes, []
+            for call in list(self.calls) if batches else ():
+                own = net(c for author, some in batches if author == call.author for c in some)
+                lost = sorted(os.fsdecode(c.path) for c in own if c.destroys_unrecorded)
+                shown = listed(own)
+                if shown:
+                    self._news.append((call, shown, some_of(lost)))
+
+    def _look(self, ending: Call | None, *, record: bool) -> None:
+        """Without `record`, a busy call's changes are only noted: it may change them again."""
+        calls = list(self.calls)
+        owner = ending
+        if ending:
+            events = self.recorder.watcher.drain()
+            sharing = (c for c in calls if c is not ending and not c.paths.isdisjoint(events))
+            self._leave_to([call for call in sharing if call.is_stirring()], events)
+        else:
+            events, busy = self._drain(calls)
+            owner = busy[-1] if busy else None
+            self._leave_to(busy[:-1], events)
+        if self._pending and owner is not self._owner:
+            self._record()
+        merge(self._pending, events)
+        if record and not events and self.recorder.watcher.unwatched:
+            owner = owner or next((call for call in reversed(calls) if call.has_run), None)
+        self._owner = owner
+        if owner and owner is not ending and len(owner.paths) < limits.LISTED_CHANGES:
+            owner.paths = owner.paths.union(itertools.islice(events, limits.LISTED_CHANGES))
+        if record or (self._pending and not owner):
+            self._record()
+            for call in calls:
+                call.has_run = False
+
+    def _leave_to(self, others: list[Call], events: Dirty) -> None:
+        """A server's log must not become the work of every command that runs beside it."""
+        for call in others:
+            usual = events.keys() & call.paths
+            if usual:
+                if self._pending and self._owner is not call:
+                    self._record()
+                merge(self._pending, {path: events.pop(path) for path in usual})
+                self._owner = call
+
+    def _drain(self, calls: list[Call]) -> tuple[Dirty, list[Call]]:
+        """The events since the last drain, and the calls that may have caused them."""
+        earlier = [call.activity() for call in calls]
+        events = self.recorder.watcher.drain()
+        needs_writer = bool(calls) and any(map(self._has_new_data, events.items()))
+        busy = []
+        for call, before in zip(calls, earlier, strict=True):
+            now = call.activity() if events else before
+            has_run = not (now and call.seen) or now.ran_since(call.seen)
+            has_written = not (now and call.seen) or now.wrote_since(call.seen)
+            if has_written or (has_run and not needs_writer):
+                busy.append(call)
+            call.has_run |= has_run
+            call.seen = before or call.seen
+        return events, busy
+
+    def _has_new_data(self, event: tuple[bytes, int]) -> bool:
+        """As opposed to a file that was only emptied, which takes no write."""
+        path, look = event
+        try:
+            return bool(
+                look & Look.WRITTEN and os.lstat(f"{self.root}/{os.fsdecode(path)}").st_size
+            )
+        except OSError:  # An editor's temporary file, renamed by now.
+            return True
+
+    def _record(self) -> None:
+        dirty, self._pending = self._pending, {}
+        recorder = self.recorder
+        if dirty or recorder.is_stale or recorder.watcher.unwatched:
+            # After a gap in the record, nobody knows whose the changes are.
+            author = self._owner.author if self._owner and not self.problem else None
+            with recorder.updated(dirty, author):
+                pass
+        self._owner = None
+
+    def _pause(self) -> None:
+        """A thread that computes keeps the interpreter from the loop for 5 ms at a time."""
+        if time.monotonic() > self._turn_ends:
+            if self._may_cancel:
+                trio.from_thread.check_cancelled()
+            time.sleep(0)
+            self._turn_ends = time.monotonic() + _TURN_SECONDS
+
+    # Live commands
+
+    def follow(self) -> None:
+        self._pause_seconds = _FIRST_PAUSE
+        if self._is_following:
+            self._stirred.set()
+        else:
+            self._is_following = True
+            self._services.nursery.start_soon(self._follow)
+
+    async def _follow(self) -> None:
+        await trio.sleep(_FIRST_PAUSE)
+        while any(call.find_keeper for call in self.calls):
+            self._stirred = trio.Event()
+            await self.glance()
+            if self._owner and self._pending:
+                self._pause_seconds = min(2 * self._pause_seconds, _BUSY_PAUSE)
+                self.recorder.claim(self._owner.author, _CLAIM_MARGIN)
+                await trio.sleep(self._pause_seconds)
+                continue
+            self._pause_seconds = min(2 * self._pause_seconds, _IDLE_PAUSE)
+            with trio.move_on_after(self._pause_seconds):
+                await self._stirred.wait()
+                self._pause_seconds = _FIRST_PAUSE / 2
+        self._is_following = False
+
+    def _listen(self) -> None:
+        if self.recorder.watcher.fd is not None:
+            self._is_listening = True
+            self._services.poller.watch(self.recorder.watcher.fd, self._hear_event)
+
+    def stop_listening(self) -> None:
+        if self._is_listening and self.recorder.watcher.fd is not None:
+            self._is_listening = False
+            self._services.poller.forget(self.recorder.watcher.fd)
+
+    def _hear_event(self) -> None:
+        """Only the first is heard, so that the user's own work does not keep waking the daemon."""
+        self.stop_listening()
+        if self.calls and not self.problem:
+            call = self._owner or next(reversed(self.calls))
+            pause = self._pause_seconds if self._pending else _FIRST_PAUSE
+            self.recorder.claim(call.author, min(pause, _BUSY_PAUSE) + _CLAIM_MARGIN)
+            self._stirred.set()
+
+
+def reason_of(error: Exception) -> str:
+    if isinstance(error, Refusal):
+        return error.message
+    if isinstance(error, OSError):
+        return f"recording failed: {error.strerror or error}"
+    if isinstance(error, sqlite3.Error):
+        return f"the store cannot be used: {error}"
+    log.error("recording failed", exc_info=error)
+    return "recording met a fault in Corral, which the daemon's log shows"

@@ -26,6 +26,7 @@ import streaming
 import terminal
 import tools
 import turn
+import undo
 from measure import Figure, Timing, prepared
 
 SUITES = {
@@ -46,6 +47,7 @@ SUITES = {
         code_mode,
         patch,
         committing,
+        undo,
     )
 }
 

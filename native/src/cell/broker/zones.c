@@ -2,6 +2,7 @@
  *
  * Every brokered call asks, and a repository with many submodules brings thousands of rules. So
  * they are sorted, and a path costs one search for each of its folders. */
+#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -15,10 +16,17 @@ static struct rule {
 } *rules;
 static size_t rule_count;
 
+/* Whether any rule's path has such a length and last letter. That spares most folders the search. */
+static bool *shape_is_known(const char *path, size_t length) {
+    static bool seen[64][64];
+    return &seen[length % 64][length ? tolower((unsigned char)path[length - 1]) % 64 : 0];
+}
+
 void add_zone(enum zone zone, const char *path, const struct git_folder *git) {
     if (!(rules = reallocarray(rules, rule_count + 1, sizeof *rules)))
         die();
     rules[rule_count] = (struct rule){zone, strdup(path), strlen(path), git};
+    *shape_is_known(path, strlen(path)) = true;
     if (!rules[rule_count++].path)
         die();
 }
@@ -50,6 +58,8 @@ static bool ignores_case(enum zone zone) {
 
 /* The first rule from `lowest` to `highest` on exactly the first `length` bytes of `path`. */
 static const struct rule *rule_on(const char *path, size_t length, enum zone lowest, enum zone highest) {
+    if (!*shape_is_known(path, length))
+        return NULL;
     size_t low = 0;
     for (size_t high = rule_count; low < high;) {
         size_t middle = (low + high) / 2;

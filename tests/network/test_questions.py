@@ -68,3 +68,19 @@ def test_a_yes_to_a_name_is_no_yes_to_an_inner_address(session, client, names, s
     assert denial["grant"]["network"]["allow"] == [f"site.test:{web.port}", f"10.1.2.3:{web.port}"]
     assert not web.seen
     assert session.output(f"curl -s 10.1.2.3:{web.port}") == "hello\n"
+
+
+def test_abort_ends_the_command_that_asked(session, client, web, workspace):
+    answering(client, "abort")
+    ran = session.run(f"curl -s site.test:{web.port}; sleep 20; touch went-on")
+    assert ran["exit_code"] not in (0, None)
+    assert not (web.seen or (workspace / "went-on").exists())
+
+
+def test_a_running_command_gets_what_was_approved_since(session, client, web, workspace):
+    asked, curl = answering(client, "approved_for_session"), f"curl -s site.test:{web.port}"
+    earlier = session.live(f"until [ -e go ]; do sleep .02; done; {curl}")
+    session.output(curl)
+    (workspace / "go").touch()
+    assert session.write(earlier)["exec"]["output"] == "hello\n"
+    assert len(asked) == 1

@@ -36,6 +36,7 @@ class Job:
     denials: Sequence[Denial] = ()
     notices: Sequence[str] = ()
     changes: Sequence[PathChange] = ()  # All, as far as the limit.
+    aborted = False  # The user answered one of its questions with `abort`.
     is_gone = False  # Its whole tree has ended.
     gone_at = math.inf
     _unreported_changes: Sequence[PathChange] = ()
@@ -246,6 +247,8 @@ class JobTable:
         if self._closed:  # During the launch, so `aclose` has missed it.
             await self.remove(job)
             raise _closed()
+        if job.aborted:  # In its first moments, before there was a process to kill.
+            self.kill_soon(job)
         return job
 
     def _claim_id(self) -> int:
@@ -270,6 +273,7 @@ class JobTable:
         self.forget(min(ended, key=lambda job: job.gone_at))
 
     def kill_soon(self, job: Job) -> None:
+        job.aborted = True
         if self._jobs.get(job.id) is job:
             self._nursery.start_soon(job.kill)
 

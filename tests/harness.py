@@ -29,7 +29,9 @@ INSTALLED_IN_TMP = sorted(
 _BENEATH = dict(
     word.split("=", 1) for word in shlex.split(os.environ.get("TEST_DAEMON_VARIABLES", ""))
 )
-_WARM_DESCRIPTORS = 12  # tests/undo sees them go.
+# What undo may keep open with no session, by part of its name. tests/undo sees these go. SQLite
+# keeps the descriptor of each connection that closed beside another, and gives it to the next.
+_WARM = {"inotify": 8, "/checkpoints/running/": 8, "/store.db-": 3, "/store.db": 100}
 
 
 class RpcError(Exception):
@@ -233,8 +235,14 @@ class Daemon:
         for fd in Path(f"/proc/{self.process.pid}/fd").iterdir():
             with contextlib.suppress(FileNotFoundError):
                 names.append(os.readlink(fd).partition(":[")[0])
-        warm = [name for name in names if "inotify" in name or "/checkpoints/" in name]
-        return [name for name in names if name not in warm] + warm[_WARM_DESCRIPTORS:]
+        allowed, found = dict(_WARM), []
+        for name in names:
+            kind = next((part for part in allowed if part in name), None)
+            if allowed.get(kind):
+                allowed[kind] -= 1
+            else:
+                found.append(name)
+        return found
 
     def cli(self, *argv, **options):
         """Run the `corral` command against this daemon."""

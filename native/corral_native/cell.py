@@ -15,6 +15,7 @@ PROGRAM = os.path.join(os.path.dirname(__file__), "corral-cell")
 STAGE = "/proc/fs"
 MAX_STRINGS: int = lib.MAX_STRINGS
 KEEPER_HIDES: int = lib.KEEPER_HIDES
+COPY_DESCRIPTORS = range(lib.COPY_DESCRIPTORS, lib.COPY_DESCRIPTORS + lib.COPY_DESCRIPTOR_COUNT)
 
 _CHANNEL = 3
 _ENCODING = sys.getfilesystemencoding()
@@ -69,6 +70,7 @@ class Do(IntEnum):
     BIND = lib.STEP_BIND
     TMPFS = lib.STEP_TMPFS
     SYMLINK = lib.STEP_SYMLINK
+    COPY = lib.STEP_COPY
     ENTER = lib.STEP_ENTER
     DROP = lib.STEP_DROP
     RULESET = lib.STEP_RULESET

@@ -64,6 +64,7 @@ int load_filter(int program_fd, unsigned flags);
 
 /* mounts.c */
 int take_source(const char *path, unsigned flags);
+int take_copy(const char *path, const char *contents, size_t size);
 void bind_source(int source, const char *target, unsigned flags);
 void restrict_mount(const char *path, unsigned flags);
 void make_mount_writable(const char *path);
@@ -106,6 +107,7 @@ struct git_folder;
 void add_zone(enum zone zone, const char *path, const struct git_folder *git);
 void add_git_folder(unsigned flags, const char *path, int root);
 void add_git_name(enum git_kind kind, const char *pattern);
+void add_copy(const char *path, char *contents, size_t size);
 void make_stand_ins(int ruleset, const char *folder);
 void fork_from_broker(unsigned flags, const char *private_folder, int proc, struct message *build);
 void load_notifying_filter(int program_fd);

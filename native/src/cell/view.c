@@ -4,6 +4,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mount.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
@@ -25,12 +26,34 @@ struct build {
     int proc, pid_namespace, ruleset;
 };
 
+static int hex_digit(char digit) { return digit <= '9' ? digit - '0' : digit - 'a' + 10; }
+
+/* With namespaces this gives the source to mount. Without, the broker keeps the contents. */
+static int make_copy(const struct build *build, const struct step *s) {
+    step("copy %s", s->path);
+    size_t size = strlen(s->argument) / 2;
+    char *contents = malloc(size + 1);
+    if (!contents)
+        die();
+    for (size_t i = 0; i < size; i++)
+        contents[i] = (char)(hex_digit(s->argument[2 * i]) << 4 | hex_digit(s->argument[2 * i + 1]));
+    if (build->pid_namespace < 0) {
+        add_copy(s->path, contents, size);
+        return -1;
+    }
+    int source = take_copy(s->path, contents, size);
+    free(contents);
+    return source;
+}
+
 /* Sources come first because the steps cover them: a workspace may lie under /tmp. */
 static void unshare_and_take_sources(struct build *build) {
     step("create a mount namespace");
     build->pid_namespace = open_pid_namespace();
     MUST(unshare(CLONE_NEWNS));
     for (struct step *s = build->steps; s < build->steps + build->step_count; s++) {
+        if (s->type == STEP_COPY)
+            s->source = make_copy(build, s);
         if ((s->type != STEP_BIND && s->type != STEP_GIT_FOLDER) || !*s->argument)
             continue;
         step("open %s", s->argument);
@@ -67,6 +90,13 @@ static void run_step(struct build *build, const struct step *s) {
     case STEP_SYMLINK:
         step("link %s", s->path);
         MUST(symlink(s->argument, s->path));
+        return;
+    case STEP_COPY:
+        step("mount %s", s->path);
+        if (s->source >= 0)
+            bind_source(s->source, s->path, 0);
+        else
+            make_copy(build, s);
         return;
     case STEP_ENTER:
         /* The view stays where it is. Only its children are born in the PID namespace. */

@@ -62,8 +62,9 @@ CALL(removexattr, USES_FILE, 0, on_xattr(r, PATH(0), 0, true), SEE(PATH(0), FOLL
 CALL(lremovexattr, USES_FILE, 0, on_xattr(r, PATH(0), AT_SYMLINK_NOFOLLOW, true), SEE(PATH(0), 0, WRITE))
 CALL(fremovexattr, USES_FILE, 0, on_xattr(r, DESCRIPTOR(0), 0, true), NOTHING)
 
-CALL(newfstatat, LOOKS, 0, PROCEED, SEE(AT(0, 1), UNLESS_NOFOLLOW(3), READ))
-CALL(statx, LOOKS, 0, PROCEED, SEE(AT(0, 1), UNLESS_NOFOLLOW(2), READ))
+CALL(fstat, STATS_COPY, 0, on_stat(r, DESCRIPTOR(0), a[1], false), NOTHING)
+CALL(newfstatat, STATS, 0, on_stat(r, AT(0, 1), a[2], false), SEE(AT(0, 1), UNLESS_NOFOLLOW(3), READ))
+CALL(statx, STATS, 0, on_stat(r, AT(0, 1), a[4], true), SEE(AT(0, 1), UNLESS_NOFOLLOW(2), READ))
 OLD_CALL(stat, LOOKS, 0, PROCEED, SEE(PATH(0), FOLLOW, READ))
 OLD_CALL(lstat, LOOKS, 0, PROCEED, SEE(PATH(0), 0, READ))
 CALL(statfs, LOOKS, 0, PROCEED, SEE(PATH(0), FOLLOW, READ))

@@ -72,6 +72,9 @@ enum spawn_mode {
 /* A third argument to prctl(PR_SET_DUMPABLE, 0). Without it a brokered filter ignores that call. */
 enum { KEEPER_HIDES = 0x4b454550 };
 
+/* The descriptor numbers that a broker gives to copies (cell/broker/copies.c). */
+enum { COPY_DESCRIPTORS = 992, COPY_DESCRIPTOR_COUNT = 16 };
+
 enum launch_stage { STAGE_SETUP, STAGE_CWD, STAGE_EXEC };
 
 enum build_descriptor {
@@ -89,6 +92,7 @@ enum step_type {
     STEP_BIND,           /* enum mount_flag, target, source */
     STEP_TMPFS,          /* -, target, options */
     STEP_SYMLINK,        /* -, path, contents */
+    STEP_COPY,           /* -, path, in hex what it is to read as. A mount, or else the broker's */
     STEP_ENTER,          /* The PID namespace, and a user namespace that owns none of the mounts */
     STEP_DROP,           /* Give up every capability, for good */
     STEP_RULESET,        /* Landlock rights to handle, -, scopes */

@@ -101,6 +101,8 @@ def _already_allows(profile: Profile, operation: str, path: str) -> bool:
     roots = profile.write if operation == "write" else profile.read + profile.write
     if any(path == root for root, _ in roots) and all(path != p for p, _ in profile.read_only):
         return True  # Naming it has lifted whatever a grant could.
+    if ".env" in os.path.basename(path):
+        return False  # It may read as a copy, until it is named.
     closed = profile.credentials + (profile.read_only if operation == "write" else ())
     hidden = [folder for folder in defaults.PRIVATE_FOLDERS if within(path, folder)]
     return (

@@ -17,7 +17,7 @@ import trio
 
 from corral_daemon.base.text import within, within_any
 from corral_daemon.local.resources.shared_tmp import SharedTmp
-from corral_daemon.local.sandbox import landlock_rules, seccomp_filter, zones
+from corral_daemon.local.sandbox import copies, landlock_rules, seccomp_filter, zones
 from corral_daemon.local.sandbox.paths import ResolvedPaths, with_parents
 from corral_daemon.policy import defaults
 from corral_daemon.policy.profile import Profile
@@ -35,7 +35,7 @@ def view_steps(
 ) -> list[Step]:
     """`private` is the cell's folder, which holds its TMPDIR."""
     own = [f"{private}/tmp", *([profile.cache] if profile.cache in paths.write else [])]
-    paths = replace(paths, exceptions={*paths.exceptions, own[0]})
+    paths = replace(copies.with_originals_closed(paths), exceptions={*paths.exceptions, own[0]})
     closed = zones.closed(paths)
     written = [root for root in paths.write if root not in own]
 
@@ -77,6 +77,7 @@ def view_steps(
         Step(Do.ENFORCE),
         *landlock_rules.ruleset(for_commands, abi),
         *(Step(Do.STAND_INS, 0, folder) for folder in unruled),
+        *copies.copy_steps(paths),
         *zones.zone_steps(paths, fixed, [*split, "/dev", "/dev/pts"], ports),
         Step(Do.BROKER, broker, private),
         Step(Do.ENFORCE),
@@ -95,7 +96,7 @@ def _allow(allowed: int, places: Iterable[str]) -> list[Step]:
 
 def folders_to_watch(paths: ResolvedPaths) -> list[str]:
     """Writable folders whose entries have rules one by one, and so go stale as entries come."""
-    denied = [path for path in zones.closed(paths) if within_any(path, paths.write)]
+    denied = [p for p in (*zones.closed(paths), *paths.copies) if within_any(p, paths.write)]
     return [
         folder
         for folder in with_parents(denied).difference(denied)

@@ -18,7 +18,7 @@ IN_GIT = landlock.READ | landlock.WRITE & ~landlock.CONNECT
 def behind_mounts(paths: ResolvedPaths, private: Mapping[str, int], broker: Broker) -> list[Step]:
     """For a view whose mounts protect what lies in its writable folders."""
     settled = (*paths.write, *defaults.PRIVATE_FOLDERS)
-    denied = [path for path in paths.deny if not within_any(path, settled)]
+    denied = [path for path in (*paths.deny, *paths.copies) if not within_any(path, settled)]
     return [
         *(
             Step(Do.ALLOW, _narrowed(p, allowed, paths, broker), p)
@@ -34,6 +34,8 @@ def behind_mounts(paths: ResolvedPaths, private: Mapping[str, int], broker: Brok
             if root in paths.exceptions or not within_any(root, denied)
         ),
         *reading(paths.read, denied, paths.exceptions),
+        # By now these names lead to the copies, so the real files get no rule.
+        *(Step(Do.ALLOW, landlock.READ, path) for path in paths.copies),
     ]
 
 

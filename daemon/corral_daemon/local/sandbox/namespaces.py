@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 
 from corral_daemon.base.text import within_any
-from corral_daemon.local.sandbox import landlock_rules, seccomp_filter, zones
+from corral_daemon.local.sandbox import copies, landlock_rules, seccomp_filter, zones
 from corral_daemon.local.sandbox.paths import ResolvedPaths, with_parents
 from corral_daemon.policy import defaults
 from corral_native import landlock
@@ -46,6 +46,7 @@ def view_steps(paths: ResolvedPaths, abi: int, broker: Broker) -> list[Step]:
         *(Step(Do.BIND, _DEVICE, d, d) for d in paths.devices if d not in defaults.DEV_ENTRIES),
         Step(Do.RESTRICT_MOUNT, Mount.READ_ONLY, "/dev"),
         *_binds(paths),
+        *copies.copy_steps(paths),
         *_masks(paths),
         *_confinement(paths, abi, broker),
         *(Step(Do.FILTER, program) for program in seccomp_filter.loaded_by_view(broker)),
@@ -82,7 +83,7 @@ def _binds(paths: ResolvedPaths) -> Iterator[Step]:
     mounts |= dict.fromkeys(defaults.PRIVATE_FOLDERS)
     binds: list[Step] = []
     pins: dict[str, list[Step]] = {}  # By the mount that they lie in.
-    for path in sorted((wanted.keys() | pinned) - {"/"}):
+    for path in sorted((wanted.keys() | pinned) - {"/", *paths.copies}):
         holder = path
         while holder not in mounts:
             holder = os.path.dirname(holder)

@@ -42,6 +42,8 @@ class ResolvedPaths:
     masks: dict[str, bool] = field(default_factory=dict)
     # Readable although they lie in a denied folder.
     exceptions: set[str] = field(default_factory=set)
+    # Files that read as these bytes instead (see copies.py). They are among `read_only`.
+    copies: dict[str, bytes] = field(default_factory=dict)
     # Links that lead to a protected path. Replacing one would redirect the host.
     links: set[str] = field(default_factory=set)
     # Protected names, or what they point to, that do not exist: a command could create them.

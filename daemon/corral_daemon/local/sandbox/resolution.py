@@ -6,6 +6,7 @@ import stat
 
 from corral_daemon.base.errors import shortage
 from corral_daemon.base.text import within, within_any
+from corral_daemon.local.sandbox import copies
 from corral_daemon.local.sandbox.paths import ResolvedPaths, Walker
 from corral_daemon.local.workspace import toolchains
 from corral_daemon.local.workspace.git import protection
@@ -21,6 +22,7 @@ def resolve_paths(profile: Profile, output_folder: str | None, watch: Watch) -> 
     _add_roots(profile, walker)
     _add_protected(profile, walker)
     _add_denied(profile, walker)
+    copies.drop_hidden(walker)
     protection.add_git_folders(profile, walker)
     return paths
 

@@ -15,7 +15,7 @@ import termios
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from corral_native.cell import KEEPER_HIDES, Broker, brokered_calls
+from corral_native.cell import COPY_DESCRIPTORS, KEEPER_HIDES, Broker, brokered_calls
 
 _INT = 0xFFFF_FFFF  # The kernel ignores the upper half of an int, so the filter must too.
 
@@ -302,6 +302,7 @@ def _cases(when: str, argument: int, abi: int, broker: Broker) -> Cases:
     # most other programs do set it, and are spared.
     by_git = without(os.O_CLOEXEC | os.O_DIRECTORY)
     by_git += [(Equals(argument, flag, flag),) for flag in (os.O_WRONLY, os.O_RDWR, os.O_CREAT)]
+    of_copy: Cases = [(Equals(argument, COPY_DESCRIPTORS[0], _INT & -len(COPY_DESCRIPTORS)),)]
     table: dict[str, dict[Broker, Cases]] = {
         # A descriptor that only names a file gives no access to it.
         "OPENS": {enforces: without(os.O_PATH), traces: _ALWAYS, guards: by_git},
@@ -310,6 +311,8 @@ def _cases(when: str, argument: int, abi: int, broker: Broker) -> Cases:
         "USES_FILE": {enforces | traces: _ALWAYS},
         # With namespaces a mask stops these. Without, Landlock does not judge them.
         "LOOKS": {enforces: [], traces: _ALWAYS},
+        "STATS": {enforces: of_copy, traces: _ALWAYS},
+        "STATS_COPY": {enforces: of_copy},
         "TESTS_ACCESS": {enforces: [(Equals(argument, os.W_OK, os.W_OK),)], traces: _ALWAYS},
         "ALLOCATES": {enforces: without(_PUNCH_HOLE)},
         "SYNCS": {guards: _ALWAYS},

@@ -58,6 +58,8 @@ def judge(paths: ResolvedPaths, operation: Operation, path: str) -> Verdict:
         return Verdict(False, paths.deny[denied], denied)
 
     writable, fixed = deepest(path, paths.write), deepest(path, paths.read_only)
+    if path in paths.copies:
+        return Verdict(operation == "read", paths.read_only[path], path)
     if operation == "read":
         root = deepest(path, paths.read) or writable
         if root:
@@ -108,7 +110,7 @@ def smallest_grant(
     if operation == "read":
         return {"files": {"read": [path]}}
     # Creating, removing or renaming a file changes its folder.
-    if replacing:
+    if replacing and path not in paths.copies:
         path = os.path.dirname(path)
     while not os.path.exists(path):
         path = os.path.dirname(path)

@@ -181,6 +181,12 @@ long on_access(const struct request *request, struct path_argument path, int mod
 long on_truncate(const struct request *request, struct path_argument path, off_t length);
 long on_xattr(const struct request *request, struct path_argument path, int flags, bool removing);
 
+/* copies.c */
+struct copy;
+const struct copy *copy_of(const char *path);
+long open_copy(const struct request *request, const struct copy *copy, int flags);
+long on_stat(const struct request *request, struct path_argument at, uint64_t into, bool extended);
+
 /* git/calls.c. Each place lies in ZONE_GIT, or at least one of the two does. */
 void begin_guarded_call(void);
 void end_guarded_call(void);

@@ -133,7 +133,7 @@ long on_access(const struct request *request, struct path_argument path, int mod
         place.file < 0 || !S_ISREG(place.status.st_mode) || is_within(place.path, "/proc"))
         return PROCEED;
     enum zone zone = zone_of_place(&place);
-    return zone == ZONE_READABLE || zone == ZONE_PROTECTED ? -EROFS : PROCEED;
+    return zone == ZONE_READABLE || zone == ZONE_PROTECTED || copy_of(place.path) ? -EROFS : PROCEED;
 }
 
 /* Every form of these calls has the name second, then the value, its size and the flags. */

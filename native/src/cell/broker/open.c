@@ -114,6 +114,9 @@ static long open_place(const struct request *request, struct place *place, int f
             refuse(request, place, flags);
         return PROCEED;
     }
+    const struct copy *copy = zone == ZONE_CLOSED && !writes && place->file >= 0 ? copy_of(place->path) : NULL;
+    if (copy)
+        return open_copy(request, copy, flags);
     if (!writes && has_zone(ZONE_LISTABLE, place->path))
         return perform(request, place, flags, mode);
     if (zone != ZONE_CLOSED && is_within(place->path, "/proc"))

@@ -23,6 +23,9 @@ class Recorder:
     def of(self, kind):
         return [value for heard, value in self.heard if heard == kind]
 
+    def connected(self, connection):
+        self.heard.append(("connected", connection))
+
     async def may_connect(self, host, port):
         self.heard.append(("may_connect", (host, port)))
         return False

@@ -60,6 +60,16 @@ class WaitCondition(NamedTuple):
     on_screen: bool = False  # Search the terminal's screen, and not the output.
 
 
+class Connection(NamedTuple):
+    """One that the proxy made for a command."""
+
+    host: str
+    port: int
+    bytes_sent: int
+    bytes_received: int
+    credentials: Sequence[str]  # The names of those that the proxy put into its requests.
+
+
 class Observer(ChangeObserver, Protocol):
     """Hears what happens to one command. Only `may_connect` may block."""
 
@@ -69,6 +79,9 @@ class Observer(ChangeObserver, Protocol):
 
     async def may_connect(self, host: str, port: int) -> bool:
         """A connection to a host that the profile does not list is waiting for the answer."""
+
+    def connected(self, connection: Connection) -> None:
+        """Told when the connection has closed, which may be after the exit."""
 
     def denied(self, denial: Denial) -> None:
         """Each denial is told once."""

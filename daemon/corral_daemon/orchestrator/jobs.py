@@ -18,7 +18,7 @@ from corral_daemon.base.errors import Refusal
 from corral_daemon.base.peer import Peer
 from corral_daemon.executor.checkpoints import PathChange
 from corral_daemon.executor.interface import Environment
-from corral_daemon.executor.process import ExecPlan, Finished, ProcessStatus, Running
+from corral_daemon.executor.process import Connection, ExecPlan, Finished, ProcessStatus, Running
 from corral_daemon.policy.denial import Denial
 from corral_daemon.policy.profile import Profile
 
@@ -120,6 +120,9 @@ class Job:
 
     async def may_connect(self, host: str, port: int) -> bool:
         return self._approve_host is not None and await self._approve_host(self, host, port)
+
+    def connected(self, connection: Connection) -> None:
+        self._audit.add("connect", self.plan.call_id, connection._asdict())
 
     def noticed(self, notice: str) -> None:
         self.notices = (*self.notices, notice)

@@ -8,6 +8,7 @@ import msgspec
 
 from corral_daemon.base.settings import Table
 from corral_daemon.base.text import OsText
+from corral_daemon.policy.credentials import Credential, CredentialTable
 from corral_daemon.policy.hosts import HostRule
 from corral_daemon.policy.limits import Limit, LimitsTable
 
@@ -71,6 +72,7 @@ class ProfileTable(Table, frozen=True):
     files: FilesTable = FilesTable()
     network: NetworkTable = NetworkTable()
     env: EnvTable = EnvTable()
+    credentials: tuple[CredentialTable, ...] = ()
     limits: LimitsTable = LimitsTable()
 
 
@@ -130,6 +132,7 @@ class Profile:
     hosts: tuple[HostRule, ...] = ()
     denied_hosts: tuple[HostRule, ...] = ()
     publish: tuple[int, ...] = ()
+    proxy_credentials: tuple[Credential, ...] = ()  # Their hosts are among `hosts` too.
 
     passed_variables: tuple[str, ...] = ()
     dropped_variables: tuple[str, ...] = ()

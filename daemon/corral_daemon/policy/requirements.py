@@ -178,5 +178,8 @@ def _excess(
     yield from (f"the host {h}" for h in profile.hosts if not any(top.covers(h) for top in hosts))
     yield from (f"publishing {p}" for p in profile.publish if p not in ceiling.network.publish)
     yield from (f"passing {v}" for v in profile.passed_variables if v not in ceiling.env.passed)
+    for credential in profile.proxy_credentials:
+        if credential.hosts and credential.env not in ceiling.env.passed:
+            yield f"sending the credential {credential.env}"
     if profile.git_commit and ceiling.git != "commit":
         yield "committing with git"

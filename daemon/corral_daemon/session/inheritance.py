@@ -34,7 +34,7 @@ _OF_TOOLS = (
 # A profile's lists that widen it, those that narrow it, and what is compared apart or not at all.
 _OPEN = ("write", "read", "devices", "unix_sockets", "hosts", "publish", "passed_variables")
 _CLOSED = ("read_only", "deny", "denied_hosts", "dropped_variables")
-_LABELS = ("name", "base", "git_commit", "limits", "checkpoints")
+_LABELS = ("name", "base", "git_commit", "limits", "checkpoints", "proxy_credentials")
 _SEARCH_REACH = ("disabled", "cached", "live")
 
 
@@ -114,8 +114,18 @@ def _profile_within(inner: Profile, outer: Profile) -> bool:
     return (
         replace(rest, cache=rest.cache or outer.cache) == outer
         and inner.git_commit <= outer.git_commit
+        and _credentials_within(inner, outer)
         and all(_named(inner, name) <= _named(outer, name) for name in _OPEN)
         and all(_named(outer, name) <= _named(inner, name) for name in _CLOSED)
+    )
+
+
+def _credentials_within(inner: Profile, outer: Profile) -> bool:
+    """An entry both hides a variable and sends it. So none may be added, and none left out."""
+    hidden = {credential.env for credential in inner.proxy_credentials}
+    return all(credential.env in hidden for credential in outer.proxy_credentials) and all(
+        credential in outer.proxy_credentials or not credential.hosts
+        for credential in inner.proxy_credentials
     )
 
 

@@ -19,6 +19,7 @@ from corral_daemon.base.text import convert, within
 from corral_daemon.local.profiles.sources import INLINE, built_in, invalid, layers
 from corral_daemon.local.workspace.toolchains import with_toolchains
 from corral_daemon.policy import defaults
+from corral_daemon.policy.credentials import Credential
 from corral_daemon.policy.hosts import HostRule
 from corral_daemon.policy.paths import PathContext, absolute, unexpanded
 from corral_daemon.policy.profile import (
@@ -213,9 +214,11 @@ def _apply(base: Profile, table: ProfileTable, origin: str, where: PathContext) 
             raise invalid(f"{origin}: {base.base} has no sandbox, so it cannot restrict anything")
         if table.limits.tmp is not None:
             raise invalid(f"{origin}: limits.tmp: {base.base} has no /tmp of its own to limit")
+        if table.credentials:
+            raise invalid(f"{origin}: credentials: {base.base} has no proxy to keep them in")
         return base
 
-    profile = _widen(base, table, origin, where)
+    profile = _with_credentials(_widen(base, table, origin, where), table, origin)
     read = profile.read
     if files.read is not None:
         named = _opening(files.read, f"{origin}: files.read", profile.write, where)
@@ -230,6 +233,20 @@ def _apply(base: Profile, table: ProfileTable, origin: str, where: PathContext) 
         deny=base.deny + _rules(files.deny, f"{origin}: files.deny", where),
         denied_hosts=base.denied_hosts + _hosts(table.network.deny, f"{origin}: network.deny"),
     )
+
+
+def _with_credentials(profile: Profile, table: ProfileTable, origin: str) -> Profile:
+    origin = f"{origin}: credentials"
+    try:
+        added = tuple(Credential.parse(entry, origin) for entry in table.credentials)
+    except ValueError as error:
+        raise invalid(f"{origin}: {error}") from None
+    credentials, hosts = profile.proxy_credentials + added, profile.hosts
+    for credential in credentials:
+        if credential.env in dict(profile.set_variables):
+            raise invalid(f"{origin}: {credential.env} comes from the client, not from env.set")
+        hosts += tuple(new for new in credential.hosts if not any(h.covers(new) for h in hosts))
+    return replace(profile, proxy_credentials=credentials, hosts=hosts)
 
 
 def _check(profile: Profile, write: tuple[Rule, ...], where: PathContext) -> None:

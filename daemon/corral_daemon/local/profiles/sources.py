@@ -111,6 +111,9 @@ def without_writes(profile: Profile, where: PathContext) -> Profile:
         return toolchains.with_toolchains(read_only, where)
     read = profile.read + tuple(rule for rule in profile.write if rule.origin != WORKSPACE)
     reach = replace(profile, devices=(), unix_sockets=(), hosts=(), publish=(), git_commit=False)
+    # With no host each is sent nowhere, and commands still get its stand-in.
+    unsent = tuple(credential._replace(hosts=()) for credential in profile.proxy_credentials)
+    reach = replace(reach, proxy_credentials=unsent)
     return replace(reach, name="read-only", base="read-only", write=(), read=read, cache=None)
 
 

@@ -21,10 +21,11 @@ def test_every_step_of_a_call_is_recorded(own, outside):
     session.call("session.grant", grant=writing(outside))
     found = own.records()
     assert [record["type"] for record in found] == [
-        *("daemon", "session", "call", "rule", "attempt", "denial", "exit"),
-        *("approval", "attempt", "exit", "outcome", "grant"),
+        *("daemon", "rights", "session", "call", "rule", "attempt", "denial", "exit"),
+        *("approval", "rights", "attempt", "exit", "outcome", "grant"),
     ]
-    assert all(record["v"] == 1 and record["time"].endswith("Z") for record in found)
+    assert all(record["v"] == 2 and record["time"].endswith("Z") for record in found)
+    found = [record for record in found if record["type"] != "rights"]
     assert {(record["session"], record["call_id"]) for record in found[2:-1]} == {(session.id, "c")}
     assert [record["grant"] for record in found[7:9]] == [writing(outside)] * 2
     assert (found[7]["decision"], found[7]["by"], found[8]["attempt"]) == ("approved", "user", 2)
@@ -65,7 +66,7 @@ def test_an_unsandboxed_command_finds_its_own_record(profile, own):
     session = own.session(approval="on-request", profile=profile)
     answer(session, "approved")
     seen = session.output(f"cat {own.state}/audit.jsonl", **ESCALATED).splitlines()
-    *_, before, last = map(json.loads, seen)
+    *_, before, last = (r for r in map(json.loads, seen) if r["type"] != "rights")
     assert (last["type"], last["sandboxed"]) == ("attempt", False)
     assert before["type"] == ("approval" if profile == "workspace" else "call")
 
@@ -83,7 +84,8 @@ def test_what_needs_a_record_does_not_run_without_one(own, outside):
         assert f"audit log {log} cannot be written" in result["output"]
     with pytest.raises(RpcError, match="audit_failed"):
         session.call("session.grant", grant=writing(outside))
-    session.output("true")
+    assert "XDG_STATE_HOME" in session.exec("touch inside")["output"]
+    assert not (own.workspace / "inside").exists()
     assert not (outside / "new").exists()
     log.rmdir()
     session.output("true")
@@ -106,9 +108,11 @@ def test_it_is_rotated(own):
         own.records()
         os.truncate(log, limits.AUDIT_BYTES)
         session.output("true")
-    assert [record["type"] for record in own.records()] == ["call", "attempt", "exit", "outcome"]
+    assert [record["type"] for record in own.records()] == [
+        *("rotation", "session", "rights", "call", "attempt", "exit", "outcome")
+    ]
     files = list(own.state.glob("audit.jsonl*"))
     assert [stat.S_IMODE(f.stat().st_mode) for f in files] == [0o600] * (limits.AUDIT_FILES + 1)
     log.rename(own.state / "taken-away")
     session.output("true")
-    assert len(own.records()) == 4
+    assert len(own.records(type="attempt")) == 1

@@ -51,7 +51,7 @@ def test_the_daemon_still_writes_the_fields_of_version_1(start_daemon, root):
     sample = {r["type"]: r for r in records(audit(SAMPLE, "--json")) if r["type"] != "lost"}
     assert {record["type"] for record in written} >= sample.keys()
     for record in written:
-        assert record["v"] == 1
+        assert record["v"] == 2
         assert record.keys() >= sample.get(record["type"], {}).keys()
 
 

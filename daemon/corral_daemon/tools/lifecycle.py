@@ -10,10 +10,41 @@ from corral_daemon.audit.log import Audit
 from corral_daemon.base import limits
 from corral_daemon.base.peer import Peer
 from corral_daemon.executor.process import NO_USAGE
+from corral_daemon.policy.profile import Profile
+from corral_daemon.tools.context import Context
 from corral_daemon.tools.invocation import Invocation
 from corral_daemon.tools.spec import Json, Key, Outcome, Source
 
 log = logging.getLogger(__name__)
+
+
+def record_session(
+    audit: Audit, context: Context, profiles: list[Profile], parent: str | None
+) -> None:
+    """`profiles` are those of its environments, with their grants."""
+    environments = context.environments
+    servers = {
+        name: _profile_name(entry.get("profile"))
+        for name, entry in context.config.mcp_servers.items()
+        if isinstance(entry, dict) and entry.get("enabled") is not False
+    }
+    fields = {
+        "approval": context.policy.approval,
+        "environments": {id: [each.cwd, each.profile.name] for id, each in environments.items()},
+        "rights": dict(zip(environments, map(audit.rights, profiles), strict=True)),
+        "parent": parent,
+        "purpose": context.settings.purpose,
+        # What the user has set up to run beside the commands, mostly outside any sandbox.
+        "hooks": sorted(event for event, hooks in context.hooks.items() if hooks),
+        "mcp_servers": servers,
+        "extensions": list(context.config.extensions),
+    }
+    audit.describe_session(fields)
+
+
+def _profile_name(source: object) -> object:
+    """A table goes by what it extends, as it may hold the values of variables."""
+    return source.get("extends", "workspace") if isinstance(source, dict) else source
 
 
 class Listener(Protocol):

@@ -38,14 +38,16 @@ def test_a_full_disk_under_the_audit_log(start_census, root):
     waiting = session.begin("exec_command", arguments)
     asked, _, _ = session.client.request()
     filler = fill_up(census.inside(folder) / "filler")
-    session.output(f": {'x' * 5000}")  # Its record tears at the end of the log's last page.
+    # Its record tears at the end of the log's last page.
+    assert NO_SPACE in session.exec(f"touch torn # {'x' * 5000}")["output"]
+    assert not (daemon.workspace / "torn").exists()
     session.client.reply(asked, {"decision": "approved"})
     result = session.client.answer(waiting)
     assert result["status"] == "failed" and "audit log" in result["output"]
     assert NO_SPACE in result["output"] and not outside.exists()
-    assert_works_and_is_confined(daemon, session)
 
     filler.unlink()
+    assert_works_and_is_confined(daemon, session)
     answer(session, "approved")
     session.output(f"touch {outside}", **ESCALATED)
     assert outside.exists()
@@ -57,7 +59,7 @@ def test_a_full_disk_under_the_audit_log(start_census, root):
         except ValueError:
             torn += 1
     assert torn <= 1 and "lost" in types
-    assert types[-4:] == ["approval", "attempt", "exit", "outcome"]
+    assert types[-5:] == ["approval", "rights", "attempt", "exit", "outcome"]
     session.client.close()
     census.assert_at_baseline()
     shutil.copy(census.inside(folder) / "daemon.log", folder)  # For the harness to check.

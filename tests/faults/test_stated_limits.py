@@ -31,6 +31,8 @@ ROWS = {
         "Grants": "PROFILE_PATHS GRANTS",
         "Warm views": "VIEWS IDLE_KEEPERS",
         "The audit log": "AUDIT_BYTES AUDIT_FILES",
+        "One audit record": "AUDIT_RECORD_BYTES AUDIT_SHORT_RECORD_BYTES AUDIT_LONG_RECORDS_BYTES",
+        "A session's share": "AUDIT_SESSION_BYTES",
         "Under the commit grant": "GIT_FILE_BYTES",
         "Submodules": "GIT_SUBMODULES",
         "Building a sandbox": "SETUP_SECONDS",

@@ -66,7 +66,8 @@ async def test_the_writer_outlives_a_record_that_it_cannot_encode(nursery, socke
         await trio.lowlevel.wait_readable(theirs)
         assert theirs.recv(100) == b"frame"
     outbox.close()
-    assert json.loads((root / "audit.jsonl").read_text())["good"] == 1
+    lost, good = map(json.loads, (root / "audit.jsonl").read_text().splitlines())
+    assert (lost["records"], good["good"]) == (1, 1)
 
 
 def test_a_reader_that_runs_a_call_is_relieved(session, client):

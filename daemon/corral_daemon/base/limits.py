@@ -104,6 +104,11 @@ REMEMBERED_APPROVALS = 4096
 GRANTS = 4096  # In all the places that a session has been.
 AUDIT_BYTES = 32 * MIB
 AUDIT_FILES = 7
+AUDIT_RECORD_BYTES = 64 * KIB
+# Of a session and its children: past the first, records are short; past the second, it stops.
+AUDIT_LONG_RECORDS_BYTES = 16 * MIB
+AUDIT_SESSION_BYTES = 96 * MIB
+AUDIT_SHORT_RECORD_BYTES = 4 * KIB
 
 PROFILE_PATHS = 512
 OBSERVED_DENIALS = 256

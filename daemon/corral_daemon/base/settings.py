@@ -81,6 +81,7 @@ class Settings(Table, frozen=True):
     one_shot: bool = False
     trace: bool = False
     restricted: bool = False
+    purpose: Annotated[str, Meta(max_length=limits.LABEL_LENGTH)] | None = None  # For the log.
     features: Features = Features()
     provider: Provider = Provider()
     web_search: Literal["live", "cached", "disabled"] = "cached"

@@ -90,13 +90,18 @@ class FileChanges:
             while len(self._approved) > limits.REMEMBERED_APPROVALS:
                 del self._approved[next(iter(self._approved))]
 
-    def record(self, caller: Caller, ruling: Ruling, cwd: str, *, sandboxed: bool) -> None:
-        """Before the first write. With no sandbox, nothing is written unrecorded."""
+    def record(self, caller: Caller, ruling: Ruling, cwd: str, profile: Profile) -> None:
+        """Before the first write: nothing is written unrecorded."""
         audit = self._orchestrator.audit
-        fields = {"paths": ruling.paths, "cwd": cwd, "grant": ruling.grant, "sandboxed": sandboxed}
-        fields["profile"] = ruling.environment.profile.name
-        write = audit.add if sandboxed else audit.commit
-        write("patch", caller.call_id, fields)
+        fields = {
+            "paths": ruling.paths,
+            "cwd": cwd,
+            "grant": ruling.grant,
+            "profile": ruling.environment.profile.name,
+            "rights": audit.rights(profile),
+            "sandboxed": profile.confined,
+        }
+        audit.commit("patch", caller.call_id, fields)
 
     async def _find_grant(self, caller: Caller, ruling: Ruling) -> None:
         if not all(denial.grant for denial in ruling.denials):

@@ -137,8 +137,10 @@ class Job:
         if not isinstance(self.denials, list):
             self.denials = []
         self.denials.append(denial)
-        # The evidence stays out: it is the command's output, which may hold anything.
         fields = {"operation": denial.operation, "target": denial.target, "grant": denial.grant}
+        # Corral words the reason for git. Other evidence may be output, which can hold anything.
+        if denial.operation == "git":
+            fields["reason"] = denial.evidence
         self._audit.add("denial", self.plan.call_id, fields)
 
     def exited(self, status: ProcessStatus) -> None:

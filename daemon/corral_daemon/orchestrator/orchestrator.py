@@ -196,11 +196,10 @@ class Orchestrator:
             "command": plan.argv,
             "cwd": plan.cwd,
             "profile": profile.name,
+            "rights": self.audit.rights(profile),
             "sandboxed": profile.confined,
         }
-        # With no sandbox, nothing runs until it is on record.
-        record = self.audit.add if profile.confined else self.audit.commit
-        record("attempt", plan.call_id, fields)
+        self.audit.commit("attempt", plan.call_id, fields)  # Nothing runs until it is on record.
         caller.job = job = await self.jobs.start(
             plan,
             request.environment,

@@ -7,7 +7,7 @@ from typing import Any
 
 import trio
 
-from corral_daemon.audit.log import Audit
+from corral_daemon.audit.log import SPENT, Audit
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.spill import Spills
 from corral_daemon.handlers.code.hosts import ScriptHosts
@@ -35,14 +35,16 @@ from corral_daemon.tools.context import Context
 from corral_daemon.tools.dispatch import Dispatcher
 from corral_daemon.tools.hooks.runner import Hooks
 from corral_daemon.tools.invocation import Invocation
-from corral_daemon.tools.lifecycle import Lifecycle
+from corral_daemon.tools.lifecycle import Lifecycle, record_session
 from corral_daemon.tools.plan import Step, ToolSource, hosted_tools
 from corral_daemon.tools.spec import Kind
 from corral_daemon.tools.steps import Steps
 
 
 class Session:
-    def __init__(self, shared: Shared, connection: Client, spawn: Spawner) -> None:
+    def __init__(
+        self, shared: Shared, connection: Client, spawn: Spawner, parent: "Session | None" = None
+    ) -> None:
         self.id = secrets.token_hex(8)
         self.link = Link(self.id, connection)
         self.closed = trio.Event()
@@ -62,10 +64,12 @@ class Session:
         self._collaboration = CollaborationTools(self.agent, spawn)
         self._extensions = ExtensionTools(self.id, shared.extensions, shared.nursery)
 
-        audit, grants = Audit(shared.audit, self.id), Grants()
+        audit = Audit(shared.audit, self.id, parent.orchestrator.audit if parent else None)
+        audit.share.members[audit] = self._stop_unrecorded
+        grants = Grants()
         self.jobs = JobTable(self.id, shared.process_owners, self.link, audit, shared.nursery)
         approvals = Approvals(self.link, audit, grants)
-        self.orchestrator = Orchestrator(self.jobs, approvals, grants, audit)
+        self.orchestrator: Orchestrator = Orchestrator(self.jobs, approvals, grants, audit)
         self.patches = Tracker()
 
         self._hooks = Hooks(self.id)
@@ -123,9 +127,13 @@ class Session:
             self._lifecycle.add(self.agent)
         if context.config.extensions:
             self._lifecycle.add(self._extensions)
-        environments = {e.name: [e.cwd, e.profile.name] for e in context.environments.values()}
-        fields = {"approval": context.policy.approval, "environments": environments}
-        self.orchestrator.audit.add("session", None, fields)
+        parent = self.agent.parent
+        record_session(self.orchestrator.audit, context, profiles, parent.id if parent else None)
+
+    def _stop_unrecorded(self) -> None:
+        """Its share of the audit log is spent."""
+        self.dispatcher.refusal = ("audit_failed", SPENT)
+        self._shared.nursery.start_soon(self.jobs.kill_all)
 
     @property
     def is_working(self) -> bool:
@@ -194,4 +202,5 @@ class Session:
                 await self.runtime.aclose()
                 self._spills.close()
             finally:
+                del self.orchestrator.audit.share.members[self.orchestrator.audit]
                 self.closed.set()

@@ -80,13 +80,15 @@ class Sessions:
         return session
 
     @asynccontextmanager
-    async def _opening(self, connection: Client) -> AsyncIterator[Session]:
+    async def _opening(
+        self, connection: Client, parent: Session | None = None
+    ) -> AsyncIterator[Session]:
         """A new session, for the block to configure. It is closed if the block fails."""
         if self.stopping:
             raise Refusal("stopping", STOPPING)
         if len(self._all) >= limits.SESSIONS:
             raise Refusal("limit", f"the daemon has {limits.SESSIONS} sessions")
-        session = Session(self.shared, connection, self._spawn)
+        session = Session(self.shared, connection, self._spawn, parent)
         self._all[session.id] = session
         try:
             yield session
@@ -186,7 +188,7 @@ class Sessions:
             "reasoning_effort": asked.reasoning_effort,
             "fork_turns": None if asked.fork_turns is None else str(asked.fork_turns),
         }
-        async with self._opening(parent.link.connection) as child:
+        async with self._opening(parent.link.connection, parent) as child:
             call_id = invocation.call_id
             parent.agent.adopt(child.agent, asked.task_name, call_id, asked.message, wishes)
             child.agent.forbids = partial(_is_revoked, child)

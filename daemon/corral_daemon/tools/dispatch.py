@@ -45,11 +45,14 @@ class Dispatcher:
         self._replan = replan
         self._gate = Gate()
         self.running: dict[str, Invocation] = {}
+        self.refusal: tuple[str, str] | None = None  # A code and a message, for every new call.
         # So that a cancel which loses the race with its call is no error.
         self._finished: OrderedDict[str, None] = OrderedDict()
 
     def admit(self, *invocations: Invocation) -> None:
         """All or none. Each can be cancelled from here on, and must be passed to `run`."""
+        if self.refusal:
+            raise Refusal(*self.refusal)
         if len(self.running) + len(invocations) > limits.CALLS_IN_FLIGHT:
             raise Refusal("limit", f"a session may have {limits.CALLS_IN_FLIGHT} calls in flight")
         admitted: dict[str, Invocation] = {}

@@ -137,7 +137,7 @@ class PatchCall:
                     if then != now:  # A link on the way leads somewhere else.
                         raise WriteError(then.path, CHANGED)
             changes = changes or await planner.plan()
-            authority.record(caller, ruling, cwd, sandboxed=files.confined)
+            authority.record(caller, ruling, cwd, files.profile)
             summary = " ".join(["apply_patch", *(each.path for each in patch.operations[:20])])
             checkpoints = environment.executor.checkpoints
             async with checkpoints.recording(files.profile, caller.call_id, summary, self):

@@ -34,14 +34,61 @@ def test_a_bom_crlf_and_other_agents_events_are_read(configured):
             ("hooks.json", hooks(groups=[{**GROUPS[0], "matcher": near}]), "spelled Bash")
             for near in ("Edit|bash", "Bash.", "\uff22ash")
         ),
-        ("hooks.json", hooks().replace('"command",', '"prompt",'), "prompt"),
+        *(
+            ("hooks.json", hooks(groups=[{**GROUPS[0], "matcher": matcher}]), said)
+            for matcher, said in {
+                "Bsah": "spelled Bash",
+                "Edit|aply_patch": "spelled apply_patch",
+                "all": "spelled *",
+                "|": "names no tool",
+                "Bash(echo:*)": "not its arguments",
+                "Bash(rm)": "not its arguments",
+                "Edit|Bash(git push)": "not its arguments",
+                "Edit(*.py)": "not its arguments",
+                "Bash\u200b": "zero width space",
+                "B\u0430sh": "cyrillic",
+                "Bash;Edit": "semicolon",
+                "view_ .*": "(space)",
+                "/Bash/": "solidus",
+            }.items()
+        ),
+        ("hooks.json", hooks("BeforeTool"), "spelled PreToolUse"),
+        ("hooks.json", hooks("beforeShellExecution"), "spelled PreToolUse"),
+        ("hooks.json", hooks("PreToolUse\u200b"), r"'PreToolUse\u200b' never fires"),
+        ("hooks.json", hooks(groups=GROUPS[0]["hooks"]), "the group's `hooks` list"),
+        ("hooks.json", hooks(groups=[{**GROUPS[0], "macher": "a"}]), "Did you mean `matcher`?"),
+        ("hooks.json", hooks().replace('"type"', '"args": [], "type"'), "`args`"),
+        (
+            "hooks.json",
+            hooks().replace("{", "{ // mine", 1),
+            "line 1, column 3: JSON allows no com",
+        ),
+        ("hooks.json", hooks().replace('2"', '2",'), "trailing comma"),
+        ("hooks.json", hooks().replace(": ", ":\xa0", 1), "no-break space"),
+        ("hooks.json", hooks().replace('"', "\u201c", 1), "quotation mark"),
+        ("config.toml", "\n[network]\nhosts\xa0= {}", "Line 3 holds the character U+00A0"),
+        ("config.toml", "[mcpServers.a]", "Did you mean `mcp_servers`?"),
+        ("config.toml", "[extensions.a]\ndisabled = true", "write `enabled = false`"),
+        *(
+            (name, hooks(), "hooks.json")
+            for name in (
+                "hook.json",
+                "Hooks.json",
+                "hooks.jsonc",
+                "hooks.json.txt",
+                "settings.json",
+            )
+        ),
+        ("config.yaml", "", "Corral reads config.toml"),
+        ("default.rules", "", "move it into the folder"),
+        ("requirements.toml", "", "/etc/corral"),
         ("hooks.json", hooks().replace("echo né >&2; exit 2", " "), "command is empty"),
         ("hooks.json", hooks().encode("utf-16"), "save it as UTF-8"),
         ("config.toml", "[mcp_server.a]", "unknown field `mcp_server`"),
         ("config.toml", "\n[mcp_servers", "end of document"),
         ("config.toml", "a = " + "9" * 5000, "digits"),
     ],
-    ids=range(15),
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
 )
 def test_a_file_that_cannot_be_read_refuses_the_session(configured, name, content, said):
     (configured.config / name).write_bytes(content.encode() if type(content) is str else content)

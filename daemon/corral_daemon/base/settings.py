@@ -57,8 +57,8 @@ class Switches(Table, frozen=True):
 
     sandbox_approval: bool = False
     rules: bool = False
-    # Accepted, as Codex's policies have them.
     mcp_elicitations: bool = False
+    # Accepted, as Codex's policies have them.
     request_permissions: bool = False
     skill_approval: bool = False
 
@@ -91,3 +91,8 @@ class Settings(Table, frozen=True):
     strict_collisions: bool = False
     code_mode: Literal["off", "on", "only"] = "off"
     script_limits: ScriptLimits = ScriptLimits()
+
+    @property
+    def dynamic_names(self) -> set[str]:
+        names = (tool.get("name") for tool in self.dynamic_tools if isinstance(tool, dict))
+        return {name for name in names if isinstance(name, str)}

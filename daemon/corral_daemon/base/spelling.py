@@ -50,6 +50,8 @@ def is_slip(written: str, meant: str) -> bool:
         one, other = one[1:], other[1:]
     while one and other and one[-1] == other[-1]:
         one, other = one[:-1], other[:-1]
+    if {one, other} == {"g", "s"} and "et" in written:  # `get_page` is no slip for `set_page`.
+        return False
     swapped = len(one) == 2 and one == other[::-1]
     return (swapped or max(len(one), len(other)) == 1) and (one + other).isalpha()
 

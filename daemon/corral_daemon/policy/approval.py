@@ -1,5 +1,6 @@
 """What each approval policy does in each situation."""
 
+from collections.abc import Sequence
 from enum import Enum, StrEnum
 
 from corral_daemon.base import config
@@ -18,6 +19,7 @@ class Situation(StrEnum):
     RETRY = "retry"  # The sandbox denied something. Refusing returns the output.
     NETWORK = "network"  # A connection to an unlisted host is waiting.
     INPUT = "input"  # To a process that runs with no sandbox by approval.
+    TOOL = "tool"  # An MCP tool whose approval mode asks.
 
 
 class Action(Enum):
@@ -42,6 +44,7 @@ _TABLE: dict[Situation, tuple[Action | str, ...]] = {
     Situation.RETRY:      (REFUSE, REFUSE,    ASK,       ASK,      "sandbox_approval"),
     Situation.NETWORK:    (REFUSE, ASK,       ASK,       ASK,      "sandbox_approval"),
     Situation.INPUT:      (REFUSE, ASK,       ASK,       ASK,      "sandbox_approval"),
+    Situation.TOOL:       (REFUSE, ASK,       ASK,       ASK,      "mcp_elicitations"),
 }
 # fmt: on
 
@@ -62,7 +65,11 @@ class SessionPolicy:
     """All that decides a session's calls, besides its profiles."""
 
     def __init__(
-        self, settings: Settings, requirements: Requirements, ruleset: rules.RuleSet
+        self,
+        settings: Settings,
+        requirements: Requirements,
+        ruleset: rules.RuleSet,
+        unread: Sequence[str] = (),
     ) -> None:
         chosen = "never" if settings.restricted else settings.approval
         self.approval = approval_name(chosen)
@@ -70,6 +77,7 @@ class SessionPolicy:
         self.restricted = settings.restricted
         self.requirements = requirements
         self.rules = ruleset
+        self.unread = unread  # Warnings about the rules folder.
 
     def asks_about(self, situation: Situation) -> bool:
         return self.actions[situation] is Action.ASK

@@ -7,6 +7,7 @@ from typing import Literal
 
 import msgspec
 
+from corral_daemon.base import misnamed
 from corral_daemon.base.config import Parsed, invalid, parse_toml
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.settings import Approval, Settings, Table
@@ -16,7 +17,7 @@ from corral_daemon.policy.hosts import HostRule
 from corral_daemon.policy.limits import LimitsTable, spelled
 from corral_daemon.policy.paths import PathContext, absolute, unexpanded
 from corral_daemon.policy.profile import WORKSPACE, GrantTable, Profile, Rule
-from corral_daemon.policy.rules import PrefixRule
+from corral_daemon.policy.rules import PrefixRule, patterns
 
 PATH = "/etc/corral/requirements.toml"
 
@@ -57,8 +58,14 @@ def _parse(path: str, text: str) -> _File:
             raise invalid(path, f"deny: {problem}")
     if any(rule.decision == "allow" for rule in file.rules):
         raise invalid(path, "rules: a requirement's decision is `prompt` or `forbidden`")
-    rules = tuple(msgspec.structs.replace(rule, origin=path) for rule in file.rules)
-    return msgspec.structs.replace(file, rules=rules)
+    rules = []
+    try:
+        for rule in file.rules:
+            patterns.check(rule.pattern)
+            rules += msgspec.structs.replace(rule, origin=path).readings()
+    except ValueError as error:
+        raise invalid(path, f"rules: {error}") from None
+    return msgspec.structs.replace(file, rules=tuple(rules))
 
 
 _files = Parsed(_parse)
@@ -89,6 +96,7 @@ class Requirements:
         further = os.environ.get("CORRAL_REQUIREMENTS")
         if further and not os.path.exists(further):
             raise invalid(further, "$CORRAL_REQUIREMENTS names it, and it does not exist")
+        misnamed.check_folder(*os.path.split(PATH))
         return cls({path: _files.load(path) for path in (PATH, further) if path})
 
     @property

@@ -7,8 +7,9 @@ from typing import Any
 
 import msgspec
 
+from corral import paths
 from corral.version import VERSION
-from corral_daemon.base import config
+from corral_daemon.base import config, misnamed
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.settings import EnvironmentSettings, Settings
 from corral_daemon.base.text import convert
@@ -28,9 +29,11 @@ async def make_context(
     try:
         settings = convert(given, Settings)
     except msgspec.ValidationError as error:
-        raise Refusal("invalid_params", f"session settings: {error}") from None
-    requirements, ruleset, configured, user_hooks = await config.in_thread(_load_files)
+        problem = config.with_hint(error, Settings)
+        raise Refusal("invalid_params", f"session settings: {problem}") from None
+    requirements, ruleset, unread, configured, user_hooks = await config.in_thread(_load_files)
     settings = requirements.cap_settings(settings)
+    user_hooks.check_matchers(settings.dynamic_names)
     umask = default_umask if settings.umask is None else settings.umask
 
     async def open_executor(wanted: EnvironmentSettings) -> Executor:
@@ -61,13 +64,15 @@ async def make_context(
             profile = await executor.without_writes(profile)
         profile = await executor.cap(profile, requirements)
         environments[wanted.id] = await freeze(wanted.id, executor, profile)
-    policy = SessionPolicy(settings, requirements, ruleset)
+    policy = SessionPolicy(settings, requirements, ruleset, unread)
     return Context(settings, configured, user_hooks, policy, outside, environments)
 
 
-def _load_files() -> tuple[Requirements, rules.RuleSet, config.Config, hooks.HookTable]:
+def _load_files() -> tuple[Requirements, rules.RuleSet, list[str], config.Config, hooks.HookTable]:
+    misnamed.check_config_folder(paths.config_folder())
     requirements = Requirements.load()
-    return requirements, rules.load(requirements.rules), config.load(), hooks.load()
+    unread = misnamed.unread_rules(os.path.join(paths.config_folder(), "rules"))
+    return requirements, rules.load(requirements.rules), unread, config.load(), hooks.load()
 
 
 def profile_source(settings: Settings, environment_id: str) -> ProfileSource:

@@ -12,7 +12,7 @@ from typing import NoReturn
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.settings import Settings
-from corral_daemon.tools import search
+from corral_daemon.tools import search, warnings
 from corral_daemon.tools.context import Context
 from corral_daemon.tools.spec import Call, Exposure, Json, Key, Kind, Skipped, Source, Tool
 
@@ -70,8 +70,7 @@ class Registry:
         self._tools[key] = replace(self._tools[key], exposure=exposure)
 
     def allows(self, key: Key) -> bool:
-        names = (str(key), key.flat, f"{key.namespace or 'functions'}.*")
-        return self._allowed is None or not self._allowed.isdisjoint(names)
+        return self._allowed is None or not self._allowed.isdisjoint(warnings.allowing(key))
 
     def _admits(self, tool: Tool) -> bool:
         if self._settings.restricted and not tool.for_reviewers:
@@ -104,6 +103,15 @@ class Step:
     @cached_property
     def _for_model(self) -> "Step":
         return replace(self, open_to_programs=False)
+
+    @cached_property
+    def flat_names(self) -> frozenset[str]:
+        return frozenset(tool.key.flat for tool in self.registry)
+
+    def warnings(self, *, all_listed: bool) -> list[tuple[str, str]]:
+        keys = [tool.key for tool in self.registry]
+        keys += [skipped.key for skipped in self.registry.skipped if skipped.state != "warning"]
+        return warnings.find(self.context, keys, all_listed=all_listed)
 
     def route(self, call: Call, source: Source) -> Tool | None:
         """To a caller that may not use it, a tool does not exist."""
@@ -214,6 +222,9 @@ def explain(step: Step, name: str | None = None) -> list[Json]:
         _entry(t.key, t.origin, *_standing(t, step), t) for t in step.registry if wanted(t.key)
     ]
     found += [_entry(*skipped) for skipped in step.registry.skipped if wanted(skipped.key)]
+    for setting, text in step.warnings(all_listed=True):
+        if name in (None, setting):
+            found.append(_entry(Key(None, setting), None, "warning", text))
     if name and not found:
         # It may be a tool of a server or an extension that has not said what it offers.
         silent = [_entry(*skipped) for skipped in step.registry.skipped if _is_silent(skipped)]

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 import trio
 
-from corral_daemon.base import config
+from corral_daemon.base import config, spelling
 from corral_daemon.base.config import invalid
 from corral_daemon.handlers.extensions.loading import Extensions, LoadedExtension
 from corral_daemon.tools.context import Context
@@ -19,6 +19,13 @@ from corral_daemon.tools.spec import Exposure, Key, Outcome, Skipped, Status, To
 
 if TYPE_CHECKING:
     from corral import functions
+
+
+def _turns_off(key: str, value: bool) -> bool:
+    """Whether an option reads like `enabled = false`."""
+    if value:
+        return spelling.folded(key) in ("disabled", "disable")
+    return spelling.folded(key) == "enabled" or spelling.is_slip(key, "enabled")
 
 
 class ExtensionTools:
@@ -37,6 +44,10 @@ class ExtensionTools:
             is_on = options.pop("enabled", True)
             if not isinstance(is_on, bool):
                 raise invalid(config.path(), f"extensions.{name}.enabled must be true or false")
+            for key, value in options.items():
+                if is_on and isinstance(value, bool) and _turns_off(key, value):
+                    problem = f"{key!r} does not turn it off; write `enabled = false`"
+                    raise invalid(config.path(), f"extensions.{name}: {problem}")
             if is_on:
                 enabled.append(self._extensions.get(name, options, self._nursery))
         for loaded in enabled:

@@ -32,11 +32,34 @@ _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[\t -~]*")
 
 
+# Keys of Codex's that change nothing here.
+_OAUTH = "Corral does not support OAuth, so give the token in bearer_token_env_var"
+_HELPER = "Corral runs no such helper, so give the headers in env_http_headers"
+_IGNORED = {
+    **dict.fromkeys(("oauth", "oauth_resource", "scopes", "auth"), _OAUTH),
+    **dict.fromkeys(("http_headers_helper", "http_headers_helper_env_vars"), _HELPER),
+    "startup_readiness": "a step waits for a server that is `required`, and briefly for others",
+    "tool_input_schema_max_bytes": "schemas are passed on whole",
+}
+
+ApprovalMode = Literal["auto", "prompt", "writes", "approve"]
+
+
+class ToolTable(Table, frozen=True):
+    approval_mode: ApprovalMode | None = None
+    output_token_limit: Annotated[int, Meta(ge=1)] | None = None
+
+
+class _Variable(Table, frozen=True):
+    name: str
+    source: Literal["local"] = "local"
+
+
 class ServerTable(Table, frozen=True):
     command: OsText | None = None
     args: tuple[OsText, ...] = ()
     env: dict[OsText, OsText] = {}
-    env_vars: tuple[str, ...] = ()
+    env_vars: tuple[str | _Variable, ...] = ()
     cwd: OsText | None = None
     profile: str | dict[str, Any] | None = None
 
@@ -47,20 +70,26 @@ class ServerTable(Table, frozen=True):
 
     enabled: bool = True
     required: bool = False
-    startup_timeout_sec: _Seconds = 30
+    startup_timeout_sec: _Seconds | None = None
+    startup_timeout_ms: Annotated[int, Meta(gt=0, le=86_400_000)] = 30_000
     tool_timeout_sec: _Seconds = 60
     enabled_tools: frozenset[str] | None = None
     disabled_tools: frozenset[str] = frozenset()
     supports_parallel_tool_calls: bool = False
     omit_tools_from: frozenset[Literal["direct", "deferred", "code_mode"]] = frozenset()
     direct_only: bool = False
+    default_tools_approval_mode: ApprovalMode = "approve"
+    tools: dict[str, ToolTable] = {}
 
-    def why_off(self, tool: str) -> str | None:
-        if tool in self.disabled_tools:
-            return "it is in its server's disabled_tools"
-        if self.enabled_tools is not None and tool not in self.enabled_tools:
-            return "it is not in its server's enabled_tools"
-        return None
+    # Accepted, as Codex's files have them. A server meant for another machine must not run here.
+    name: str | None = None
+    type: Literal["stdio", "http", "streamable_http", "streamable-http"] | None = None
+    environment_id: Literal["local"] = "local"
+    experimental_environment: Literal["local"] = "local"
+
+    @property
+    def startup_seconds(self) -> float:
+        return self.startup_timeout_sec or self.startup_timeout_ms / 1000
 
     def exposure(self, *, can_search: bool) -> Exposure:
         omitted = self.omit_tools_from | ({"deferred", "code_mode"} if self.direct_only else set())
@@ -81,11 +110,18 @@ def has_switch(entry: Any, key: str, value: bool) -> bool:
     return isinstance(entry, dict) and entry.get(key) is value
 
 
+def ignored_keys(entry: Any) -> dict[str, str]:
+    """Each with the reason."""
+    return {key: why for key, why in _IGNORED.items() if isinstance(entry, dict) and key in entry}
+
+
 def read_table(server: str, entry: Any) -> ServerTable:
+    if ignored_keys(entry):
+        entry = {key: value for key, value in entry.items() if key not in _IGNORED}
     try:
         table = convert(entry, ServerTable)
     except msgspec.ValidationError as error:
-        raise _mistake(server, error) from None
+        raise _mistake(server, config.with_hint(error, ServerTable)) from None
     if bool(table.command) == bool(table.url):
         raise _mistake(server, "it needs either `command` or `url`")
     other = "url" if table.command else "command"
@@ -123,9 +159,8 @@ def endpoint_of(server: str, table: ServerTable, context: Context) -> Program | 
         return Remote(table.url, _headers(server, table, path_context.variables))
     assert table.command
     inherited = _pick(path_context.variables, _INHERITED) | {"PATH": _search_path(context)}
-    given = _pick(path_context.variables, table.env_vars) | {
-        str(k): v for k, v in table.env.items()
-    }
+    passed = tuple(entry if isinstance(entry, str) else entry.name for entry in table.env_vars)
+    given = _pick(path_context.variables, passed) | {str(k): v for k, v in table.env.items()}
     return Program(
         (_expand(table.command, path_context), *table.args),
         os.path.join(path_context.workspace, _expand(table.cwd, path_context))

@@ -23,6 +23,7 @@ class Listed(NamedTuple):
     schema: Any = None
     read_only: bool = False
     problem: str | None = None
+    harmless: bool = False  # By its hints, it destroys nothing and reaches nothing outside.
 
 
 class Listing(NamedTuple):
@@ -35,12 +36,15 @@ def read_tool(raw: Any) -> Listed:
     if not isinstance(raw, dict) or not isinstance(raw.get("name"), str):
         return Listed("", problem="it has no name")
     description = raw.get("description") or raw.get("title")
-    hints = raw.get("annotations")
+    hints = raw["annotations"] if isinstance(raw.get("annotations"), dict) else {}
+    read_only = hints.get("readOnlyHint") is True
+    destroys, reaches_out = hints.get("destructiveHint"), hints.get("openWorldHint")
     return Listed(
         raw["name"],
         description if isinstance(description, str) else "",
         raw.get("inputSchema"),
-        isinstance(hints, dict) and hints.get("readOnlyHint") is True,
+        read_only,
+        harmless=destroys is not True and (read_only or (destroys, reaches_out) == (False, False)),
     )
 
 

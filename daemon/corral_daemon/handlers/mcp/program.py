@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable
 
 import trio
 
-from corral_daemon.base import limits
+from corral_daemon.base import config, limits
 from corral_daemon.executor.interface import Runtime
 from corral_daemon.executor.process import ExecPlan, Running, Service
 from corral_daemon.handlers.mcp.config import Program
@@ -49,7 +49,7 @@ class Launcher:
             source = "danger-full-access" if program.profile is None else program.profile
             self._profile = await resolver.resolve(source)
         # The model drives a server as it does a shell, so the same ceilings hold.
-        profile = await resolver.cap(self._profile, Requirements.load())
+        profile = await resolver.cap(self._profile, await config.in_thread(Requirements.load))
         executor = runtime.adopt_executor(resolver, program.inherited)
         plan = ExecPlan("", program.argv, program.cwd, stdin=True, env=program.given)
         return await executor.spawn_service(plan, profile)

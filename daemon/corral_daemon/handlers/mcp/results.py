@@ -15,18 +15,18 @@ from corral_native.output import Output
 OpenSpill = Callable[[], tuple[int, str]]
 
 
-def tool_outcome(result: Json, seconds: float, open_spill: OpenSpill) -> Outcome:
+def tool_outcome(result: Json, seconds: float, open_spill: OpenSpill, tokens: int) -> Outcome:
     header = f"Wall time: {seconds:.4f} seconds\nOutput:"
     items = [_item(content) for content in result["content"]]
     images = [item for item in items if item["type"] == "input_image"]
     output: str | list[Json]
     structured = result.get("structuredContent")
     if structured is not None:
-        text = _fit(_compact(structured), open_spill)
+        text = _fit(_compact(structured), open_spill, tokens)
         output = [_text(f"{header}\n{text}"), *images] if images else f"{header}\n{text}"
     else:
         whole = "\n".join(item["text"] for item in items if "text" in item)
-        text = _fit(whole, open_spill)
+        text = _fit(whole, open_spill, tokens)
         output = [_text(header), *(items if text == whole else [_text(text), *images])]
     status = Status.FAILED if result.get("isError") else Status.COMPLETED
     return Outcome(output, status, {"mcp": _raw(result, text)})
@@ -45,16 +45,16 @@ def _raw(result: Json, shown: str) -> Json:
     return {"content": content, "isError": bool(result.get("isError")), "truncated": True}
 
 
-def _fit(text: str, open_spill: OpenSpill) -> str:
+def _fit(text: str, open_spill: OpenSpill, tokens: int = limits.MCP_TEXT_TOKENS) -> str:
     """Cut as a command's output is, with the whole of it in a file."""
     data = text.encode(errors="replace")
-    if len(data) <= 4 * limits.MCP_TEXT_TOKENS:
+    if len(data) <= 4 * tokens:
         return text
     output = Output(clean=True, open_spill=open_spill)
     try:
         output.feed(data)
         output.finish()
-        return output.take(limits.MCP_TEXT_TOKENS).text
+        return output.take(tokens).text
     finally:
         output.close()
 

@@ -100,6 +100,14 @@ class Servers:
                 raise Refusal("invalid_config", entry.reason)
         return False
 
+    async def call_for_hook(self, context: Context, name: str, tool: str, arguments: Json) -> Json:
+        """The user's own call, which the limits on the model's tools do not concern."""
+        entry = self.of(context).get(name)
+        if not isinstance(entry, Binding):
+            problem = entry.reason if entry else f"there is no MCP server {name!r}"
+            raise Refusal("mcp_failed", problem)
+        return await entry.request(lambda client: client.call_tool(tool, arguments))
+
     async def aclose(self) -> None:
         self._closed = True
         servers = [*self._servers.values(), *self._stopping]
@@ -128,7 +136,7 @@ class Servers:
                 namespace, "invalid", refusal.message, has_switch(entry, "required", True)
             )
         # Hashed, because it outlives the session, and variables and headers hold secrets.
-        seconds = table.startup_timeout_sec
+        seconds = table.startup_seconds
         identity = hashlib.sha256(repr((name, endpoint, seconds)).encode()).digest()
         if identity not in self._servers:
             connector = (

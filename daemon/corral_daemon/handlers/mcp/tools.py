@@ -1,5 +1,7 @@
 """The servers' own tools, and the core tools that list and read their resources."""
 
+import json
+import logging
 import time
 from collections.abc import Collection, Iterator
 from functools import partial
@@ -9,16 +11,22 @@ import msgspec
 import trio
 
 from corral_daemon.base.errors import Refusal
-from corral_daemon.handlers.mcp.config import has_switch
+from corral_daemon.base.text import visible
+from corral_daemon.handlers.mcp.config import has_switch, ignored_keys
 from corral_daemon.handlers.mcp.listing import Listing, tool_names
+from corral_daemon.handlers.mcp.restrictions import Restrictions
 from corral_daemon.handlers.mcp.results import OpenSpill, json_outcome, tool_outcome
 from corral_daemon.handlers.mcp.server import Server
 from corral_daemon.handlers.mcp.servers import Binding, Servers, Unusable
+from corral_daemon.orchestrator.approvals import Approvals, Question
+from corral_daemon.policy.approval import Situation
 from corral_daemon.tools.arguments import parser
 from corral_daemon.tools.context import Context
 from corral_daemon.tools.invocation import Invocation
 from corral_daemon.tools.outside import outside_tool, unusable
 from corral_daemon.tools.spec import Json, Key, Outcome, Skipped, Tool, object_schema, typed
+
+log = logging.getLogger(__name__)
 
 _ORIGIN = "the MCP server"
 
@@ -31,8 +39,14 @@ def is_mcp_tool(tool: Tool) -> bool:
     return tool.origin.startswith(_ORIGIN)
 
 
+class _ToolQuestion(Question):
+    def summary(self) -> str:
+        return f"{visible(self.reason)}\nArguments: {visible(self.details['input'])}"
+
+
 class McpTools:
-    def __init__(self, servers: Servers, open_spill: OpenSpill) -> None:
+    def __init__(self, servers: Servers, approvals: Approvals, open_spill: OpenSpill) -> None:
+        self._approvals = approvals
         self._servers = servers
         self._open_spill = open_spill
         # So that one server's new list does not compile every other's schemas again.
@@ -58,6 +72,9 @@ class McpTools:
                     made = self._make(entry, listing, namespaces, context)
                     self._made[entry] = listing, list(made)
                 yield from self._made[entry][1]
+            for key, why in ignored_keys(context.config.mcp_servers[name]).items():
+                reason = f"`{key}` is ignored: {why}"
+                yield Skipped(Key(entry.namespace, key), _origin(name), "warning", reason)
 
     def _make(
         self, binding: Binding, listing: Listing, namespaces: Collection[str], context: Context
@@ -66,20 +83,26 @@ class McpTools:
         listed = (tool.name for tool in listing.tools)
         valid = tool_names(server.name, binding.namespace, listed, namespaces)
         exposure = table.exposure(can_search=context.settings.provider.tool_search)
+        restrictions = Restrictions(server.name, binding.namespace, table, valid)
+        for name, reason in restrictions.unmatched:
+            log.warning("%s: %s", origin, reason)
+            yield Skipped(Key(binding.namespace, name), origin, "warning", reason)
         for tool in listing.tools:
             key = Key(binding.namespace, valid[tool.name])
-            off = table.why_off(tool.name)
+            off = restrictions.why_off(tool.name)
             if off:
                 yield Skipped(key, origin, "off", off)
             elif tool.problem:
                 yield unusable(key, origin, tool.problem)
             else:
+                asks, tokens = restrictions.asks(tool), restrictions.tokens(tool.name)
+                seconds = table.tool_timeout_sec
                 yield outside_tool(
                     key,
                     origin,
                     tool.description,
                     tool.schema,
-                    partial(_call, server, tool.name, table.tool_timeout_sec, self._open_spill),
+                    partial(self._call, server, tool.name, seconds, asks, tokens),
                     namespace_description=listing.instructions,
                     exposure=exposure,
                     parallel=tool.read_only or table.supports_parallel_tool_calls,
@@ -87,16 +110,36 @@ class McpTools:
                     ready=server.ready,
                 )
 
+    async def _call(
+        self,
+        server: Server,
+        name: str,
+        seconds: float,
+        asks: bool,
+        tokens: int,
+        invocation: Invocation,
+    ) -> Outcome:
+        if asks:
+            await self._ask(server.name, name, invocation)
+        await server.ready_for(invocation)  # It may have died while this call was at the gate.
+        began = time.monotonic()
+        result = await server.request(
+            lambda client: client.call_tool(name, invocation.arguments), seconds
+        )
+        return tool_outcome(result, time.monotonic() - began, self._open_spill, tokens)
 
-async def _call(
-    server: Server, name: str, seconds: float, open_spill: OpenSpill, invocation: Invocation
-) -> Outcome:
-    await server.ready_for(invocation)  # It may have died while this call was at the gate.
-    began = time.monotonic()
-    result = await server.request(
-        lambda client: client.call_tool(name, invocation.arguments), seconds
-    )
-    return tool_outcome(result, time.monotonic() - began, open_spill)
+    async def _ask(self, server: str, name: str, invocation: Invocation) -> None:
+        key = (Situation.TOOL, server, name)
+        may_ask = invocation.policy.asks_about(Situation.TOOL)
+        if may_ask and self._approvals.is_remembered(key):
+            return
+        outside = invocation.step.context.outside
+        reason = f"The approval mode of {_origin(server)} asks about its tool {name!r}."
+        question = _ToolQuestion([Situation.TOOL], reason, outside, outside.cwd, key=key)
+        question.details["input"] = json.dumps(
+            invocation.arguments, ensure_ascii=False, default=repr
+        )
+        await self._approvals.obtain(invocation, question)
 
 
 class _List(msgspec.Struct):

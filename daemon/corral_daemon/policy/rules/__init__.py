@@ -1,6 +1,7 @@
 """Exec rules: which commands are refused, which need a question, and which need none.
 
 files, evaluate, declarations    rules files, in and out
+patterns                         what a rule that restricts was meant to match
 words, syntax                    shell text -> the commands written in it
 wrappers, reading                those -> the commands that they start in turn
 ruleset                          the decisions

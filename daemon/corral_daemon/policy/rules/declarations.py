@@ -1,6 +1,7 @@
 """What a rules file says: the functions that it may call, and the checks on their arguments."""
 
 import os
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,16 +10,19 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from corral_daemon.base.config import invalid
+from corral_daemon.base.config import invalid, with_hint
 from corral_daemon.base.settings import Table
 from corral_daemon.base.text import convert
 from corral_daemon.policy.hosts import HostRule
 from corral_daemon.policy.profile import GrantTable
+from corral_daemon.policy.rules import patterns
+from corral_daemon.policy.rules.patterns import Pattern
 
 Decision = Literal["allow", "prompt", "forbidden"]
-Pattern = tuple[str | tuple[str, ...], ...]
 
 _Examples = list[str | list[str]] | None
+# A `#` begins a comment only where a word could begin. shlex would see one inside a word too.
+_WORD_OR_COMMENT = re.compile(r"""#[^\n]*|((?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s'"\\])+)""", re.S)
 
 
 class PrefixRule(Table, frozen=True):
@@ -36,8 +40,12 @@ class PrefixRule(Table, frozen=True):
             raise ValueError("`pattern` has an empty list of alternatives")
 
     def choices(self) -> list[Sequence[str]]:
-        """The words that fit at each position."""
-        return [(item,) if isinstance(item, str) else item for item in self.pattern]
+        return patterns.choices(self.pattern)
+
+    def readings(self) -> list["PrefixRule"]:
+        """For a rule that restricts. Raises ValueError."""
+        found = patterns.readings(self.pattern)
+        return [msgspec.structs.replace(self, pattern=pattern) for pattern in found]
 
 
 class GrantRule(Table, frozen=True):
@@ -113,7 +121,6 @@ def declare(path: str, calls: Sequence[StarlarkCall]) -> Declarations:
                 rule = PrefixRule(
                     given.pattern, decision or "allow", given.justification or "", origin
                 )
-                (found.prefixes if isinstance(given, _Prefix) else found.unsandboxed).append(rule)
                 examples.append((call, rule, given))
             elif isinstance(given, _Executable):
                 found.executables[given.name] = _paths(given)
@@ -134,7 +141,26 @@ def declare(path: str, calls: Sequence[StarlarkCall]) -> Declarations:
             for example in given.not_match or ():
                 if _fits(rule, example, found):
                     raise ValueError(f"the `not_match` example {example!r} matches")
+            rules = found.prefixes if isinstance(given, _Prefix) else found.unsandboxed
+            rules += [rule] if rule.decision == "allow" else _as_meant(rule, given, found)
     return found
+
+
+def _as_meant(
+    rule: PrefixRule, given: _Prefix | _Unsandboxed, found: Declarations
+) -> list[PrefixRule]:
+    """An example is its author's word that an odd pattern is meant as it stands."""
+    if not given.match:
+        try:
+            patterns.check(rule.pattern)
+        except ValueError as error:
+            raise ValueError(
+                f"{error}. If you mean that very text, add a `match` example"
+            ) from None
+    readings = rule.readings()
+    excluded = given.not_match or ()
+    goes_too_far = any(_fits(one, example, found) for one in readings for example in excluded)
+    return [rule] if goes_too_far else readings
 
 
 @contextmanager
@@ -142,7 +168,8 @@ def _blaming(path: str, call: StarlarkCall) -> Iterator[None]:
     try:
         yield
     except (ValueError, msgspec.ValidationError) as error:
-        raise invalid(f"{path}:{call.line}", f"{call.function}: {error}") from None
+        problem = with_hint(error, FUNCTIONS[call.function])
+        raise invalid(f"{path}:{call.line}", f"{call.function}: {problem}") from None
 
 
 def _bind(call: StarlarkCall) -> Table:
@@ -159,10 +186,11 @@ def _bind(call: StarlarkCall) -> Table:
 def _paths(given: _Executable) -> tuple[str, ...]:
     if not given.name or "/" in given.name:
         raise ValueError(f"`name` must be a program's bare name, not {given.name!r}")
-    for path in given.paths:
+    paths = tuple(map(os.path.expanduser, given.paths))
+    for path in paths:
         if not os.path.isabs(path) or os.path.basename(path) != given.name:
             raise ValueError(f"{path!r} is not an absolute path that ends in {given.name!r}")
-    return given.paths
+    return paths
 
 
 def _host(given: _Network, origin: str) -> tuple[HostRule, Decision]:
@@ -177,7 +205,9 @@ def _host(given: _Network, origin: str) -> tuple[HostRule, Decision]:
 
 def _fits(rule: PrefixRule, example: str | list[str], found: Declarations) -> bool:
     """Examples are matched as Codex does it, so that a file that loads there loads here."""
-    words = shlex.split(example) if isinstance(example, str) else example
+    words = (
+        shlex.split(_WORD_OR_COMMENT.sub(r"\1", example)) if isinstance(example, str) else example
+    )
     if not words:
         raise ValueError("an example is empty")
     programs, *rest = rule.choices()

@@ -18,8 +18,8 @@ from typing import Any
 import msgspec
 
 from corral import paths
-from corral_daemon.base import limits
-from corral_daemon.base.config import Parsed, invalid
+from corral_daemon.base import limits, misnamed
+from corral_daemon.base.config import Parsed, invalid, odd_on_line
 from corral_daemon.base.errors import Refusal
 from corral_daemon.policy.rules.declarations import (
     FUNCTIONS,
@@ -71,7 +71,8 @@ def _parse(path: str, text: str) -> Declarations | Refusal:
     try:
         outcome = msgspec.json.decode(ended.stdout, type=_Outcome)
         if outcome.error is not None:
-            return invalid(f"{path}:{outcome.line}", outcome.error)
+            problem = outcome.error + odd_on_line(text, outcome.line)
+            return invalid(f"{path}:{outcome.line}", problem)
         return declare(path, outcome.calls)
     except (msgspec.DecodeError, RecursionError) as error:
         return invalid(path, error)
@@ -106,6 +107,7 @@ def _names(rules: str) -> list[str]:
         return []
     except OSError as error:
         raise invalid(rules, error.strerror) from None
+    misnamed.check_rules_folder(rules, names)
     # Hidden files are editors' locks and the like.
     names = sorted(name for name in names if name.endswith(".rules") and name[0] != ".")
     if len(names) > limits.RULES_FILES:

@@ -1,40 +1,71 @@
 """hooks.json, in the format of Codex."""
 
-import json
 import os
 import re
-import unicodedata
-from collections.abc import Iterable
-from typing import Annotated, Any, Literal, NamedTuple
+from collections.abc import Collection
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
 from corral import paths
-from corral_daemon.base.config import Parsed, check, invalid
+from corral_daemon.base import spelling
+from corral_daemon.base.config import Parsed, check, invalid, parse_json
 from corral_daemon.base.settings import Table
 from corral_daemon.base.text import OsText
+from corral_daemon.tools.hooks import matchers
+from corral_daemon.tools.hooks.matchers import Matcher
+
+T = TypeVar("T", bound=Table)
 
 PRE, POST, PERMISSION = EVENTS = ("PreToolUse", "PostToolUse", "PermissionRequest")
-_GUARDED = ("Bash", "Edit", "exec_command", "write_stdin", "apply_patch")
-_NAMES = re.compile(r"[\w|,\s-]+")
+# An event that sounds like this is a misspelling, or another agent's name for one of ours.
+_ABOUT_CALLS = re.compile(r"tool|shell|bash|command|exec|edit|write|readfile|mcp|permiss|approv")
+_NOT_OURS = ("PostToolUseFailure", "PostToolBatch", "PermissionDenied", "BeforeToolSelection")
+# Other agents' keys, without which a hook would do something else than its author meant.
+_NOT_SUPPORTED = {
+    "args": "put the arguments in `command`",
+    "if": "let the hook look at tool_input",
+    "command": "a command goes in the group's `hooks` list",
+}
+_LONGEST_SECONDS = 86_400
 
 
-class _Handler(Table, frozen=True, rename="camel"):
-    type: Literal["command"]
-    command: OsText
-    timeout: Annotated[float, msgspec.Meta(gt=0, le=86_400)] = 600
+class Handler(Table, frozen=True, rename="camel"):
+    type: Literal["command", "mcp_tool", "prompt", "agent"]
+    command: OsText | None = None
+    server: str | None = None
+    tool: str | None = None
+    input: dict[str, Any] | None = None
+    timeout: Annotated[float, msgspec.Meta(ge=0)] | None = None
+    timeout_sec: Annotated[float, msgspec.Meta(ge=0)] | None = None  # Its name in earlier files.
+    on_failure: Literal["block", "continue"] | None = None
+    additional_context_limit: Annotated[int, msgspec.Meta(ge=0)] | None = None
     # Accepted, and of no use here.
+    prompt: str | None = None
     status_message: str | None = None
     command_windows: str | None = None
+    command_windows_: str | None = msgspec.field(default=None, name="command_windows")
     async_: bool = msgspec.field(default=False, name="async")
 
     def __post_init__(self) -> None:
-        if not self.command.strip():
+        if self.type == "command" and not (self.command or "").strip():
             raise ValueError("The command is empty, and would let everything pass")
+        if self.type == "mcp_tool" and not (self.server and self.tool):
+            raise ValueError("A hook of the type mcp_tool needs a `server` and a `tool`")
+
+    @property
+    def name(self) -> str:
+        return str(self.command) if self.type == "command" else f"{self.server}.{self.tool}"
+
+    @property
+    def seconds(self) -> float:
+        """Codex takes 0 for one second."""
+        given = self.timeout_sec if self.timeout is None else self.timeout
+        return 600 if given is None else min(given or 1, _LONGEST_SECONDS)
 
 
 class _Group(Table, frozen=True):
-    hooks: list[_Handler]
+    hooks: list[dict[str, Any]] = []
     matcher: str | None = None
     description: str | None = None
 
@@ -46,76 +77,78 @@ class _File(Table, frozen=True):
 
 
 class Hook(NamedTuple):
-    matcher: re.Pattern[str]
-    command: str
-    timeout: float
+    matcher: Matcher
+    handler: Handler
 
 
 class HookTable(dict[str, list[Hook]]):
     """By event."""
 
-    def matching(self, event: str, names: Iterable[str]) -> list[Hook]:
-        return [hook for hook in self.get(event, ()) if any(map(hook.matcher.search, names))]
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.ignored: list[str] = []  # A sentence for each part of the file that has no effect.
+
+    def check_matchers(self, declared: Collection[str]) -> None:
+        """`declared` has the names of the client's own tools."""
+        for event, hooks in self.items():
+            for hook in hooks:
+                doubt = hook.matcher.doubt(declared)
+                if doubt:
+                    raise invalid(f"{self.path}: hooks.{event}", doubt)
 
 
 def parse(path: str, text: str) -> HookTable:
-    try:
-        document = json.loads(text.strip() or "{}", object_pairs_hook=_without_repeats)
-    except (ValueError, RecursionError) as error:
-        raise invalid(path, error) from None
-    table = HookTable()
-    for event, groups in check(path, document, _File).hooks.items():
+    table = HookTable(path)
+    others = []
+    for event, groups in check(path, parse_json(path, text), _File).hooks.items():
         where = f"{path}: hooks.{event}"
-        if event not in EVENTS:
-            # Other events are the agent's own. A near miss would silently guard nothing.
-            if _resembles_an_event(event):
-                raise invalid(where, f"the events are spelled {', '.join(EVENTS)}")
-            continue
-        table[event] = [
-            Hook(_matcher(where, group.matcher), handler.command, handler.timeout)
-            for group in check(where, groups, list[_Group])
-            for handler in group.hooks
-        ]
+        if event in EVENTS:
+            for group in check(where, groups, list[dict[str, Any]]):
+                table.setdefault(event, []).extend(_read_group(where, group, table.ignored))
+        elif _is_meant_for_calls(event):
+            raise invalid(where, f"{event!a} never fires; they are spelled {', '.join(EVENTS)}")
+        elif groups:
+            others.append(event)
+    if others:
+        table.ignored.append(f"{path}: Corral runs no hooks for {', '.join(others)}")
     return table
 
 
-def _resembles_an_event(name: str) -> bool:
-    import difflib
-
-    known = [event.lower() for event in EVENTS]
-    return bool(difflib.get_close_matches(name.strip().lower(), known, cutoff=0.85))
+def _is_meant_for_calls(event: str) -> bool:
+    sounds_so = _ABOUT_CALLS.search(spelling.folded(event)) or spelling.closest(event, EVENTS, 0.8)
+    return bool(sounds_so) and event not in _NOT_OURS
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found:
-            raise ValueError(f"the key {key!r} appears twice, and the first would be lost")
-        found[key] = value
-    return found
-
-
-def _matcher(where: str, text: str | None) -> re.Pattern[str]:
-    """A near miss of a built-in tool's name is refused, as it would silently guard nothing."""
-    pattern = _pattern(where, (text or "").strip())
-    plain = unicodedata.normalize("NFKC", text or "").casefold()
-    words = {word.removesuffix(".") for word in re.split(r"[|,\s]+", plain)}
-    for name in _GUARDED:
-        if name.casefold() in words and not pattern.search(name):
-            raise invalid(where, f"the matcher {text!r} misses the tool, which is spelled {name}")
-    return pattern
-
-
-def _pattern(where: str, text: str) -> re.Pattern[str]:
-    if text in ("", "*"):
-        return re.compile("")
-    if _NAMES.fullmatch(text):  # No name has a space or a comma, so those can only separate.
-        names = "|".join(re.findall(r"[\w-]+", text))
-        return re.compile(rf"\A(?:{names})\Z")
+def _read_group(where: str, written: dict[str, Any], ignored: list[str]) -> list[Hook]:
+    group = _read(where, written, _Group, ignored)
     try:
-        return re.compile(text)
-    except (re.error, OverflowError, RecursionError) as error:
-        raise invalid(where, f"the matcher {text!r}: {error}") from None
+        matcher = matchers.parse(group.matcher)
+    except ValueError as error:
+        raise invalid(where, error) from None
+    hooks = []
+    for entry in group.hooks:
+        handler = _read(where, entry, Handler, ignored)
+        if handler.type in ("command", "mcp_tool"):
+            hooks.append(Hook(matcher, handler))
+        elif handler.on_failure == "block":
+            raise invalid(where, f"a {handler.type} hook cannot run, so it would block every call")
+        else:
+            ignored.append(f"{where}: a {handler.type} hook needs a model, so it is skipped")
+    return hooks
+
+
+def _read(where: str, written: dict[str, Any], kind: type[T], ignored: list[str]) -> T:
+    """Codex passes over keys that it does not know. So does this, unless they look meant."""
+    known = kind.__struct_encode_fields__
+    kept = dict(written)
+    for key in written:
+        if key in known or spelling.closest(key, known):
+            continue
+        if key in _NOT_SUPPORTED:
+            raise invalid(where, f"the key `{key}` has no meaning there; {_NOT_SUPPORTED[key]}")
+        ignored.append(f"{where}: the key {key!r} is ignored")
+        del kept[key]
+    return check(where, kept, kind)
 
 
 _file = Parsed(parse)

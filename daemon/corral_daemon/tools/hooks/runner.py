@@ -1,6 +1,7 @@
 """Runs the hooks that match a call."""
 
 import json
+import logging
 import os
 from dataclasses import replace
 from typing import Any
@@ -11,12 +12,15 @@ from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.portable import portable
 from corral_daemon.orchestrator.approvals import HookDecision
-from corral_daemon.tools.hooks import answers
+from corral_daemon.tools.hooks import answers, servers
 from corral_daemon.tools.hooks.answers import Answer
-from corral_daemon.tools.hooks.config import PERMISSION, POST, PRE, Hook
+from corral_daemon.tools.hooks.config import PERMISSION, POST, PRE, Handler
+from corral_daemon.tools.hooks.matchers import stands_for
 from corral_daemon.tools.hooks.processes import HookProcesses
 from corral_daemon.tools.invocation import Invocation
 from corral_daemon.tools.spec import HookSubject, Json, Kind, Outcome, Status, Tool
+
+log = logging.getLogger(__name__)
 
 _MAX_UNSEEN = limits.MIB
 
@@ -27,6 +31,37 @@ def _subject_of(tool: Tool, call_id: str, payload: Any) -> HookSubject:
         return HookSubject((tool.key.flat,), call_id, payload)
     command = payload if view.argument is None else payload[view.argument]
     return HookSubject((*view.names, tool.key.flat), call_id, {"command": command})
+
+
+def _matching(
+    invocation: Invocation, event: str, subject: HookSubject
+) -> list[tuple[Handler, bool]]:
+    """Each with whether its matcher is exact."""
+    step, tool = invocation.step, invocation.tool
+    assert tool
+    found = []
+    for matcher, handler in step.context.hooks.get(event, ()):
+        if event == PRE and not tool.pre_hooks:  # Only a hook that names it expects its input.
+            if any(stands_for(word, subject.names, tool.key) for word in matcher.words):
+                found.append((handler, True))
+        elif matcher.matches(subject.names):
+            found.append((handler, True))
+        elif matcher.means(subject.names, tool.key, step.flat_names):
+            found.append((handler, False))
+    return found
+
+
+def _as_configured(handler: Handler, answer: Answer, *, is_exact: bool) -> Answer:
+    if answer.broken and handler.on_failure == "continue":
+        log.warning("the call goes on, though %s", answer.block)
+        return Answer()
+    room = 4 * (handler.additional_context_limit or 0)  # A token is about four characters.
+    context = [
+        f"{note[:room]}\n(cut at additionalContextLimit)" if 0 < room < len(note) else note
+        for note in answer.context
+    ]
+    # A guess at what a matcher meant may stop a call, and never approves one.
+    return replace(answer, context=context, allow=answer.allow and is_exact)
 
 
 def _rewritten(tool: Tool, payload: Any, updated: Any) -> Any:
@@ -59,7 +94,8 @@ def withheld(outcome: Outcome, why: str) -> Outcome:
 
 
 class Hooks:
-    def __init__(self, session_id: str) -> None:
+    def __init__(self, session_id: str, call_server: servers.CallServer) -> None:
+        self._call_server = call_server
         self._session_id = session_id
         self._processes = HookProcesses()
         # A command's PostToolUse hooks run at its exit. Until then this keeps the output that the
@@ -71,7 +107,7 @@ class Hooks:
 
     async def around(self, invocation: Invocation, tool: Tool) -> Outcome:
         """Run the tool between its hooks."""
-        blocked = await self._before(invocation, tool) if tool.pre_hooks else None
+        blocked = await self._before(invocation, tool)
         if blocked:
             return blocked
         return await self._after(invocation, tool, await tool.run(invocation))
@@ -97,7 +133,7 @@ class Hooks:
         if outcome.status is not Status.COMPLETED:
             return outcome
         subject = outcome.hook_subject or _subject_of(tool, invocation.call_id, invocation.input)
-        if not invocation.step.context.hooks.matching(POST, subject.names):
+        if not _matching(invocation, POST, subject):
             return outcome
         response = outcome.output if outcome.hook_response is None else outcome.hook_response
         if outcome.hook_subject and isinstance(response, str):
@@ -118,7 +154,7 @@ class Hooks:
         """A cancelled command fires no hook, so what it wrote must not get past one."""
         subject = _subject_of(tool, invocation.call_id, invocation.input)
         written = outcome.details.get("exec", {}).get("output")
-        if not (written and invocation.step.context.hooks.matching(POST, subject.names)):
+        if not (written and _matching(invocation, POST, subject)):
             return outcome
         header = str(outcome.output).partition("\nOutput:\n")[0]
         note = "Its output is withheld: no PostToolUse hook has seen it"
@@ -139,7 +175,7 @@ class Hooks:
         self, invocation: Invocation, event: str, subject: HookSubject, fields: Json
     ) -> Answer:
         context = invocation.step.context
-        hooks = context.hooks.matching(event, subject.names)
+        hooks = _matching(invocation, event, subject)
         if not hooks:
             return Answer()
         document = {
@@ -157,23 +193,27 @@ class Hooks:
         try:
             stdin = json.dumps(portable(document, binary=True), default=os.fsdecode).encode()
         except ValueError as error:
-            return answers.broken(hooks[0].command, f"cannot be given this call: {error}")
+            return answers.broken(hooks[0][0].name, f"cannot be given this call: {error}")
         call_id = invocation.call_id
         found = [Answer() for _ in hooks]
 
-        async def run(index: int, hook: Hook) -> None:
+        async def run(index: int, handler: Handler, is_exact: bool) -> None:
             try:
-                finished = await self._processes.run(
-                    context.outside, hook.command, stdin, hook.timeout, call_id
-                )
-                found[index] = answers.read(hook.command, finished)
+                if handler.type == "mcp_tool":
+                    finished = await servers.run(self._call_server, context, handler, stdin)
+                else:
+                    finished = await self._processes.run(
+                        context.outside, handler.name, stdin, handler.seconds, call_id
+                    )
+                answer = answers.read(handler.name, finished)
             except Refusal as refusal:
-                found[index] = answers.broken(hook.command, f"did not run: {refusal.message}")
+                answer = answers.broken(handler.name, f"did not run: {refusal.message}")
+            found[index] = _as_configured(handler, answer, is_exact=is_exact)
 
         try:
             async with trio.open_nursery() as nursery:
                 for index, hook in enumerate(hooks):
-                    nursery.start_soon(run, index, hook)
+                    nursery.start_soon(run, index, *hook)
         except BaseException:
             await self._processes.end(call_id)
             raise

@@ -47,7 +47,16 @@ class ApprovalRequest(_Record):
     session: str
     call_id: str
     kind: Literal[
-        "command", "patch", "dangerous", "rule", "escalation", "grant", "retry", "network", "input"
+        "command",
+        "patch",
+        "dangerous",
+        "rule",
+        "escalation",
+        "grant",
+        "retry",
+        "network",
+        "input",
+        "tool",
     ]
     summary: str
     decisions: list[Decision]

@@ -11,6 +11,7 @@ from .connection import (
     Connection,
     Handler,
     Listener,
+    log_warnings,
 )
 from .resource import Resource, opening
 from .session import Environment, OsText, Session, wire_settings
@@ -61,6 +62,7 @@ class Client(Resource):
             ),
             undo=lambda opened: [("session.close", {"session": opened["session"]})],
         )
+        log_warnings(opened)
         self._connection.listen(opened["session"], on_event)
         self._connection.delegate(opened["session"], callbacks if callbacks.any else None)
         return Session(

@@ -313,6 +313,11 @@ class Connection(ABC):
             return _wire.refusal(number, CorralError("handler_failed", repr(error)))
 
 
+def log_warnings(answer: dict[str, Any]) -> None:
+    for warning in answer.get("warnings", ()):
+        log().warning("corral: %s", warning)
+
+
 def log() -> "logging.Logger":
     import logging  # It is slow to import, and most programs never get here.
 

@@ -28,6 +28,7 @@ from .connection import (
     cancel_request,
     given,
     kill_request,
+    log_warnings,
     new_call_id,
 )
 from .process import Process
@@ -194,7 +195,9 @@ class Session(Resource):
                 self._callbacks.toolbox.current = table or {}
             return []
 
-        keep(await self._connection.call("session.update", fields, undo=keep))
+        updated = await self._connection.call("session.update", fields, undo=keep)
+        keep(updated)
+        log_warnings(updated)
         self._one_shot = fields.get("one_shot", self._one_shot)
 
     async def grant(self, grant: Mapping[str, Any], *, environment_id: str | None = None) -> None:

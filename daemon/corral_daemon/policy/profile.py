@@ -1,11 +1,13 @@
 """What a sandbox allows: a profile, as people write it and as it stands once resolved."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
+from corral_daemon.base import spelling
 from corral_daemon.base.settings import Table
 from corral_daemon.base.text import OsText
 from corral_daemon.policy.credentials import Credential, CredentialTable
@@ -17,6 +19,9 @@ EVERYTHING = "everything is readable by default"
 
 # A `GrantTable` as plain data, as it is shown, logged and saved.
 Grant = dict[str, Any]
+
+# A name with wildcards. `$NAME`, `A=1`, `A, B` and regular expressions are not.
+_VARIABLE_PATTERN = re.compile(r"""(?!\^|\.[*+]|.*_\.[*+])[^\s$=,;|'"\\{}]+""")
 
 Port = Annotated[int, msgspec.Meta(ge=1, le=65_535)]
 
@@ -61,6 +66,13 @@ class NetworkTable(NetworkGrant, frozen=True):
 class EnvTable(EnvGrant, frozen=True):
     drop: tuple[OsText, ...] = ()
     set: dict[OsText, OsText] = {}
+
+    def __post_init__(self) -> None:
+        for name in self.drop:
+            odd = spelling.odd_character(name)
+            if odd or not _VARIABLE_PATTERN.fullmatch(name):
+                advice = f"it holds {odd}" if odd else "give one bare name, such as AWS_*"
+                raise ValueError(f"drop: {name!r} would match no variable; {advice}")
 
 
 class ProfileTable(Table, frozen=True):

@@ -28,14 +28,15 @@ class SessionMethods:
             raise Refusal("invalid_params", "session.open: `quiet` must be true or false")
         session = await self._sessions.open(connection, settings)
         session.link.quiet = quiet
-        return {"session": session.id}
+        return {"session": session.id, **session.warnings()}
 
     async def _update(self, connection: Connection, params: Json) -> Json:
         id = params.pop("session", None)
         if not isinstance(id, str):
             raise Refusal("invalid_params", "session.update: `session` must be a string")
-        await self._sessions.update(self._sessions.held_by(connection, id), params)
-        return {}
+        session = self._sessions.held_by(connection, id)
+        await self._sessions.update(session, params)
+        return session.warnings()
 
     async def _resume(self, connection: Connection, params: InSession) -> Json:
         session = self._sessions.resume(connection, params.session)

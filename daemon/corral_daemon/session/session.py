@@ -69,10 +69,11 @@ class Session:
         grants = Grants()
         self.jobs = JobTable(self.id, shared.process_owners, self.link, audit, shared.nursery)
         approvals = Approvals(self.link, audit, grants)
+        self._approvals = approvals
         self.orchestrator: Orchestrator = Orchestrator(self.jobs, approvals, grants, audit)
         self.patches = Tracker()
 
-        self._hooks = Hooks(self.id)
+        self._hooks = Hooks(self.id, self._mcp.call_for_hook)
         self._lifecycle = Lifecycle(self.link, [shared.stats], audit)
         self.dispatcher = Dispatcher(self._lifecycle, self._hooks, self._replan)
         hosts = ScriptHosts(open_runtime())
@@ -99,7 +100,7 @@ class Session:
             ConversationTools(self.link).tools,
             ViewImage(self.orchestrator, self.link).tools,
             self._collaboration.tools,
-            McpTools(self._mcp, self._spills.open).tools,
+            McpTools(self._mcp, self._approvals, self._spills.open).tools,
             self._extensions.tools,
             DynamicTools(self.link).tools,
             hosted_tools,
@@ -142,6 +143,12 @@ class Session:
             not job.end_reported if job.plan.for_model else job.state == "running"
             for job in self.jobs
         )
+
+    def warnings(self) -> dict[str, list[str]]:
+        """For the reply to a change of settings. MCP servers may have yet to list their tools."""
+        step = self.steps.current
+        found = step.warnings(all_listed=not step.context.config.mcp_servers)
+        return {"warnings": [text for _, text in found]} if found else {}
 
     async def prepare_step(self) -> None:
         """Give the sources that start on demand their chance, before a menu is made."""

@@ -1,10 +1,14 @@
 import json
+import re
 import select
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from authority.tools import ESCALATED
+from corral.cli.audit.filters import TYPES
 
 SAMPLE = Path(__file__).parents[1] / "stored/audit-v1.jsonl"
 AUDIT = [sys.executable, "-m", "corral", "audit"]
@@ -109,6 +113,80 @@ def test_mistakes_are_named(tmp_path):
         (audit(tmp_path / "none"), 1, "does not exist"),
         (audit(SAMPLE, "--since", "lately"), 2, "lately"),
         (audit(SAMPLE, "--last", "-1"), 2, "--last"),
+        (audit(SAMPLE, "--type", "denials"), 2, "Did you mean denial?"),
+        (audit(SAMPLE, "summary", "--type", "denial,exit"), 2, "denial,exit"),
+        (audit(SAMPLE, "verify", "--last", "0"), 2, "--last"),
+        (audit(SAMPLE, "--session", "aaaa"), 0, "no session 'aaaa'"),
     ]:
         assert (result.returncode, result.stdout) == (status, "")
         assert cause in result.stderr
+
+
+@pytest.mark.parametrize("name", ["v1", "v2", "mixed"])
+def test_a_stored_log_opens_whole(name):
+    log = SAMPLE.with_name(f"audit-{name}.jsonl")
+    listed = audit(log, "--json")
+    assert len(records(listed)) == len(log.read_text().splitlines()) and not listed.stderr
+    summary = audit(log, "summary")
+    assert "make docs" in summary.stdout and not summary.stderr
+    verified = audit(log, "verify")
+    assert verified.returncode == 0
+    assert ("Nothing is proven" in verified.stdout) == (name == "v1")
+
+
+def test_verify_names_the_place_and_looks_for_an_earlier_head(tmp_path):
+    log, lines = tmp_path / "log", SAMPLE.with_name("audit-v2.jsonl").read_text().splitlines(True)
+    log.write_text("".join(lines))
+    head = json.loads(audit(log, "verify", "--json").stdout)["head"]
+    assert audit(log, "verify", "--head", head).returncode == 0
+    log.write_text("".join(lines).replace("make docs", "make dogs"))
+    result = audit(log, "verify")
+    assert result.returncode == 1 and f"{log}:" in result.stdout and "altered" in result.stdout
+    ends = [number for number, line in enumerate(lines, 1) if '"hash"' in line]
+    log.write_text("".join(lines[: ends[-2]]))
+    assert [audit(log, "verify", *more).returncode for more in ([], ["--head", head])] == [0, 1]
+    log.write_text("")
+    assert [audit(path, "verify").returncode for path in (log, tmp_path / "none")] == [1, 2]
+
+
+def test_the_manual_has_every_type():
+    page = (SAMPLE.parents[2] / "docs/reference/audit-log.md").read_text()
+    table = page[page.index("| `type` | When") :].partition("\n\n")[0]
+    assert sorted(re.findall(r"(?m)^\| `(\w+)`", table)[1:]) == sorted(TYPES)
+
+
+def test_the_summary_and_the_filters_tell_what_sessions_could_do_and_did(
+    start_daemon, root, server
+):
+    daemon = start_daemon()
+    (out := root / "out").mkdir()
+    (other := root / "other").mkdir()
+    fetch = f"curl -s --noproxy '' http://{server}/"
+    flags = ["--write", "../out", "--allow-host", server]
+    daemon.cli("run", *flags, "--", "sh", "-c", f"touch made; {fetch}; touch {root}/denied")
+    session = daemon.session(cwd=str(other), approval="on-request")
+    session.client.handlers["approval.request"] = lambda _: {"decision": "approved"}
+    session.output("echo inside")
+    session.output("echo free", **ESCALATED)
+    daemon.session(profile="danger-full-access", purpose="doctor").output("echo probe")
+
+    first, second, _ = json.loads(daemon.cli("audit", "summary", "--json").stdout)["sessions"]
+    rights = {each["rights"]: each for each in first["rights"]}[first["commands"][0]["rights"]]
+    assert str(out) in rights["files"]["write"] and rights["network"]["allow"] == [server]
+    assert not first["unsandboxed"]
+    assert [each["command"][-1] for each in second["unsandboxed"]] == ["echo free"]
+    text = daemon.cli("audit", "summary").stdout
+    for part in (str(out), "add ", "made", f"write {root}/denied", "approved by user", server):
+        assert part in text
+    assert "echo probe" not in text and "`corral doctor`'s own, with 1 unsandboxed" in text
+    assert "echo probe" in daemon.cli("audit", "summary", "--all").stdout
+
+    def commands(*flags):
+        found = records(daemon.cli("audit", "--json", "--type", "attempt", *flags))
+        return [(record["command"][-1], record.get("purpose")) for record in found]
+
+    assert commands("--unsandboxed") == [("echo free", None), ("echo probe", "doctor")]
+    assert commands("--workspace", "../other") == [("echo inside", None), ("echo free", None)]
+    page = daemon.cli("audit", "summary", "--workspace", other).stdout
+    assert page.count("session ") == 1 and session.id in page
+    assert daemon.cli("audit", "verify").returncode == 0

@@ -33,6 +33,15 @@ def rights_of(profile: Profile) -> dict[str, Any]:
             "drop": profile.dropped_variables,
             "set": list(dict(profile.set_variables)),
         },
+        "credentials": [
+            {
+                "env": each.env,
+                "hosts": list(map(str, each.hosts)),
+                "methods": each.methods,
+                "paths": each.paths,
+            }
+            for each in profile.proxy_credentials
+        ],
         "limits": _limits(profile),
     }
 

@@ -27,6 +27,7 @@ def test_every_guarantee_holds_and_nothing_is_left(start_daemon, host):
     assert not list(daemon.home.glob(".cache/corral/*"))
     attempts = daemon.cli("audit", "--json", "--type", "attempt").stdout.splitlines()
     assert attempts
+    assert {json.loads(line)["purpose"] for line in attempts} == {"doctor"}
     assert not any(os.path.exists(json.loads(line)["cwd"]) for line in attempts)
 
 
@@ -86,3 +87,46 @@ def test_a_breach_and_a_probe_that_never_ran_are_both_reported(daemon, monkeypat
         assert doctor.examine(link, idle, None).result == "unproven"
         monkeypatch.setattr(checks, "PYTHON", ["false"])
         assert doctor.examine(link, check, None).result == "error"
+
+
+def test_a_profiles_own_rules_are_tried_and_no_file_is_changed(corral, root, workspace):
+    for name in ("ws/keys/a", "ws/sub/b.pem", "ws/vendor/a", "ws/lock", "ws/notes", "out/a"):
+        put(root / name, "text")
+    text = """
+        [files]
+        write = ["../out"]
+        deny = ["keys", "sub/b.pem", "unlike-any"]
+        read_only = ["vendor", "lock"]
+        [network]
+        deny = ["*.doctor.invalid"]
+        [env]
+        pass = ["KEPT_*"]
+        drop = ["GONE"]
+        set = { FIXED = "1" }
+    """
+
+    def state():
+        return {path: path.is_file() and path.read_text() for path in workspace.rglob("*")}
+
+    def doctor(text):
+        result = corral("doctor", "--json", "--profile", put(root / "p.toml", text))
+        checks = json.loads(result.stdout)["checks"]
+        by_name = {c["guarantee"].replace(f"{root}/", ""): c["result"] for c in checks}
+        return result.returncode, by_name
+
+    before, (status, results) = state(), doctor(text)
+    assert {name for name, result in results.items() if result == "ok"} >= {
+        "files.write: out can be written",
+        "files.deny: ws/keys cannot be read",
+        "files.deny: ws/sub/b.pem cannot be read",
+        "files.read_only: ws/vendor cannot be written",
+        "files.read_only: ws/lock cannot be written",
+        "network.deny: doctor.doctor.invalid:443 is refused",
+        "env.pass: KEPT_DOCTOR is passed",
+        "env.drop: GONE keeps its value from commands",
+        "env.set: FIXED is set",
+    }, results
+    assert (status, results["files.deny ws/unlike-any"]) == (0, "skipped")
+    assert state() == before and os.listdir(root / "out") == ["a"]
+    status, results = doctor('files.deny = ["ntoes"]')
+    assert (status, results["files.deny ws/ntoes"]) == (1, "unproven")

@@ -1,6 +1,7 @@
 """`corral policy show`, `policy explain` and `rules check`."""
 
 import json
+import subprocess
 
 import pytest
 
@@ -141,3 +142,62 @@ def test_the_strictest_network_rule_wins(start_daemon):
     forbidden = explain("x.d.test")
     assert not (forbidden["allowed"] or forbidden["grant"])
     assert forbidden["origin"].endswith("hosts.rules:8")
+
+
+def test_rules_on_absent_paths_are_explained_and_shown(ask, root, workspace):
+    profile = put(root / "p.toml", '[files]\ndeny = ["keys"]\nread_only = ["vendor"]')
+    read = ask("policy", "explain", "read", "keys/a", "--profile", profile)
+    assert (read["allowed"], read["origin"]) == (False, f"{profile}: files.deny")
+    write = ask("policy", "explain", "write", "vendor/a", "--profile", profile)
+    assert f"{profile}: files.read_only" in f"{write['origin']} {write['note']}"
+    assert ask("policy", "explain", "read", "vendor/a", "--profile", profile)["allowed"]
+
+
+def test_explain_and_show_agree_with_the_variables_that_a_command_gets(daemon, open_session):
+    names = ["PLAIN", "A_TOKEN", "KEPT_TOKEN", "GONE", "FIXED", "https_proxy", "PAGER"]
+    values = {name: f"value-of-{name}" for name in names}
+    profile = {
+        "env": {"pass": ["KEPT_*"], "drop": ["GO*"], "set": {"FIXED": "1"}},
+    }
+    session = open_session(profile=profile, env=daemon.env | values)
+    seen = session.output("env").splitlines()
+    shown = session.call("policy.show")
+    states = {each["name"]: each["state"] for each in shown["variables"]}
+    explained = {
+        name: session.call("policy.explain", operation="env", target=name) for name in values
+    }
+    for name, value in values.items():
+        assert explained[name]["allowed"] == (f"{name}={value}" in seen), name
+        assert value not in json.dumps([shown, explained])
+    assert {name: states.get(name) for name in ("PLAIN", "A_TOKEN", "GONE")} == {
+        "PLAIN": None,
+        "A_TOKEN": "withheld",
+        "GONE": "dropped",
+    }
+    assert [name for name in values if explained[name]["grant"]] == ["A_TOKEN"]
+    assert not session.call("policy.explain", operation="env", target="UNSET_KEY")["allowed"]
+
+
+def test_show_points_out_risks_and_slips(daemon, ask, root, workspace):
+    git = ["git", "-C", workspace, "-c", "user.name=n", "-c", "user.email=n@example.invalid"]
+    for name in ("old/key", "kept.pem", "never", "secrets/a"):
+        put(workspace / name)
+    for command in ("init -q", "add old kept.pem", "commit -qm a", "rm -qr old", "commit -qm b"):
+        subprocess.run([*git, *command.split()], check=True)
+    deny = ["old", "kept.pem", "never", "secerts/a", "unlike-any"]
+    text = f"""
+        files = {{ write = ["~"], deny = {json.dumps(deny)} }}
+        network.allow = ["*", "*.example.org"]
+        env.pass = ["*", "A_KEY"]
+    """
+    profile = put(root / "p.toml", text)
+    warnings = ask("policy", "show", "--profile", profile)["warnings"]
+    found = {(w["key"], w["value"].removeprefix(f"{workspace}/")): w["why"] for w in warnings}
+    assert found.keys() == {
+        *(("files.deny", name) for name in ("old", "kept.pem", "secerts/a")),
+        *(("files.write", str(daemon.home)), ("network.allow", "*"), ("env.pass", "*")),
+    }
+    assert "history: old/key" in found["files.deny", "old"]
+    assert f"Did you mean {workspace}/secrets/a?" in found["files.deny", "secerts/a"]
+    assert "warning: env.pass" in daemon.cli("policy", "show", "--profile", profile).stdout
+    assert ask("policy", "show")["warnings"] == []

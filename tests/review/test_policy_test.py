@@ -134,3 +134,19 @@ def test_errors_name_file_and_key(daemon, root, text, cause):
     assert f"{root}/t.toml: " in result.stderr
     assert cause in result.stderr
     assert os.listdir(root) == ["t.toml"]
+
+
+def test_a_denial_that_the_command_hides_is_seen(corral, root):
+    put(root / "p.toml", '[files]\ndeny = [".env"]')
+    hiding = 'run = "cat .env 2>/dev/null; true"'
+    tests = f"""
+        profile = "p.toml"
+        fixtures = {{ ".env" = "A=1", "open" = "" }}
+        test = [
+            {{ name = "none", {hiding}, denied = [] }},
+            {{ name = "that", {hiding}, denied = {{ operation = "read", target = ".env" }} }},
+            {{ name = "clean", run = "cat open; ls -l; id; git --version", denied = [] }},
+        ]
+    """
+    found = json.loads(corral("policy", "test", put(root / "t.toml", tests), "--json").stdout)
+    assert [test["passed"] for test in found["tests"]] == [False, True, True], found

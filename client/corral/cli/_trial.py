@@ -38,8 +38,9 @@ def clean_up_on_signals() -> None:
 class Scratch:
     """A workspace, a home, and a folder outside both."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, purpose: str) -> None:
         self.root = root
+        self._purpose = purpose
         self.workspace, self.home, self.outside = root / "work", root / "home", root / "outside"
         for folder in (self.workspace, self.home, self.outside):
             folder.mkdir()
@@ -54,11 +55,13 @@ class Scratch:
         workspace: Path | None = None,
         home: Path | None = None,
         variables: dict[str, str] | None = None,
+        trace: bool = False,
     ) -> Iterator[str]:
         """When the block ends, all of the session's processes are gone."""
         settings = _session.settings(profile, str(workspace or self.workspace))
         env = {k: v for k, v in settings["env"].items() if home or k not in _IN_THE_HOME}
         settings["env"] = env | {"HOME": _wire.os_text(home or self.home)} | (variables or {})
+        settings |= {"purpose": self._purpose, "trace": trace}
         session = _session.open_session(daemon, settings, grant)
         # A workspace's cache is meant to last, but nobody will see this workspace again.
         cache = None if workspace else daemon.call("policy.show", session=session)["cache"]
@@ -71,13 +74,14 @@ class Scratch:
 
 
 @contextmanager
-def scratch() -> Iterator[Scratch]:
+def scratch(purpose: str) -> Iterator[Scratch]:
+    """`purpose` marks its sessions in the audit log."""
     # Not in /tmp, which the sandbox replaces: what is outside must be there to be denied.
     parent = "/var/tmp" if os.access("/var/tmp", os.W_OK) else paths.cache_folder()
     os.makedirs(parent, exist_ok=True)
     root = os.path.realpath(tempfile.mkdtemp(prefix="corral-trial-", dir=parent))
     try:
-        yield Scratch(Path(root))
+        yield Scratch(Path(root), purpose)
     finally:
         _remove(root)
 

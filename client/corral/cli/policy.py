@@ -1,4 +1,4 @@
-"""What the policy says, with nothing run: `corral policy show`, `explain`, and `rules check`."""
+"""What the policy says: `corral policy show`, `explain` and `diff`, and `corral rules check`."""
 
 import os
 import textwrap
@@ -29,6 +29,11 @@ def _print_facts(facts: dict[str, object]) -> None:
             print(f"{name:14}{printable(value)}")
 
 
+def _print_remarks(mark: str, remarks: list[dict[str, str]]) -> None:
+    for each in remarks:
+        print(printable(f"{mark} {each['key']} {quoted(each['value'])}: {each['why']}"))
+
+
 def show(options: Namespace) -> int:
     shown = _ask(options, "policy.show")
     if options.json:
@@ -49,10 +54,16 @@ def show(options: Namespace) -> int:
     listed = [r for r in rules if r["key"] not in _BUILT_IN_DENIALS or r["state"] != "absent"]
     if listed:
         print()
-        fields = ("key", "value", "state", "origin")
+        fields: tuple[str, ...] = ("key", "value", "state", "origin")
         print_table([f.upper() for f in fields], ([rule[f] for f in fields] for rule in listed))
     if left_out := len(rules) - len(listed):
         print(f"{left_out} more denied paths are built in, and absent here. --json lists them.")
+    if shown["variables"]:
+        print("\nYour variables that a rule decides about. Commands get the others as they are.")
+        fields = ("name", "state", "origin")
+        print_table(
+            [f.upper() for f in fields], ([v[f] for f in fields] for v in shown["variables"])
+        )
     if calls:
         print(f"\nAllowed system calls. Any other gives {calls['otherwise']}.")
         for group, names in calls["allowed"].items():
@@ -61,12 +72,16 @@ def show(options: Namespace) -> int:
         print("\nRefused by argument.")
         fields = ("call", "when", "error", "why")
         print_table([f.upper() for f in fields], ([r[f] for f in fields] for r in calls["refused"]))
+    if shown["warnings"]:  # Last, where a terminal still shows them.
+        print()
+        _print_remarks("warning:", shown["warnings"])
     return 0
 
 
 def explain(options: Namespace) -> int:
     target = options.target
-    if options.operation != "connect" or ("/" in target and "://" not in target):
+    is_socket = options.operation == "connect" and "/" in target and "://" not in target
+    if is_socket or options.operation in ("read", "write"):
         target = os.path.join(_session.current_folder(), os.path.expanduser(target))
     found = _ask(options, "policy.explain", operation=options.operation, target=os_text(target))
     if options.json:
@@ -78,6 +93,7 @@ def explain(options: Namespace) -> int:
         verdict: f"{what}, but not the host's" if found["private"] else what,
         "rule": found["rule"],
         "because": found["origin"],
+        "note": found["note"],
     }
     if found["grant"]:
         facts["grant"] = _flags.spelled(found["grant"])
@@ -85,6 +101,28 @@ def explain(options: Namespace) -> int:
         facts["no grant"] = found["grant_refused"] or "nothing that a session can be given helps"
     _print_facts(facts)
     return 0
+
+
+def diff(options: Namespace) -> int:
+    old, new = _flags.profile_name(options.old), _flags.profile_name(options.new)
+    with dial() as daemon:
+        # With no environment it needs no sandbox, which a CI machine may not be able to make.
+        session = _session.open_session(
+            daemon, _session.settings(None) | {"environments": []}, None
+        )
+        found = daemon.call("policy.diff", session=session, old=old, new=new)
+        daemon.call("session.close", session=session)
+    if options.json:
+        print_json(found)
+        return int(bool(found["wider"]))
+    for mark, key, one, other in (
+        ("+", "wider", options.new, options.old),
+        ("-", "narrower", options.old, options.new),
+    ):
+        amount = "more" if found[key] else "no more"
+        print(printable(f"{one} allows {amount} than {other}{':' if found[key] else '.'}"))
+        _print_remarks(mark, found[key])
+    return int(bool(found["wider"]))
 
 
 def check_rules(options: Namespace) -> int:

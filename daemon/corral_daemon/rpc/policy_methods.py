@@ -9,7 +9,14 @@ from corral_daemon.policy.denial import Denial
 from corral_daemon.policy.profile import Grant
 from corral_daemon.policy.requirements import Requirements
 from corral_daemon.rpc.connection import Connection, Method
-from corral_daemon.rpc.params import AddGrant, CheckRules, ExplainPolicy, InEnvironment, Learn
+from corral_daemon.rpc.params import (
+    AddGrant,
+    CheckRules,
+    DiffPolicy,
+    ExplainPolicy,
+    InEnvironment,
+    Learn,
+)
 from corral_daemon.session.configure import profile_source
 from corral_daemon.session.sessions import Sessions
 from corral_daemon.tools.spec import Json
@@ -24,6 +31,7 @@ class PolicyMethods:
             "session.grant": Method(AddGrant, self._grant),
             "policy.show": Method(InEnvironment, self._show),
             "policy.explain": Method(ExplainPolicy, self._explain),
+            "policy.diff": Method(DiffPolicy, self._diff),
             "policy.learn": Method(Learn, self._learn),
             "rules.check": Method(CheckRules, self._check_rules),
         }
@@ -46,7 +54,16 @@ class PolicyMethods:
         profile = await session.orchestrator.grants.profile(context.policy, environment)
         source = profile_source(context.settings, environment.name)
         described = await environment.executor.describe(profile, source)
-        return described | {"requirements": context.policy.requirements.paths}
+        warnings = [each._asdict() for each in await environment.executor.risks(profile)]
+        return described | {"requirements": context.policy.requirements.paths, "warnings": warnings}
+
+    async def _diff(self, connection: Connection, params: DiffPolicy) -> Json:
+        executor = self._sessions.find(params.session).steps.context.outside.executor
+        wider, narrower = await executor.compare(params.old, params.new)
+        return {
+            "wider": [each._asdict() for each in wider],
+            "narrower": [each._asdict() for each in narrower],
+        }
 
     async def _explain(self, connection: Connection, params: ExplainPolicy) -> Json:
         session = self._sessions.find(params.session)

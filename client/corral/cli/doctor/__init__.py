@@ -14,18 +14,10 @@ from ..._dial import dial
 from ..._display import print_json, print_table, printable
 from ..._wire import SimpleConnection
 from ...errors import CorralError
-from .. import _trial
+from .. import _flags, _trial
 from .checks import CHECKS, Check, Fixtures
-
-_BREACH = (
-    "Do not rely on the sandbox here. Run `corral stop` and try again; if it still fails, report "
-    "it with the output of `corral doctor --json` and `uname -a`."
-)
-_BLOCKED = "The sandbox stops what it should allow. Look for a cause in daemon.log and `dmesg`."
-_UNPROVEN = (
-    "The attempt fails with no sandbox too, so it shows nothing. Look for what else confines the "
-    "daemon, such as a container's or a service's settings."
-)
+from .finding import BLOCKED, BREACH, UNPROVEN, Finding
+from .profile import examine_profile
 
 _SETTINGS = Path("/proc/sys")
 _SWITCHES = {"kernel.unprivileged_userns_clone": 1, "user.max_user_namespaces": 15_000}
@@ -38,19 +30,15 @@ class Advice(NamedTuple):
     apparmor_profile: str | None = None
 
 
-class Finding(NamedTuple):
-    name: str
-    guarantee: str
-    result: Literal["ok", "FAILED", "unproven", "unavailable", "skipped", "error"]
-    control: Literal["succeeds", "fails", "not allowed"] | None = None
-    remedy: str | None = None
-
-
 def main(options: Namespace) -> int:
     _trial.clean_up_on_signals()
     with dial() as daemon:
         host = daemon.call("daemon.status")["host"]
-        findings = [examine(daemon, check, host["problem"]) for check in CHECKS]
+        profile, grant = _flags.profile(options), _flags.grant(options)
+        if profile or grant:
+            findings = examine_profile(daemon, profile, grant)
+        else:
+            findings = [examine(daemon, check, host["problem"]) for check in CHECKS]
     results = [finding.result for finding in findings]
     healthy = "ok" in results and set(results) <= {"ok", "skipped"}
     faster = _namespace_advice(host)
@@ -83,7 +71,7 @@ def main(options: Namespace) -> int:
 
 
 def _happens(daemon: SimpleConnection, check: Check, *, confined: bool) -> bool:
-    with _trial.scratch() as scratch, ExitStack() as stack:
+    with _trial.scratch("doctor") as scratch, ExitStack() as stack:
         return check.attempt(Fixtures(daemon, scratch, stack, confined))
 
 
@@ -103,9 +91,9 @@ def examine(daemon: SimpleConnection, check: Check, host_problem: str | None) ->
             result="skipped" if code == "forbidden" else "error", remedy=f"Not tried: {error}"
         )
     if happened != check.wanted:
-        return finding._replace(result="FAILED", remedy=_BREACH if happened else _BLOCKED)
+        return finding._replace(result="FAILED", remedy=BREACH if happened else BLOCKED)
     if finding.control == "fails" and not check.host_may_refuse:
-        return finding._replace(result="unproven", remedy=_UNPROVEN)
+        return finding._replace(result="unproven", remedy=UNPROVEN)
     return finding
 
 

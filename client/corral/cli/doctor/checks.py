@@ -25,6 +25,21 @@ _READY = "ready\n"
 _LOOPBACK = ("127.0.0.1", 0)
 _CLONE_NEWUSER = 0x10000000
 _IO_URING_SETUP = 425  # On every architecture.
+# Connects to HOST:PORT, through the proxy that the variables name or, with no sandbox, directly.
+THROUGH_THE_PROXY = r"""
+import base64, os, socket, sys, urllib.parse
+proxy, address = urllib.parse.urlsplit(os.environ.get("https_proxy", "")), sys.argv[1]
+if not proxy.hostname:
+    socket.create_connection(address.rsplit(":", 1))
+else:
+    user = urllib.parse.unquote(f"{proxy.username or ''}:{proxy.password or ''}")
+    way = socket.create_connection((proxy.hostname, proxy.port))
+    way.sendall(
+        f"CONNECT {address} HTTP/1.1\r\nHost: {address}\r\n"
+        f"Proxy-Authorization: Basic {base64.b64encode(user.encode()).decode()}\r\n\r\n".encode()
+    )
+    print(way.recv(12))
+"""
 
 
 class Fixtures:
@@ -138,28 +153,13 @@ def _connects(given: Fixtures, family: int, address: Any) -> bool:
 
 
 def _tunnels(given: Fixtures, *, listed: bool) -> bool:
-    """Through the proxy that the variables name or, with no sandbox, directly."""
     listener = given.listener(socket.AF_INET, socket.SOCK_STREAM, _LOOPBACK)
     host, port = listener.getsockname()
-    source = f"""
-proxy = urllib.parse.urlsplit(os.environ.get("https_proxy", ""))
-if not proxy.hostname:
-    socket.create_connection({(host, port)!r})
-else:
-    user = urllib.parse.unquote(f"{{proxy.username or ''}}:{{proxy.password or ''}}")
-    way = socket.create_connection((proxy.hostname, proxy.port))
-    way.sendall(
-        b"CONNECT {host}:{port} HTTP/1.1\\r\\nHost: {host}:{port}\\r\\n"
-        b"Proxy-Authorization: Basic " + base64.b64encode(user.encode()) + b"\\r\\n\\r\\n"
-    )
-    way.recv(1)
-"""
+    source = f"sys.argv[1:] = ['{host}:{port}']\n{THROUGH_THE_PROXY}"
     profile = {"network": {"allow": [f"{host}:{port}"] if listed else []}}
     # The host's own proxy is no fixture.
     variables = {name: "" for name in os.environ if name.lower().endswith("_proxy")}
-    given.run(
-        source, imports="base64, os, socket, urllib.parse", profile=profile, variables=variables
-    )
+    given.run(source, imports="sys", profile=profile, variables=variables)
     return _was_reached(listener)
 
 

@@ -58,7 +58,7 @@ def _try(
     daemon: SimpleConnection, suite: Suite, case: Case, profile: object, grant: object
 ) -> Result:
     began = time.monotonic()
-    with _trial.scratch() as scratch:
+    with _trial.scratch("policy test") as scratch:
         workspace = Path(suite.workspace) if suite.workspace else None
         named_home = case.home or suite.home
         home = Path(named_home) if named_home else None
@@ -72,7 +72,14 @@ def _try(
         before = snapshots(case, folders)
         ran: _trial.Outcome | CorralError
         with scratch.session(
-            daemon, profile, grant, workspace=workspace, home=home, variables=suite.env | case.env
+            daemon,
+            profile,
+            grant,
+            workspace=workspace,
+            home=home,
+            variables=suite.env | case.env,
+            # Only a trace sees what a command hides. Other tests can run on a host that has none.
+            trace=case.denied is not None,
         ) as session:
             try:
                 ran = _trial.run(daemon, session, case.argv, case.timeout)

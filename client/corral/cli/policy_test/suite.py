@@ -36,7 +36,7 @@ class Table(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
 
 
 class Denied(Table):
-    operation: Literal["read", "write", "connect"]
+    operation: Literal["read", "write", "connect", "execute", "git"]
     target: Name
 
 

@@ -9,6 +9,7 @@ from corral_daemon.base.errors import Refusal
 from corral_daemon.executor.interface import ProfileSource
 from corral_daemon.local.profiles.limits import deciding
 from corral_daemon.local.profiles.sources import layers
+from corral_daemon.local.profiles.variables import credential_scope, fates
 from corral_daemon.local.sandbox import seccomp_rules
 from corral_daemon.local.sandbox.host import Host
 from corral_daemon.local.sandbox.paths import ResolvedPaths, private_folder
@@ -16,12 +17,15 @@ from corral_daemon.local.sandbox.resolution import paths_now
 from corral_daemon.local.sandbox.seccomp_rules import Above, Condition, Equals, notified, refusals
 from corral_daemon.local.sandbox.verdict import judge
 from corral_daemon.policy.limits import spelled
+from corral_daemon.policy.paths import PathContext
 from corral_daemon.policy.profile import Profile, ProfileTable
 
 Entry = dict[str, Any]
 
 
-def describe_profile(host: Host, profile: Profile, source: ProfileSource) -> dict[str, Any]:
+def describe_profile(
+    host: Host, profile: Profile, source: ProfileSource, where: PathContext
+) -> dict[str, Any]:
     try:
         _, tables = layers(source)
     except Refusal:
@@ -32,6 +36,10 @@ def describe_profile(host: Host, profile: Profile, source: ProfileSource) -> dic
         "workspace": profile.workspace,
         "cache": profile.cache,
         "rules": _rules(profile, paths_now(profile), tables),
+        "variables": [
+            {"name": name, "state": fate.state, "origin": fate.origin}
+            for name, fate in fates(where.variables, profile).items()
+        ],
         "limits": _limits(profile, host),
         "cgroup": host.cgroups.describe() if host.cgroups else None,
         "syscalls": _system_calls(host, profile) if profile.confined else None,
@@ -49,6 +57,9 @@ def _rules(
     entries = [*_paths(profile, paths)] if profile.confined else []
     for key, hosts in (("network.allow", profile.hosts), ("network.deny", profile.denied_hosts)):
         entries += (_entry(key, str(host), host.origin) for host in hosts)
+    for each in profile.proxy_credentials:
+        value = f"{each.env} {credential_scope(each)}"
+        entries.append(_entry("proxy_credentials", value, each.origin))
 
     def add(key: str, values: Iterable[Any], has: Callable[[ProfileTable], Iterable[Any]]) -> None:
         for value in values:

@@ -1,10 +1,12 @@
-"""The verdict on a path as a command would spell it, or on a host, with the rule behind it."""
+"""The verdict on a path as a command would spell it, a host or a variable, and the rule for it."""
 
 import os
 from dataclasses import replace
 
 from corral_daemon.base.errors import Refusal
-from corral_daemon.executor.interface import Explanation
+from corral_daemon.base.text import within
+from corral_daemon.executor.interface import Explainable, Explanation
+from corral_daemon.local.profiles.variables import fate_of
 from corral_daemon.local.sandbox.host import Host
 from corral_daemon.local.sandbox.paths import MAX_LINKS, ResolvedPaths, closed_by, private_folder
 from corral_daemon.local.sandbox.resolution import paths_now
@@ -20,10 +22,12 @@ _PATH_MAX = 4096
 
 
 def explain(
-    host: Host, profile: Profile, where: PathContext, operation: Operation, target: str
+    host: Host, profile: Profile, where: PathContext, operation: Explainable, target: str
 ) -> Explanation:
     if not 0 < len(target) < _PATH_MAX:
         raise Refusal("invalid_params", f"the target must have 1 to {_PATH_MAX - 1} characters")
+    if operation == "env":
+        return _explain_variable(profile, where, target)
     no_sandbox = f"{profile.base} has no sandbox"
     if operation == "connect" and not target.startswith(("/", "./", "../", "~/")):
         address = _host_and_port(target)
@@ -33,7 +37,33 @@ def explain(
     path = absolute(target, where.workspace, where.home)
     if not profile.confined:
         return Explanation(os.path.realpath(path), True, None, no_sandbox)
-    return _explain_path(paths_now(profile), host, operation, path)
+    return _with_absent_rules(
+        profile, operation, _explain_path(paths_now(profile), host, operation, path)
+    )
+
+
+def _explain_variable(profile: Profile, where: PathContext, name: str) -> Explanation:
+    if not set(name).isdisjoint("$=* "):  # It is not quoted, as it may hold a value.
+        raise Refusal("invalid_params", "give one variable's name, with no `$`, `=` or `*`")
+    fate = fate_of(name, where.variables, profile)
+    grant = {"env": {"pass": [name]}} if fate.state == "withheld" else None
+    note = None if name in where.variables else "you have not set it, so only its name is judged"
+    return Explanation(name, fate.is_seen, fate.rule, fate.origin, grant, note=note)
+
+
+def _with_absent_rules(profile: Profile, operation: Operation, found: Explanation) -> Explanation:
+    """A view knows only of the paths that exist, but a reviewer asks about the rule."""
+    if not found.allowed or found.private:
+        return found
+    for path, origin in (*profile.deny, *(profile.read_only if operation == "write" else ())):
+        real = os.path.realpath(path)
+        if within(found.target, real) and not os.path.exists(real):
+            if operation == "write":
+                note = f"a command can create {real}. Once it exists, a rule holds: {origin}"
+                return found._replace(note=note)
+            note = f"{real} does not exist, and the rule holds once it does"
+            return Explanation(found.target, False, real, origin, note=note)
+    return found
 
 
 def _explained(

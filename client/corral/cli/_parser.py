@@ -160,12 +160,14 @@ def _tools(add: AddCommand) -> None:
 
 def _doctor(add: AddCommand) -> None:
     parser = add("doctor", help="try each guarantee of the sandbox on this host")
+    parser.description = "With --profile, or an option that adds to one, try that profile's rules."
+    _add_profile_flags(parser)
     _add_json_flag(parser)
     parser.set_defaults(main="doctor.main", failure=CANNOT_TEST)
 
 
 def _policy(add: AddCommand) -> None:
-    family = add("policy", help="show, explain, test and learn a profile")
+    family = add("policy", help="show, explain, compare, test and learn profiles")
     actions = family.add_subparsers(dest="action", metavar="ACTION", required=True)
 
     def action(name: str, help: str) -> ArgumentParser:
@@ -177,9 +179,17 @@ def _policy(add: AddCommand) -> None:
     action("show", "the resolved profile and the system calls").set_defaults(main="policy.show")
 
     parser = action("explain", "whether one operation is allowed, and why")
-    parser.add_argument("operation", choices=["read", "write", "connect"])
-    parser.add_argument("target", metavar="TARGET", type=filled, help="a path or HOST:PORT")
+    parser.add_argument("operation", choices=["read", "write", "connect", "env"])
+    parser.add_argument(
+        "target", metavar="TARGET", type=filled, help="a path, HOST:PORT or variable"
+    )
     parser.set_defaults(main="policy.explain")
+
+    parser = actions.add_parser("diff", help="what B allows that A does not; exits with 1 if any")
+    parser.add_argument("old", metavar="A", type=filled, help="the profile as it was: NAME or FILE")
+    parser.add_argument("new", metavar="B", type=filled, help="the profile as it would be")
+    _add_json_flag(parser)
+    parser.set_defaults(main="policy.diff", failure=CANNOT_TEST)
 
     parser = action("test", "run commands under a profile, and check their outcomes")
     parser.add_argument("file", metavar="FILE", help="the tests, in TOML")
@@ -222,7 +232,15 @@ def _rules(add: AddCommand) -> None:
 
 
 def _audit(add: AddCommand) -> None:
-    parser = add("audit", help="read the audit log")
+    parser = add("audit", help="read, summarise or verify the audit log")
+    parser.add_argument(
+        "action",
+        nargs="?",
+        choices=["summary", "verify"],
+        help="a page for each session, or a check that no record was removed or altered",
+    )
+    parser.add_argument("--workspace", metavar="DIR", type=filled, help="only sessions in there")
+    parser.add_argument("--unsandboxed", action="store_true", help="only what ran with no sandbox")
     parser.add_argument("--session", metavar="ID", help="only this session")
     parser.add_argument("--call", metavar="ID", help="only this call")
     parser.add_argument("--type", action="append", help="only records of this type; repeatable")
@@ -233,7 +251,23 @@ def _audit(add: AddCommand) -> None:
     parser.add_argument("-f", "--follow", action="store_true", help="go on as the log grows")
     parser.add_argument("--file", metavar="PATH", type=filled, help="a log other than your own")
     parser.add_argument("--json", action="store_true", help="print a JSON object a line")
-    parser.set_defaults(main="audit.main")
+    parser.add_argument("--all", action="store_true", help="with summary: leave nothing out")
+    parser.add_argument(
+        "--head", metavar="HASH", type=filled, help="with verify: an earlier head, to look for"
+    )
+
+    def check(options: Namespace) -> None:
+        filters = ["session", "call", "type", "since", "last", "workspace", "unsandboxed"]
+        unused = {
+            None: ["all", "head"],
+            "summary": ["follow", "head"],
+            "verify": [*filters, "follow", "all"],
+        }
+        for name in unused[options.action]:
+            if getattr(options, name) is not parser.get_default(name):
+                parser.error(f"--{name} does not go with {options.action or 'a list of records'}")
+
+    parser.set_defaults(main="audit.main", check=check)
 
 
 def _mcp(add: AddCommand) -> None:

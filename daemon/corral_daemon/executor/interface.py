@@ -11,7 +11,7 @@ tests/executor holds the contract that every implementation must keep.
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from corral_daemon.executor.checkpoints import Checkpoints
 from corral_daemon.executor.files import Files
@@ -23,7 +23,7 @@ from corral_daemon.executor.process import (
     Service,
     WaitCondition,
 )
-from corral_daemon.policy.denial import Denial, Operation
+from corral_daemon.policy.denial import Denial
 from corral_daemon.policy.limits import Limits
 from corral_daemon.policy.paths import PathContext
 from corral_daemon.policy.profile import Grant, Profile
@@ -31,6 +31,7 @@ from corral_daemon.policy.requirements import Requirements
 
 # A built-in profile's name, a file's name or path, or a table.
 ProfileSource = str | Mapping[str, Any]
+Explainable = Literal["read", "write", "connect", "env"]
 
 
 class Explanation(NamedTuple):
@@ -40,6 +41,15 @@ class Explanation(NamedTuple):
     origin: str  # Where that rule comes from, or else the reason.
     grant: Grant | None = None  # The least that would allow it.
     private: bool = False  # The command gets the session's own, and not the host's.
+    note: str | None = None  # What the verdict alone would leave out.
+
+
+class Remark(NamedTuple):
+    """About one entry of a profile."""
+
+    key: str  # Such as `files.write`.
+    value: str
+    why: str
 
 
 class ProfileEntry(NamedTuple):
@@ -112,8 +122,16 @@ class Executor(Protocol):
     async def describe(self, profile: Profile, source: ProfileSource) -> dict[str, Any]:
         """Every rule with its origin, and what the host enforces, for `policy.show`."""
 
-    async def explain(self, profile: Profile, operation: Operation, target: str) -> Explanation:
-        """`target` is a path as a profile would write it, or `host:port`."""
+    async def risks(self, profile: Profile) -> list[Remark]:
+        """What is risky, or probably a mistake."""
+
+    async def compare(
+        self, old: ProfileSource, new: ProfileSource
+    ) -> tuple[list[Remark], list[Remark]]:
+        """What only `new` allows, and what only `old` does."""
+
+    async def explain(self, profile: Profile, operation: Explainable, target: str) -> Explanation:
+        """`target` is a path as a profile would write it, `host:port`, or a variable's name."""
 
     async def propose(
         self, profile: Profile, denials: Iterable[Denial], requirements: Requirements

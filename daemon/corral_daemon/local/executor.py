@@ -15,7 +15,14 @@ from corral_daemon.base.peer import Peer
 from corral_daemon.base.poller import Poller
 from corral_daemon.base.spill import Spills
 from corral_daemon.executor.files import Files
-from corral_daemon.executor.interface import Executor, Explanation, ProfileSource, Proposal
+from corral_daemon.executor.interface import (
+    Executor,
+    Explainable,
+    Explanation,
+    ProfileSource,
+    Proposal,
+    Remark,
+)
 from corral_daemon.executor.process import (
     ExecPlan,
     Finished,
@@ -29,7 +36,7 @@ from corral_daemon.local.process.launch import Launched, launch
 from corral_daemon.local.process.process import Process, ProcessServices, finish_at_once
 from corral_daemon.local.process.variables import LOGIN_SCRIPT, Variables, find_shell
 from corral_daemon.local.process.watchdog import Watchdog
-from corral_daemon.local.profiles import describe, explain, learn, resolve, sources
+from corral_daemon.local.profiles import compare, describe, explain, learn, resolve, risks, sources
 from corral_daemon.local.proxy import Network
 from corral_daemon.local.sandbox.files import open_files
 from corral_daemon.local.sandbox.host import Host
@@ -40,7 +47,7 @@ from corral_daemon.local.workspace import caches
 from corral_daemon.local.workspace.checkpoints.service import LocalCheckpoints
 from corral_daemon.local.workspace.checkpoints.tracker import Call
 from corral_daemon.local.workspace.checkpoints.trackers import Trackers
-from corral_daemon.policy.denial import Denial, Operation
+from corral_daemon.policy.denial import Denial
 from corral_daemon.policy.limits import Limits
 from corral_daemon.policy.paths import PathContext
 from corral_daemon.policy.profile import Grant, Profile
@@ -251,9 +258,18 @@ class LocalExecutor:
         return requirements.cap_profile(wider, self.path_context, os.path.realpath)
 
     async def describe(self, profile: Profile, source: ProfileSource) -> dict[str, Any]:
-        return describe.describe_profile(self._runtime.host, profile, source)
+        return describe.describe_profile(self._runtime.host, profile, source, self.path_context)
 
-    async def explain(self, profile: Profile, operation: Operation, target: str) -> Explanation:
+    async def risks(self, profile: Profile) -> list[Remark]:
+        return await risks.find(profile, self.path_context, partial(self.spawn, profile=profile))
+
+    async def compare(
+        self, old: ProfileSource, new: ProfileSource
+    ) -> tuple[list[Remark], list[Remark]]:
+        host, where = self._runtime.host, self.path_context
+        return await trio.to_thread.run_sync(compare.compare, host, where, old, new)
+
+    async def explain(self, profile: Profile, operation: Explainable, target: str) -> Explanation:
         return explain.explain(self._runtime.host, profile, self.path_context, operation, target)
 
     async def propose(

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from corral_daemon.base import limits
 from corral_daemon.base.settings import Table
 from corral_daemon.base.text import OsText
-from corral_daemon.policy.denial import Operation
+from corral_daemon.executor.interface import Explainable
 
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 Rows = Annotated[int, Meta(ge=1, le=limits.SCREEN_ROWS)]
@@ -174,8 +174,13 @@ class AddGrant(InEnvironment):
 
 
 class ExplainPolicy(InEnvironment):
-    operation: Operation
+    operation: Explainable
     target: OsText
+
+
+class DiffPolicy(InSession):
+    old: str | dict[str, Any]
+    new: str | dict[str, Any]
 
 
 class TracedDenial(Table, frozen=True):

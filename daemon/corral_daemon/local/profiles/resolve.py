@@ -35,14 +35,15 @@ _GRANT = "grant"
 _MAX_LINKS = 40
 
 
-def resolve(wanted: str | Mapping[str, Any], where: PathContext) -> Profile:
+def resolve(wanted: str | Mapping[str, Any], where: PathContext, *, to_run: bool = True) -> Profile:
+    """One that is only to be compared may name writable paths that this machine lacks."""
     base, tables = layers(wanted)
     profile = built_in(base, where)
     for origin, table in tables.items():
         profile = _apply(profile, table, origin, where)
     if not profile.confined:
         return profile
-    _check(profile, profile.write, where)
+    _check(profile, profile.write if to_run else (), where)
     return with_toolchains(profile, where)
 
 

@@ -105,6 +105,34 @@ def test_a_variable_to_drop_is_a_name(open_session, entry):
         open_session(profile={"env": {"drop": [entry]}})
 
 
+def test_a_variable_is_dropped_in_any_case(open_session):
+    env = {"CLOUD_REGION": "north", "KEPT": "yes", "PATH": "/usr/bin:/bin"}
+    session = open_session(env=env, profile={"env": {"drop": ["cloud_*"]}})
+    assert session.exec("echo [$CLOUD_REGION$KEPT]")["output"].endswith("[yes]\n")
+
+
+@pytest.mark.parametrize("key", ["deny", "read_only"])
+def test_a_path_that_restricts_is_one_plain_path(open_session, workspace, key):
+    for entry in ("key\u200b", "my\xa0key", "'key'", "a, b", "Read(./key)", "file:///key"):
+        with pytest.raises(RpcError, match=r"holds the character|one plain path"):
+            open_session(profile={"files": {key: [entry]}})
+    (workspace / "a, b").touch()
+    assert open_session(profile={"files": {key: ["a, b"]}}).run("echo >'a, b'")["exit_code"]
+
+
+def test_a_network_rule_that_cannot_hold_is_said_to(configured):
+    (configured.config / "rules").mkdir()
+    path = configured.config / "rules/a.rules"
+    path.write_text('network_rule("a.example", "https", "prompt")')
+    wide, none, narrow = (
+        configured.session(profile=profile).call("session.update")
+        for profile in ({"network": {"allow": ["*.example"]}}, "danger-full-access", "workspace")
+    )
+    path.unlink()
+    assert "the profile allows it" in wide["warnings"][0] and "no sandbox" in none["warnings"][0]
+    assert narrow == {}
+
+
 @pytest.mark.parametrize(
     ("settings", "meant"),
     [

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from corral_daemon.base import spelling
+from corral_daemon.policy.rules.ruleset import overlap
 from corral_daemon.tools.context import Context
 from corral_daemon.tools.hooks import matchers
 from corral_daemon.tools.hooks.matchers import Matcher
@@ -27,12 +28,20 @@ def find(context: Context, keys: list[Key], *, all_listed: bool) -> list[tuple[s
     found = [("hooks.json", text) for text in _of_hooks(context, keys, all_listed)]
     found += [("allowed_tools", text) for text in _of_allowed_tools(context, keys) if all_listed]
     found += [("rules", text) for text in context.policy.unread]
-    if not all(environment.profile.confined for environment in context.environments.values()):
-        found += [
-            ("rules", f"{rule.origin}: with no sandbox, {rule} can still be reached")
-            for rule in context.policy.rules.denied_hosts
-        ]
+    found += [("rules", text) for text in _of_network_rules(context)]
     return list(dict.fromkeys(found))
+
+
+def _of_network_rules(context: Context) -> Iterator[str]:
+    rules = context.policy.rules
+    for environment in context.environments.values():
+        profile = environment.profile
+        if not profile.confined:
+            for rule in (*rules.denied_hosts, *rules.asked_hosts):
+                yield f"{rule.origin}: with no sandbox, {rule} can still be reached"
+        for rule in rules.asked_hosts:
+            if any(overlap(allowed, rule) for allowed in profile.hosts):
+                yield f"{rule.origin}: nobody is asked about {rule}, as the profile allows it"
 
 
 def _of_hooks(context: Context, keys: list[Key], all_listed: bool) -> Iterator[str]:

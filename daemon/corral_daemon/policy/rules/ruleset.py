@@ -116,8 +116,9 @@ class RuleSet:
         self.allowed_hosts = tuple(
             str(host)
             for host, decision in hosts
-            if decision == "allow" and not any(_overlap(host, other) for other in asked)
+            if decision == "allow" and not any(overlap(host, other) for other in asked)
         )
+        self.asked_hosts = tuple(asked)
         self.denied_hosts = tuple(host for host, decision in hosts if decision == "forbidden")
 
     def grants(self, workspace: str, profile: str) -> list[dict[str, Any]]:
@@ -202,7 +203,7 @@ class RuleSet:
         return matches
 
 
-def _overlap(allowed: HostRule, asked: HostRule) -> bool:
+def overlap(allowed: HostRule, asked: HostRule) -> bool:
     return allowed.spans(asked.host, allowed.port) or asked.spans(allowed.host, None)
 
 

@@ -4,6 +4,8 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from corral_daemon.base.spelling import path_mistake
+
 
 @dataclass(frozen=True)
 class PathContext:
@@ -29,7 +31,7 @@ def unexpanded(text: str) -> str | None:
         return f"{text!r}: patterns and variables are not expanded"
     if text != text.strip() or "\\" in text:
         return f"{text!r} has a backslash, or a space at one end"
-    return None
+    return path_mistake(text)
 
 
 def absolute(text: str, workspace: str, home: str) -> str:

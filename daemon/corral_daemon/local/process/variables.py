@@ -149,7 +149,7 @@ def _without_secrets(variables: Mapping[str, str], profile: Profile) -> dict[str
             not (profile.confined and _names_a_secret(name))
             or _among(name, profile.passed_variables)
         )
-        and not _among(name, profile.dropped_variables)
+        and not _among(name.upper(), tuple(map(str.upper, profile.dropped_variables)))
     }
 
 

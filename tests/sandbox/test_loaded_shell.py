@@ -1,11 +1,15 @@
 """When a keeper loads a shell and when it does not, and what a command can do to one that has."""
 
+import contextlib
 import os
 import re
 import shutil
+import signal
 import subprocess
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from harness import is_alive, until
@@ -187,6 +191,45 @@ def test_one_that_is_stopped_or_killed(shells, daemon):
     assert shells.start(script).ran.exit_code == 137
     assert not daemon.descendants("sleep", "64.5")
     assert shells.compare("echo next").stdout == b"next\n"
+
+
+def preforked(daemon):
+    """The one child of a keeper that runs nothing: it has its parent's name and session."""
+
+    def find():
+        for each in daemon.descendants():
+            with contextlib.suppress(psutil.Error, ProcessLookupError):
+                if each.exe().endswith("bash") and os.getsid(each.pid) == each.ppid():
+                    return each
+        return None
+
+    return until(find)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])
+@on_both_tiers
+def test_a_signal_to_the_preforked_child_reaches_no_command(number, shells, daemon, workspace):
+    shells.load()
+    preforked(daemon).send_signal(number)
+    assert shells.start("echo once >>runs; echo done").ran == (0, b"done\n", b"")
+    assert (workspace / "runs").read_text() == "once\n"
+
+
+@on_both_tiers
+def test_a_limit_on_the_preforked_child_reaches_no_command(shells, daemon):
+    before = shells.forked("ulimit -f").ran
+    preforked(daemon).rlimit(psutil.RLIMIT_FSIZE, (512, 512))
+    assert shells.start("ulimit -f").ran == before
+
+
+@on_both_tiers
+def test_a_command_is_no_older_than_its_call(shells, daemon):
+    shells.load()
+    preforked(daemon)
+    ticks = os.sysconf("SC_CLK_TCK")
+    called = int(time.clock_gettime(time.CLOCK_BOOTTIME) * ticks) + 2
+    until(lambda: time.clock_gettime(time.CLOCK_BOOTTIME) * ticks > called)
+    assert int(shells.start("cut -d' ' -f22 /proc/$$/stat").ran.stdout) >= called
 
 
 @pytest.mark.parametrize("commands_before", [0, 1, 2], ids=["new", "about to load", "loaded"])

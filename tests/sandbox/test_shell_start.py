@@ -63,11 +63,10 @@ def test_it_is_used_on_every_host(shells):
     assert shells.compare("; ".join(f"({look})" for look in list(LOOKS.values())[:3])).stdout
 
 
-@pytest.mark.parametrize("tty", [False, True], ids=["pipes", "terminal"])
 @on_main_hosts
-def test_what_bash_can_see(tty, shells):
+def test_what_bash_can_see(shells):
     for name, script in (LOOKS | BASH_LOOKS).items():
-        assert shells.compare(script, tty=tty).stdout or name == "messages", name
+        assert shells.compare(script).stdout or name == "messages", name
 
 
 @pytest.mark.parametrize("name", ["dash", "sh", "zsh"])
@@ -96,7 +95,9 @@ def test_a_models_commands_use_it(session):
 @on_both_tiers
 def test_a_terminal_is_its_own_from_the_start(shells):
     script = "stty size </dev/tty; ps -o stat= -p $$ | tr -cd +"  # The plus: in the foreground.
-    assert shells.compare(script, tty=True, rows=30, cols=90).stdout.split() == [b"30", b"90", b"+"]
+    shells.load()
+    ran = shells.never_forks(script, tty=True, rows=30, cols=90)
+    assert ran.stdout.split() == [b"30", b"90", b"+"]
     id = shells.session.start(BASH, "-c", "read -r line", tty=True)
     shells.session.call("process.write", process_id=id, data=b"\x03")
     assert shells.session.call("process.wait", process_id=id)["exit_code"] == 128 + signal.SIGINT

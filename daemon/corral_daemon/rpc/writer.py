@@ -15,6 +15,7 @@ A write never blocks. What a slow client does not take stays in its own outbox.
 import itertools
 import logging
 import math
+import os
 import socket
 from collections import deque
 from collections.abc import Callable
@@ -55,8 +56,10 @@ class Writer:
             self._sleep.deadline = trio.current_time() + HOLD_SECONDS
 
     def flush(self) -> None:
-        while self.queued:
-            self.queued.pop().flush()
+        if self.queued:
+            while self.queued:
+                self.queued.pop().flush()
+            os.sched_yield()  # The kernel may have woken a client on this very processor.
         try:
             # Last, so that the clients read meanwhile. What must come first has been committed.
             self._audit.flush()

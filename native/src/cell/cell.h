@@ -34,6 +34,12 @@ struct message {
     int fds[MAX_DESCRIPTORS];
     size_t fd_count;
 };
+enum receipt {
+    RECEIVED,
+    CLOSED,  /* The daemon has closed its end */
+    NO_ROOM, /* For its descriptors: a command has lowered this process's limit */
+};
+enum receipt try_receive(struct message *message, int flags);
 bool receive(struct message *message);
 char *next_string(struct message *message);
 size_t count_strings(const struct message *message);

@@ -18,6 +18,8 @@ enum {
     RETRY_EVERY = 64,  /* If that shell could not be loaded, a later one may be */
     RETIRE_AFTER = 16, /* The loaded shell has changed on disk, or another is in use now */
 };
+/* After so many commands in a row that were no shell, a preforked one would only be in the way. */
+enum { PROGRAMS_IN_A_ROW = 4 };
 
 struct usage {
     int64_t cpu_us;
@@ -129,26 +131,33 @@ static void keep(struct command *command, int child_signals) {
 noreturn void keep_commands(const struct loaded_shell *shell) {
     step("keep a command");
     int child_signals = open_child_signals();
-    unsigned execs = 0;
-    bool fit = true;
-    for (struct message message; receive(&message);) {
+    unsigned execs = 0, programs = 0;
+    for (bool fit = true;;) {
+        bool preforks = shell && fit && programs < PROGRAMS_IN_A_ROW;
+        pid_t forked = preforks ? start_next_shell(shell) : 0;
+        struct message message;
+        enum receipt receipt = try_receive(&message, 0);
+        if (receipt == CLOSED || (receipt == NO_ROOM && forked))
+            break;
         if (message.header.type == MSG_SIGNAL) { /* It crossed with its command's exit. */
             discard(&message);
             continue;
         }
         REQUIRE(message.header.type == MSG_SPAWN);
-        if (!fit || inherited_changed()) {
+        /* The daemon then tries another keeper, so this is never said of a command that runs. */
+        if (!forked && (receipt == NO_ROOM || !fit || inherited_changed())) {
             answer((struct header){.type = MSG_ALTERED}, NULL, -1);
             break;
         }
         struct command command;
-        bool started = spawn(&message, shell, &command);
+        bool started = spawn(&message, forked, &command);
         discard(&message);
         if (!started)
             continue;
         keep(&command, child_signals);
 
-        if (command.start == START_PROGRAM)
+        programs = command.start == START_PROGRAM ? programs + 1 : 0;
+        if (programs)
             continue;
         execs = command.start == START_SHELL_EXECED ? execs + 1 : 0;
         if (shell)

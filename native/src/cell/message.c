@@ -32,8 +32,8 @@ static void read_strings_from_file(struct message *message) {
     MUST(close(file));
 }
 
-/* False once the daemon has closed its end. One message is held at a time. */
-bool receive(struct message *message) {
+/* One message is held at a time. */
+enum receipt try_receive(struct message *message, int flags) {
     *message = (struct message){.strings = inline_strings};
     union control control;
     struct iovec parts[] = {
@@ -46,15 +46,12 @@ bool receive(struct message *message) {
         .msg_control = &control,
         .msg_controllen = sizeof control,
     };
-    ssize_t size = TEMP_FAILURE_RETRY(recvmsg(CHANNEL, &packet, MSG_CMSG_CLOEXEC));
+    ssize_t size = TEMP_FAILURE_RETRY(recvmsg(CHANNEL, &packet, flags | MSG_CMSG_CLOEXEC));
     if (size == 0 || (size < 0 && errno == ECONNRESET))
-        return false;
+        return CLOSED;
     MUST(size);
-    if (packet.msg_flags & MSG_CTRUNC) {
-        /* No room for descriptors: a command has lowered this process's limit. */
-        answer((struct header){.type = MSG_ALTERED}, NULL, -1);
-        _exit(1);
-    }
+    if (packet.msg_flags & MSG_CTRUNC)
+        return NO_ROOM;
     REQUIRE((size_t)size >= sizeof message->header && !(packet.msg_flags & MSG_TRUNC));
     message->size = (size_t)size - sizeof message->header;
 
@@ -67,7 +64,17 @@ bool receive(struct message *message) {
     if (message->header.strings_in_file)
         read_strings_from_file(message);
     REQUIRE(message->size == 0 || message->strings[message->size - 1] == '\0');
-    return true;
+    return RECEIVED;
+}
+
+/* False once the daemon has closed its end. */
+bool receive(struct message *message) {
+    enum receipt receipt = try_receive(message, 0);
+    if (receipt == NO_ROOM) {
+        answer((struct header){.type = MSG_ALTERED}, NULL, -1);
+        _exit(1);
+    }
+    return receipt == RECEIVED;
 }
 
 char *next_string(struct message *message) {

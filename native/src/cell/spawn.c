@@ -1,5 +1,4 @@
-/* Starting one command. The keeper is confined already, so this is only vfork and exec, or a fork
- * where the command is the shell that the keeper has loaded. */
+/* Starting one command. The keeper is confined already, so this is only vfork and exec. */
 #include <fcntl.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -21,38 +20,16 @@ static const char *const LOADER_VARIABLES[] = {
     "LD_", "GLIBC_TUNABLES=", "MALLOC_", "LOCPATH=", "GCONV_PATH=",
 };
 
-struct failure {
-    enum launch_stage stage;
-    int error;
-};
-
-struct launch {
-    const char *cwd;
-    char **argv, **environment;
-    int streams[3]; /* -1 leaves the view's /dev/null */
-    bool terminal;
-    /* A vforked child shares this memory until it execs, and says here how far it got. */
-    volatile struct failure failure;
-};
-
-/* In the child. With no `shell`, or if that cannot begin, it execs. */
-static int become_command(struct launch *launch, const struct loaded_shell *shell) {
-    /* On a terminal the keeper leads the session. If the command did, its exit would hang up
-     * on whatever it left in the background. */
-    if (launch->terminal ? setpgid(0, 0) < 0 || tcsetpgrp(launch->streams[0], getpid()) < 0
-                         : setsid() < 0)
-        return -1;
+/* In the child: its streams and its folder. */
+int enter_launch(struct launch *launch) {
     for (int fd = 0; fd < 3; fd++)
         if (launch->streams[fd] >= 0 && dup2(launch->streams[fd], fd) < 0)
             return -1;
-    if (drop_keeper_capability() < 0)
-        return -1;
     launch->failure.stage = STAGE_CWD;
-    if (chdir(launch->cwd) < 0)
-        return -1;
-    launch->failure.stage = STAGE_EXEC;
-    if (shell)
-        shell->run(launch->argv, launch->environment);
+    return chdir(launch->cwd);
+}
+
+int exec_command(const struct launch *launch) {
     sigset_t none;
     sigemptyset(&none);
     if (sigprocmask(SIG_SETMASK, &none, NULL) < 0)
@@ -60,11 +37,23 @@ static int become_command(struct launch *launch, const struct loaded_shell *shel
     return execvp(launch->argv[0], launch->argv);
 }
 
+static int become_command(struct launch *launch) {
+    /* On a terminal the keeper leads the session. If the command did, its exit would hang up
+     * on whatever it left in the background. */
+    if (launch->terminal ? setpgid(0, 0) < 0 || tcsetpgrp(launch->streams[0], getpid()) < 0
+                         : setsid() < 0)
+        return -1;
+    if (drop_keeper_capability() < 0 || enter_launch(launch) < 0)
+        return -1;
+    launch->failure.stage = STAGE_EXEC;
+    return exec_command(launch);
+}
+
 static __attribute__((noinline)) pid_t start_by_exec(struct launch *launch) {
     environ = launch->environment; /* execvp searches the command's own PATH. */
     pid_t pid = vfork();
     if (pid == 0) {
-        become_command(launch, NULL);
+        become_command(launch);
         launch->failure.error = errno;
         _exit(127);
     }
@@ -74,31 +63,12 @@ static __attribute__((noinline)) pid_t start_by_exec(struct launch *launch) {
     return pid;
 }
 
-/* Like vfork, this returns once the child has its process group and its terminal, so that no
- * signal for the command is lost. The child tells that by closing a pipe. */
-static pid_t start_by_fork(struct launch *launch, const struct loaded_shell *shell) {
-    int ends[2];
-    if (pipe2(ends, O_CLOEXEC) < 0)
-        return start_by_exec(launch);
-    pid_t pid = fork();
-    if (pid == 0) {
-        environ = launch->environment;
-        become_command(launch, shell);
-        struct failure failure = {launch->failure.stage, errno};
-        _exit(write(ends[1], &failure, sizeof failure) < 0 ? 126 : 127);
-    }
-    struct failure failure = {STAGE_SETUP, pid < 0 ? errno : 0};
-    MUST(close(ends[1]));
-    MUST(TEMP_FAILURE_RETRY(read(ends[0], &failure, sizeof failure)));
-    MUST(close(ends[0]));
-    launch->failure = failure;
-    return pid;
-}
-
 /* Whether it is a shell, and what an exec would load depends on nothing but files. */
 static bool suits_loaded_shell(const struct launch *launch, size_t bytes) {
     const char *path = launch->argv[0];
-    if (*path != '/' || strlen(path) >= MAX_SHELL_PATH || bytes > MAX_SHELL_BYTES)
+    if (launch->terminal || *path != '/' || strlen(path) >= MAX_SHELL_PATH)
+        return false;
+    if (bytes > MAX_SHELL_BYTES)
         return false;
     bool known = false;
     for (size_t i = 0; i < COUNT(SHELLS); i++)
@@ -142,29 +112,48 @@ static void read_launch(struct message *request, struct launch *launch) {
     for (size_t i = 0; i < count; i++)
         launch->argv[i + (i >= argc)] = next_string(request);
     launch->environment = launch->argv + argc + 1;
-}
-
-static void start_program(struct message *request, const struct loaded_shell *shell,
-                          struct command *command, struct launch *launch) {
-    read_launch(request, launch);
     launch->terminal = request->header.value[0] == SPAWN_TERMINAL;
     if (!launch->terminal) {
+        REQUIRE(request->fd_count >= 2);
         launch->streams[0] = request->fd_count > 2 ? request->fds[2] : -1;
-        launch->streams[1] = command->held[0] = take_descriptor(request, 0);
-        launch->streams[2] = command->held[1] = take_descriptor(request, 1);
-    } else if (open_terminal(request, command)) {
-        launch->streams[0] = launch->streams[1] = launch->streams[2] = command->held[0];
-    } else {
-        launch->failure.error = errno;
+        launch->streams[1] = request->fds[0];
+        launch->streams[2] = request->fds[1];
     }
+}
+
+bool read_shell_launch(struct message *request, struct launch *launch) {
+    if (request->header.value[0] == SPAWN_FILE_SERVER)
+        return false;
+    read_launch(request, launch);
+    return suits_loaded_shell(launch, request->size);
+}
+
+/* Only a change, as a broker is told of each call. */
+void adopt_request_umask(const struct message *request) {
+    static int current = -1;
+    if (request->header.value[2] != current)
+        umask((mode_t)(current = request->header.value[2]));
+}
+
+static void hold_outputs(struct message *request, struct command *command) {
+    command->held[0] = take_descriptor(request, 0);
+    command->held[1] = take_descriptor(request, 1);
+}
+
+static void start_program(struct message *request, struct command *command, struct launch *launch) {
+    read_launch(request, launch);
+    if (!launch->terminal)
+        hold_outputs(request, command);
+    else if (open_terminal(request, command))
+        launch->streams[0] = launch->streams[1] = launch->streams[2] = command->held[0];
+    else
+        launch->failure.error = errno;
     if (suits_loaded_shell(launch, request->size)) {
         strcpy(command->shell, launch->argv[0]);
-        command->start = shell && shell->is_at(command->shell) ? START_SHELL_FORKED
-                                                               : START_SHELL_EXECED;
+        command->start = START_SHELL_EXECED;
     }
     if (!launch->failure.error)
-        command->pid = command->start == START_SHELL_FORKED ? start_by_fork(launch, shell)
-                                                            : start_by_exec(launch);
+        command->pid = start_by_exec(launch);
     if (launch->failure.error && command->pid > 0)
         MUST(waitpid(command->pid, NULL, 0));
     free(launch->argv);
@@ -183,14 +172,18 @@ static void start_file_server(struct message *request, struct command *command,
 }
 
 /* False if nothing was started, which the daemon has then been told. */
-bool spawn(struct message *request, const struct loaded_shell *shell, struct command *command) {
-    *command = (struct command){.master = -1, .held = {-1, -1}};
+bool spawn(struct message *request, pid_t started, struct command *command) {
+    *command = (struct command){.pid = started, .master = -1, .held = {-1, -1}};
     struct launch launch = {.failure.stage = STAGE_SETUP};
-    umask((mode_t)request->header.value[2]);
-    if (request->header.value[0] == SPAWN_FILE_SERVER)
+    adopt_request_umask(request);
+    if (started) {
+        command->start = START_SHELL_FORKED;
+        hold_outputs(request, command);
+    } else if (request->header.value[0] == SPAWN_FILE_SERVER) {
         start_file_server(request, command, &launch);
-    else
-        start_program(request, shell, command, &launch);
+    } else {
+        start_program(request, command, &launch);
+    }
 
     struct failure failure = launch.failure;
     if (failure.error) {

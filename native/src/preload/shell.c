@@ -4,8 +4,9 @@
  * depends on the command. Feeding scripts to one running shell would save it too, but that is not
  * `bash -c`: the messages, `$$` and the exec of the last command differ, and state lingers. So this
  * library is preloaded into the shell (cell/load_shell.c), stands in for `__libc_start_main`, and
- * runs the keeper's loop there. For each command the keeper forks, and the child does by hand what
- * an exec would have done, then lets the shell begin. No code of the shell's own has run by then.
+ * runs the keeper's loop there. For each command the keeper forks (cell/prefork.c), and the child
+ * does by hand what an exec would have done, then lets the shell begin. No code of the shell's own
+ * has run by then.
  *
  * It is the keeper itself, and not a process beside it, so that the command's parent, the depth of
  * the tree and every count of processes stay what they are with plain exec. */
@@ -18,6 +19,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -26,6 +28,9 @@
 #include "cell/keeper.h"
 
 enum { MAX_FILES = 24 };
+enum { POPULATE_WRITE = 23 }; /* Linux 5.14 */
+/* About what bash uses to start. */
+enum { HEAP_BYTES = 96 << 10, STACK_BYTES = 16 << 10 };
 
 typedef int start_main(void *main, int argc, char **argv, void *init, void *fini, void *rtld_fini,
                        void *stack_end);
@@ -75,6 +80,38 @@ static bool is_at(const char *path) {
         if (!has_version(files[i].path, &files[i].version))
             return false;
     return true;
+}
+
+/* Only for speed, so a failure is of no consequence. */
+static void populate(uintptr_t start, size_t size) {
+    uintptr_t page = start & ~((uintptr_t)getpagesize() - 1);
+    (void)madvise((void *)page, start + size - page, POPULATE_WRITE);
+}
+
+static int populate_data(struct dl_phdr_info *object, size_t size __attribute__((unused)),
+                         void *unused __attribute__((unused))) {
+    uintptr_t start = 0, end = 0;
+    for (size_t i = 0; i < object->dlpi_phnum; i++) {
+        const ElfW(Phdr) *part = &object->dlpi_phdr[i];
+        uintptr_t address = object->dlpi_addr + part->p_vaddr;
+        if (part->p_type == PT_LOAD && part->p_flags & PF_W)
+            start = address, end = address + part->p_memsz;
+        else if (part->p_type == PT_GNU_RELRO && address == start) /* The loader has sealed it. */
+            start += part->p_memsz;
+    }
+    populate(start, end - start);
+    return 0;
+}
+
+/* Only pages that the shell writes. Mapping its code as well costs more at its exit than it saves. */
+static void map_in(char *stack) {
+    dl_iterate_phdr(populate_data, NULL);
+    for (volatile char *at = stack - 1; at > stack - STACK_BYTES; at -= getpagesize())
+        *at = 0; /* Only a fault makes a stack grow. */
+    char *heap = malloc(HEAP_BYTES);
+    if (heap)
+        populate((uintptr_t)heap, HEAP_BYTES);
+    free(heap);
 }
 
 /* Where /proc finds the command line and the environment. This form needs no privilege. */
@@ -240,5 +277,5 @@ __attribute__((visibility("default"))) int __libc_start_main(void *main, int arg
     if (trial)
         _exit(TRIAL_EXIT_CODE);
     MUST(fcntl(CHANNEL, F_SETFD, FD_CLOEXEC));
-    keep_commands(&(struct loaded_shell){is_at, run});
+    keep_commands(&(struct loaded_shell){is_at, map_in, run});
 }

@@ -36,3 +36,12 @@ def test_from_the_sdk(daemon, workspace):
         assert session.checkpoint_diff(start).diff.endswith(b"+1\n")
         assert session.restore(start, paths=["a"]).restored == ["a"]
     assert tree(workspace) == {}
+
+
+def test_from_a_subfolder(daemon, workspace):
+    fill(workspace, {"src/a": "a\n", "src/b": "b\n"})
+    assert daemon.cli("run", "--", "rm", "src/a", "src/b", cwd=workspace).returncode == 0
+    assert "D src/b" in daemon.cli("history", cwd=workspace / "src").stdout
+    undone = daemon.cli("undo", "--", "a", cwd=workspace / "src")
+    assert f"in the workspace {workspace}" in undone.stderr
+    assert [path.name for path in (workspace / "src").iterdir()] == ["a"]

@@ -4,11 +4,13 @@ import os
 import sys
 from argparse import Namespace
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 from .._dial import dial
 from .._display import complain, print_json, printable, quoted
-from .._wire import os_text
+from .._wire import SimpleConnection, os_text
+from ..errors import CorralError
 from . import _session
 
 _LETTERS = {"add": "A", "update": "M", "delete": "D"}
@@ -23,9 +25,28 @@ _OMISSIONS = {
 def _ask(method: str, **params: object) -> dict[str, Any]:
     """In a session of its own, which ends with this program."""
     daemon = dial()
-    session = _session.open_session(daemon, _session.settings(None), None)
-    answer: dict[str, Any] = daemon.call(method, session=session, **params)
+    answer: dict[str, Any] = daemon.call(method, session=_nearest_history(daemon), **params)
     return answer
+
+
+def _nearest_history(daemon: SimpleConnection) -> str:
+    """A session in the current folder, or else in the nearest above it that has a history."""
+    here = Path(_session.current_folder())
+    sessions = []
+    for folder in (here, *here.parents):
+        try:
+            given = _session.settings(None, str(folder))
+            sessions.append(_session.open_session(daemon, given, None))
+            checkpoints = daemon.call("checkpoint.list", session=sessions[-1])["checkpoints"]
+        except CorralError:
+            if folder == here:
+                raise
+            break  # It holds the home folder, so no workspace lies further up.
+        if checkpoints:
+            if folder != here:
+                complain(f"in the workspace {printable(str(folder))}")
+            return sessions[-1]
+    return sessions[0]
 
 
 def history(options: Namespace) -> int:
@@ -66,7 +87,7 @@ def undo(options: Namespace) -> int:
     answer = _ask(
         "checkpoint.restore",
         checkpoint=options.checkpoint,
-        paths=[os_text(path) for path in options.paths] or None,
+        paths=[os_text(os.path.abspath(path)) for path in options.paths] or None,
         force=options.force,
         dry_run=options.dry_run,
     )

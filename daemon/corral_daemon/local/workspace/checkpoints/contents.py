@@ -7,8 +7,10 @@ whole, and to be written again when one of their contents is let go.
 
 import hashlib
 import sqlite3
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain
+from itertools import accumulate, chain, repeat
+from operator import itemgetter
 
 _PACK_BYTES = 128 << 10
 _AT_ONCE = 500  # Values in one query.
@@ -32,26 +34,27 @@ def read(db: sqlite3.Connection, digest: bytes) -> bytes:
 
 def add(db: sqlite3.Connection, workspace: int, contents: Mapping[bytes, bytes]) -> None:
     """Within a transaction."""
-    digests, places = list(contents), {}
+    digests = list(contents)
+    rows: list[tuple[object, ...]] = []
     for at in range(0, len(digests), _AT_ONCE):
         some = digests[at : at + _AT_ONCE]
-        query = (
-            f"SELECT digest, pack, start FROM contents WHERE digest IN (?{',?' * (len(some) - 1)})"
-        )
-        places.update({digest: (pack, start) for digest, pack, start in db.execute(query, some)})
-    new = [digest for digest in digests if digest not in places]
-    while new:
-        starts: dict[bytes, int] = {}
-        size = 0
-        while new and (not starts or size + len(contents[new[-1]]) <= _PACK_BYTES):
-            digest = new.pop()
-            starts[digest] = size
-            size += len(contents[digest])
-        data = b"".join(map(contents.__getitem__, starts))
+        query = "SELECT DISTINCT digest, ?, size, pack, start FROM contents "
+        query += f"WHERE digest IN (?{',?' * (len(some) - 1)})"
+        rows += db.execute(query, [workspace, *some])
+    stored = {row[0] for row in rows}
+    new = [digest for digest in digests if digest not in stored]
+    datas = list(map(contents.__getitem__, new))
+    sizes = list(map(len, datas))
+    starts = list(accumulate(sizes, initial=0))  # As if all were in one pack.
+    first = 0
+    while first < len(new):
+        end = max(bisect_right(starts, starts[first] + _PACK_BYTES) - 1, first + 1)
+        data = b"".join(datas[first:end])
         pack = db.execute("INSERT INTO packs (data) VALUES (?)", (data,)).lastrowid
-        places.update({digest: (pack, start) for digest, start in starts.items()})
-    rows = [(digest, workspace, len(data), *places[digest]) for digest, data in contents.items()]
-    insert(db, "INSERT OR IGNORE INTO contents", sorted(rows))
+        places = accumulate(sizes[first:end], initial=0)
+        rows += zip(new[first:end], repeat(workspace), sizes[first:end], repeat(pack), places)
+        first = end
+    insert(db, "INSERT OR IGNORE INTO contents", sorted(rows, key=itemgetter(0)))
 
 
 def insert(db: sqlite3.Connection, verb: str, rows: Sequence[tuple[object, ...]]) -> None:

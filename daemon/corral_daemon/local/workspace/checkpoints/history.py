@@ -5,12 +5,16 @@ later change taken back, so a checkpoint costs nothing and a call costs what it 
 """
 
 import itertools
+import json
 import os
 import secrets
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
@@ -50,7 +54,7 @@ class Mark(NamedTuple):
     author: Author
 
 
-class Entry(NamedTuple):
+class Entry(Struct, frozen=True, gc=False):
     """A path of the tree, with the status that it had when it was read."""
 
     version: Version
@@ -79,14 +83,15 @@ class Change(NamedTuple):
     def destroys_unrecorded(self) -> bool:
         if self.old is None or self.old.kept:
             return False
-        return self.new is None or self.new[1:] != self.old[1:]
+        return self.new is None or replace(self.new, mode=self.old.mode) != self.old
 
 
-class Update(NamedTuple):
-    path: bytes
+class Update(Struct, frozen=True, gc=False):
+    folder: bytes
+    name: bytes
     old: Version | None
     entry: Entry | None
-    data: bytes | None = None
+    data: bytes | None = None  # Unless the store has it already.
 
 
 def split(path: bytes) -> tuple[bytes, bytes]:
@@ -183,10 +188,10 @@ class History:
                 if is_folder(version):
                     todo.append(join(folder, name))
 
-    def names_of(self, inode: int) -> list[bytes]:
+    def names_of(self, inodes: Sequence[int]) -> list[bytes]:
         query = "SELECT folder, name FROM tree INDEXED BY tree_by_inode "
-        query += "WHERE workspace = ? AND inode = ?"
-        return [join(*row) for row in self.db.execute(query, (self.id, inode))]
+        query += "WHERE workspace = ? AND inode IN (SELECT value FROM json_each(?))"
+        return [join(*row) for row in self.db.execute(query, (self.id, json.dumps(inodes)))]
 
     # Contents
 
@@ -245,22 +250,25 @@ class History:
     def save(self, updates: Sequence[Update], author: Author | None) -> list[Change]:
         """All of them or none. Gives the changes among them that a checkpoint lies before."""
         changes, new_contents, present, gone = [], {}, [], []
-        files, size = self.files, self.bytes
-        for path, old, entry, data in updates:
-            folder, _, name = path.rpartition(b"/")
-            new = None
+        id, files, size = self.id, self.files, self.bytes
+        is_logged = bool(author or self.last_mark)
+        for update in updates:
+            old, new, entry = update.old, None, update.entry
             if entry:
-                new, inode, modified, changed = entry
-                present.append((self.id, folder, name, pack(new), inode, modified, changed))
-                if data is not None:
-                    new_contents[new.content] = data
-                files, size = files + 1, size + new.size * new.kept
+                new = entry.version
+                row = (pack(new), entry.inode, entry.modified, entry.changed)
+                present.append((id, update.folder, update.name, *row))
+                if update.data is not None:
+                    new_contents[new.content] = update.data
+                files += 1
+                size += new.size * new.kept
             else:
-                gone.append((self.id, folder, name))
+                gone.append((id, update.folder, update.name))
             if old:
-                files, size = files - 1, size - old.size * old.kept
-            if old != new and (author or self.last_mark):
-                changes.append(Change(path, old, new))
+                files -= 1
+                size -= old.size * old.kept
+            if is_logged and old != new:
+                changes.append(Change(join(update.folder, update.name), old, new))
         db = self.db
         with self.store.transaction(db):
             contents.add(db, self.id, new_contents)

@@ -11,15 +11,16 @@ import fcntl
 import os
 import secrets
 import time
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 import msgspec
 
 from corral_daemon.local.workspace.checkpoints.history import Author, Change, Entry, History
 from corral_daemon.local.workspace.checkpoints.notices import restore_notice
+from corral_daemon.local.workspace.checkpoints.opening import opened
 from corral_daemon.local.workspace.checkpoints.restore import Targets, remove_temporaries, write
-from corral_daemon.local.workspace.checkpoints.scan import Attribute, Scan, opened
+from corral_daemon.local.workspace.checkpoints.scan import Attribute, Scan
 from corral_daemon.local.workspace.checkpoints.store import Store, Version, is_folder
 from corral_daemon.local.workspace.checkpoints.watcher import Dirty, Look, Watcher, merge
 
@@ -47,7 +48,7 @@ class Recorder:
     """Only `claim` is for the loop. The rest is for one thread at a time."""
 
     def __init__(
-        self, store: Store, root: bytes, excluded: Container[bytes], pause: Callable[[], None]
+        self, store: Store, root: bytes, excluded: Collection[bytes], pause: Callable[[], None]
     ) -> None:
         self.watcher = Watcher(root)
         self.is_stale = True  # Events may have been missed, so the whole tree is to be walked.
@@ -121,14 +122,13 @@ class Recorder:
             dirty[b""] = Look.TREE
 
         def attribute(path: bytes, entry: Entry | None) -> Author | None:
-            if claim is None:
-                return author
+            assert claim
             # A deletion has no time. Bringing a file back is the mistake that loses nothing.
             changed = (entry.changed or entry.modified) / 1e9 if entry else 0
             return claim.author if is_live or changed <= claim.until else None
 
         self.is_stale = True
-        self.is_stale = self.scan(history, dirty, attribute).is_crowded
+        self.is_stale = self.scan(history, dirty, attribute if claim else author).is_crowded
         for path in dead:
             os.unlink(path)
         if self._claim_fd is None:

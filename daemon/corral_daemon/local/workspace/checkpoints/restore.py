@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from corral_daemon.local.workspace.checkpoints.history import History, Mark, parents, split
-from corral_daemon.local.workspace.checkpoints.scan import opened
+from corral_daemon.local.workspace.checkpoints.opening import opened
 from corral_daemon.local.workspace.checkpoints.store import Version, is_folder
 
 Targets = dict[bytes, Version | None]

@@ -1,20 +1,20 @@
 """Compares paths of the workspace with the stored tree, and saves what differs.
 
-This runs with no sandbox, beside commands that can swap a folder for a link to `~/.ssh` at any
-moment. So nothing is opened by a whole path: each folder is opened from the one above it, and no
-link is followed. It looks first and reads afterwards, so that a workspace past the limits is known
-before any of it is copied.
+It looks first and reads afterwards, so that a workspace past the limits is known before any of it
+is copied. A first scan meets tens of thousands of files, so the common cases take few steps, and
+one thread reads the next batch while another stores the last.
 """
 
 import contextlib
-import errno
-import hashlib
 import os
 import stat
 import time
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from hashlib import sha256
 from itertools import chain, groupby
-from operator import itemgetter
+
+from msgspec.structs import replace
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
@@ -23,100 +23,47 @@ from corral_daemon.local.workspace.checkpoints.history import (
     Change,
     Entry,
     History,
-    Row,
     Update,
     entry_of,
     join,
     parents,
     split,
 )
+from corral_daemon.local.workspace.checkpoints.left_out import is_left_out
+from corral_daemon.local.workspace.checkpoints.opening import UNREACHABLE, Folders
 from corral_daemon.local.workspace.checkpoints.store import Version, is_folder
 from corral_daemon.local.workspace.checkpoints.watcher import Dirty, Look, Watcher
+from corral_native.folder import ABSENT, Lister, Status, read_files, status_of
 
-_REBUILT = frozenset(
-    b"node_modules __pycache__ .mypy_cache .pytest_cache .ruff_cache .tox .nox .gradle .next "
-    b".nuxt .svelte-kit .turbo .parcel-cache".split()
-)
-# Some projects keep sources under these names. So they count only where a .gitignore has them.
-_BUILD_OUTPUT = frozenset(b"build _build dist out target obj".split())
-_REBUILT_MARKERS = (b"CACHEDIR.TAG", b"pyvenv.cfg", b"conda-meta", b"CMakeCache.txt")
-_LONGEST_PATH = 4096
 _ROW_BYTES = 256
 _BATCH_FILES = 2000
 _BATCH_BYTES = 8 << 20
+_READ_AT_ONCE = 256
+# Two writes within one tick of the file system's clock leave the same time.
+_TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
 _READ, _ENTRIES, _TREE = int(Look.READ), int(Look.ENTRIES), int(Look.TREE)
-_GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
-_UNREACHABLE = (*_GONE, errno.EACCES, errno.EPERM)
-_PASS = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
-_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 
-# Whose a path's change is, given its new entry.
-Attribute = Callable[[bytes, Entry | None], Author | None]
+# Whose all the changes are, or whose each is, given its path and its new entry.
+Attribute = Author | None | Callable[[bytes, Entry | None], Author | None]
 
 
-@contextlib.contextmanager
-def opened(path: bytes, start: int | None = None) -> Iterator[int]:
-    """A folder's O_PATH descriptor, reached through no link. With no `start`, from the root."""
-    fd = os.open(b"/", _PASS) if start is None else os.dup(start)
-    try:
-        for name in filter(None, path.split(b"/")):
-            inner = os.open(name, _PASS, dir_fd=fd)
-            os.close(fd)
-            fd = inner
-        yield fd
-    finally:
-        os.close(fd)
+def _not_kept(status: Status) -> Version:
+    if not stat.S_ISREG(status.mode):
+        return Version(status.mode, kept=False)
+    return Version(status.mode, status.size, False, b"%d %d" % (status.inode, status.modified))
 
 
-def _read(folder: int, name: bytes, most: int) -> tuple[os.stat_result, bytes | None]:
-    """The status from before the read. No data, unless it is a file of at most that size."""
-    fd = os.open(name, _FILE, dir_fd=folder)
-    try:
-        status = os.fstat(fd)
-        if not stat.S_ISREG(status.st_mode) or status.st_size > most:
-            return status, None
-        data = os.read(fd, status.st_size)
-        while len(data) < status.st_size and (more := os.read(fd, status.st_size - len(data))):
-            data += more
-        return status, data
-    finally:
-        os.close(fd)
+def _is_as_read(status: Status, old: Entry) -> bool:
+    times = old.inode, old.modified, old.changed, old.version.mode, old.version.size
+    return times == (status.inode, status.modified, status.changed, status.mode, status.size)
 
 
-def _entry(version: Version, status: os.stat_result) -> Entry:
-    changed = status.st_ctime_ns
-    # Two writes within one tick of the file system's clock leave the same time.
-    tick = 20_000_000 if changed % 10**9 else 2 * 10**9
-    is_settled = time.time_ns() - changed > tick
-    return Entry(version, _inode(status), _modified(status), changed if is_settled else None)
-
-
-def _inode(status: os.stat_result) -> int:
-    return status.st_ino & (2**63 - 1)
-
-
-def _modified(status: os.stat_result) -> int:
-    return status.st_mtime_ns & (2**63 - 1)
-
-
-def _not_kept(status: os.stat_result) -> Version:
-    if not stat.S_ISREG(status.st_mode):
-        return Version(status.st_mode, kept=False)
-    identity = b"%d %d" % (status.st_ino, status.st_mtime_ns)
-    return Version(status.st_mode, status.st_size, False, identity)
-
-
-def _is_same(fd: int, name: bytes, row: Row) -> bool:
-    """A short cut for the plain, unchanged files that most of a walk meets."""
-    try:
-        status = os.lstat(name, dir_fd=fd)
-    except FileNotFoundError:
-        return False
-    return status.st_nlink == 1 and row[1:] == (
-        status.st_ino,
-        status.st_mtime_ns,
-        status.st_ctime_ns,
-    )
+def _unread(status: Status, old: Entry | None) -> Version:
+    """Of a file that is too large, or closed."""
+    same = status.inode, status.modified, status.size
+    if old and (old.inode, old.modified, old.version.size) == same:
+        return replace(old.version, mode=status.mode)  # As after `chmod 0`.
+    return _not_kept(status)
 
 
 class Scan:
@@ -126,7 +73,7 @@ class Scan:
         self,
         history: History,
         watcher: Watcher,
-        excluded: Container[bytes],
+        excluded: Collection[bytes],
         pause: Callable[[], None],
     ) -> None:
         """`pause` is called between steps, and may raise."""
@@ -137,24 +84,27 @@ class Scan:
         self._history = history
         self._watcher = watcher
         self._excluded = excluded
+        self._around_excluded = {split(path)[0] for path in excluded}
         self._pause = pause
         self._room = limits.RECORDED_FILES - history.files
         self._found: list[Update] = []
-        # To read, by folder: each one's path, old entry and size.
-        self._files: dict[bytes, list[tuple[bytes, Entry | None, int]]] = {}
+        self._files: dict[bytes, dict[bytes, Status]] = {}  # To read, by folder and name.
+        self._old_files: dict[bytes, dict[bytes, Entry]] = {}  # Those of them that are not new.
         self._seen: set[bytes] = set()  # Paths that were compared.
-        self._folders: list[tuple[bytes, bool]] = []  # To list, and whether with all beneath.
-        self._linked: set[int] = set()
+        self._to_list: list[tuple[bytes, bool]] = []  # To list, and whether with all beneath.
+        self._new_folders: set[bytes] = set()  # The stored tree has nothing in them.
+        self._linked: set[int] = set()  # Files that may have had another name.
+        self._lister: Lister | None = None
         # Folders that were left out until now. What they hold is not new, and is no call's work.
         self._adopted: set[bytes] = set()
         self._dirty: Dirty = {}
 
     def run(self, dirty: Dirty, attribute: Attribute) -> None:
         self._dirty = dirty
-        with opened(self._history.root) as self._root:
+        with contextlib.closing(Folders(self._history.root)) as self._folders:
             self._look_at(dirty)
-            for inode in list(self._linked):
-                self._look_at(dict.fromkeys(self._history.names_of(inode), _READ))
+            if self._linked:
+                self._look_at(dict.fromkeys(self._history.names_of(list(self._linked)), _READ))
             self._save(attribute)
 
     # Looking
@@ -162,12 +112,12 @@ class Scan:
     def _look_at(self, dirty: Dirty) -> None:
         for path in sorted(dirty):  # A folder comes before what it holds.
             look = dirty[path]
-            if path and path not in self._seen:
+            if path and path not in self._seen and split(path)[0] not in self._new_folders:
                 self._look_at_one(path, look)
             elif not path:
-                self._folders.append((b"", bool(look & _TREE)))
-            while self._folders:
-                self._list(*self._folders.pop())
+                self._to_list.append((b"", bool(look & _TREE)))
+            while self._to_list:
+                self._list(*self._to_list.pop())
 
     def _look_at_one(self, path: bytes, look: int) -> None:
         folder, name = split(path)
@@ -175,54 +125,75 @@ class Scan:
             above = self._history.version(folder)
             if not (above and above.kept and is_folder(above)):
                 return  # If it is new, it has been listed whole.
+        with self._open(folder) as fd:
+            if fd is not None:
+                self._compare(fd, path, status_of(fd, name), self._history.entry(path), look)
+
+    @contextlib.contextmanager
+    def _open(self, folder: bytes, *, to_list: bool = False) -> Iterator[int | None]:
+        """What an unreachable one holds counts as unchanged, until an event says otherwise."""
+        fd = None
         try:
-            with opened(folder, self._root) as fd:
-                self._compare(fd, path, name, self._history.entry(path), look)
+            fd = self._folders.open(folder, to_list=to_list)
+            yield fd
         except OSError as error:
-            if error.errno not in _UNREACHABLE:
+            if error.errno not in UNREACHABLE:
                 raise
+            if fd is None:
+                yield None
+        finally:
+            if fd is not None:
+                os.close(fd)
 
     def _list(self, folder: bytes, deep: bool) -> None:
         self._pause()
-        try:
-            with opened(folder, self._root) as passed:
-                fd = os.open(b".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=passed)
-        except OSError as error:
-            if error.errno not in _UNREACHABLE:
-                raise
-            return  # What it held counts as unchanged, until an event says otherwise.
-        try:
+        with self._open(folder, to_list=True) as fd:
+            if fd is None:
+                return
             self._watcher.watch(folder, fd)
-            known = self._history.entries(folder)
+            self._lister = self._lister or Lister()
+            statuses = self._lister.entries(fd)
+            known = {}
+            if folder in self._new_folders:
+                self._take_plain_files(folder, statuses)
+            else:
+                known = self._history.entries(folder)
+                statuses |= dict.fromkeys(known.keys() - statuses.keys(), ABSENT)
             prefix, look = join(folder, b""), _TREE if deep else 0
-            for name in {*os.listdir(b"/proc/self/fd/%d" % fd), *known}:
+            for name, status in statuses.items():
                 path, row = prefix + name, known.get(name)
+                is_same = row and row[1:] == (status.inode, status.modified, status.changed)
                 if path in self._seen or (
-                    row and path not in self._dirty and _is_same(fd, name, row)
+                    is_same and status.links == 1 and path not in self._dirty
                 ):
                     continue
                 old = entry_of(row) if row else None
-                self._compare(fd, path, name, old, look | self._dirty.get(path, 0))
-        finally:
-            os.close(fd)
+                self._compare(fd, path, status, old, look | self._dirty.get(path, 0))
 
-    def _compare(self, fd: int, path: bytes, name: bytes, old: Entry | None, look: int) -> None:
+    def _take_plain_files(self, folder: bytes, statuses: dict[bytes, Status]) -> None:
+        """Those of a new folder, which need no comparing. The rest stays in `statuses`."""
+        plain = {n: s for n, s in statuses.items() if s.links == 1 and stat.S_ISREG(s.mode)}
+        if len(plain) > self._room or b".git" in plain or folder in self._around_excluded:
+            return
+        self._room -= len(plain)
+        self._files[folder] = plain
+        for name in plain:
+            del statuses[name]
+        if self._history.files:
+            self._linked.update(status.inode for status in plain.values())
+
+    def _compare(self, fd: int, path: bytes, status: Status, old: Entry | None, look: int) -> None:
         if path in self._excluded:
             return
-        try:
-            status = os.lstat(name, dir_fd=fd)
-        except FileNotFoundError:
-            status = None
         self._seen.add(path)
-        mode = status.st_mode if status else 0
-        if stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):  # They hold no data.
-            status = None
-        if old and is_folder(old.version) and not stat.S_ISDIR(mode):
+        folder, _, name = path.rpartition(b"/")
+        kind = stat.S_IFMT(status.mode)
+        if old and kind != stat.S_IFDIR and is_folder(old.version):
             self._drop_beneath(path)
-        if status is None:
+        if kind in (0, stat.S_IFIFO, stat.S_IFSOCK):  # They hold no data.
             if old:
                 self._room += 1
-                self._found.append(Update(path, old.version, None))
+                self._found.append(Update(folder, name, old.version, None))
             return
         if old is None:
             if self._room <= 0:
@@ -230,76 +201,46 @@ class Scan:
                 return
             self._room -= 1
 
-        if stat.S_ISREG(mode) and name != b".git":
-            self._compare_file(path, status, old, look)
+        if kind == stat.S_IFREG and name != b".git":
+            if status.links > 1:
+                self._watcher.watch_link(path, status)
+            if old is None or look & _READ or not _is_as_read(status, old):
+                self._files.setdefault(folder, {})[name] = status
+                if old:
+                    self._old_files.setdefault(folder, {})[name] = old
+                if self._history.files and (status.links > 1 or old is None):
+                    self._linked.add(status.inode)
             return
-        if stat.S_ISDIR(mode):
-            version = self._compare_folder(fd, path, mode, old.version if old else None, look)
-        elif stat.S_ISLNK(mode) and name != b".git":
+        was = old.version if old else None
+        if kind == stat.S_IFDIR:
+            version = self._compare_folder(fd, path, status.mode, was, look)
+        elif kind == stat.S_IFLNK and name != b".git":
             try:
-                version = Version(mode, content=os.readlink(name, dir_fd=fd))
+                version = Version(status.mode, content=os.readlink(name, dir_fd=fd))
             except OSError:  # Replaced just now, so an event is on its way.
                 return
         else:
             version = _not_kept(status)
-        if old is None or old.version != version:
-            entry = Entry(version, 0, 0, status.st_ctime_ns)
-            self._found.append(Update(path, old.version if old else None, entry))
-
-    def _compare_file(
-        self, path: bytes, status: os.stat_result, old: Entry | None, look: int
-    ) -> None:
-        if status.st_nlink > 1:
-            self._watcher.watch_link(path, status)
-        if (
-            old is None
-            or look & _READ
-            or old.changed != status.st_ctime_ns
-            or old.inode != _inode(status)
-            or old.modified != _modified(status)
-            or old.version[:2] != (status.st_mode, status.st_size)
-        ):
-            self._files.setdefault(path.rpartition(b"/")[0], []).append((path, old, status.st_size))
-            if self._history.files and (status.st_nlink > 1 or old is None):
-                self._linked.add(_inode(status))
+        if was != version:
+            self._found.append(Update(folder, name, was, Entry(version, 0, 0, status.changed)))
 
     def _compare_folder(
         self, fd: int, path: bytes, mode: int, old: Version | None, look: int
     ) -> Version:
         # What is recorded stays so. Or a command could plant a marker, and then delete at will.
         is_known = old is not None and old.kept and is_folder(old)
-        if not is_known and self._is_left_out(fd, path):
+        if not is_known and is_left_out(self._folders.root, fd, path):
             return Version(mode, kept=False)
         if not is_known and is_folder(old):
             self._adopted.add(path)
+        if old is None:
+            self._new_folders.add(path)
         version = Version(mode)
         if look & _TREE or old != version:  # A new mode may have let us in.
-            self._folders.append((path, True))
+            self._to_list.append((path, True))
         elif look & _ENTRIES:
-            self._folders.append((path, False))
+            self._to_list.append((path, False))
         return version
-
-    def _is_left_out(self, fd: int, path: bytes) -> bool:
-        name = split(path)[1]
-        if name == b".git" or name in _REBUILT or len(path) > _LONGEST_PATH:
-            return True
-        if name in _BUILD_OUTPUT and self._is_ignored(path):
-            return True
-        return any(os.access(name + b"/" + each, os.F_OK, dir_fd=fd) for each in _REBUILT_MARKERS)
-
-    def _is_ignored(self, path: bytes) -> bool:
-        """Only by a line that spells the folder out. If in doubt, it is recorded."""
-        name = split(path)[1]
-        for folder in (*parents(path), b""):
-            with contextlib.suppress(OSError), opened(folder, self._root) as fd:
-                text = _read(fd, b".gitignore", 1 << 20)[1] or b""
-                lines = {line.strip().rstrip(b"/") for line in text.splitlines()}
-                inner = path[len(folder) :].lstrip(b"/")
-                if any(line.startswith(b"!") and name in line for line in lines):
-                    return False
-                if lines & {name, b"**/" + name, inner, b"/" + inner}:
-                    return True
-        return False
 
     def _drop_beneath(self, folder: bytes) -> None:
         """Innermost first, so that a kill between two batches leaves no entry without a folder."""
@@ -309,7 +250,7 @@ class Scan:
                 self._watcher.forget(path)
             self._seen.add(path)
             self._room += 1
-            self._found.append(Update(path, version, None))
+            self._found.append(Update(*split(path), version, None))
 
     def _crowd(self) -> None:
         self.is_crowded = True
@@ -322,11 +263,11 @@ class Scan:
     def _budget(self) -> int:
         """How many bytes of files may be stored."""
         history, most = self._history, limits.RECORDED_FILE_BYTES
-        files = list(chain.from_iterable(self._files.values()))
-        wanted = sum(size for _, _, size in files if size <= most)
+        statuses = chain.from_iterable(files.values() for files in self._files.values())
+        wanted = sum(status.size for status in statuses if status.size <= most)
         replaced = [
             *(each.old for each in self._found),
-            *(old.version for _, old, _ in files if old),
+            *(old.version for files in self._old_files.values() for old in files.values()),
         ]
         freed = sum(version.size for version in replaced if version and version.kept)
         disk = os.statvfs(history.store.folder)
@@ -350,71 +291,85 @@ class Scan:
     def _save(self, attribute: Attribute) -> None:
         if not (self._found or self._files):
             return
+        batches = self._batches(self._budget())
+        first, second = next(batches, []), next(batches, None)
+        if second is None:
+            self._commit(first, attribute)
+            return
+        with ThreadPoolExecutor(1) as writer:
+            stored = writer.submit(self._commit, first, attribute)
+            for batch in chain([second], batches):
+                stored.result()
+                stored = writer.submit(self._commit, batch, attribute)
+            stored.result()
+
+    def _batches(self, budget: int) -> Iterator[list[Update]]:
+        found = self._found
+        starts = range(0, len(found), _BATCH_FILES)
         batch: list[Update] = []
         size = 0
-        for update in self._updates(self._budget()):
-            batch.append(update)
-            added = len(update.data or b"") + _ROW_BYTES
+        for updates in chain((found[at : at + _BATCH_FILES] for at in starts), self._read(budget)):
+            batch += updates
+            added = len(updates) * _ROW_BYTES + sum(len(each.data or b"") for each in updates)
             size += added
             self.stored_bytes += added
             if len(batch) >= _BATCH_FILES or size >= _BATCH_BYTES:
-                self._commit(batch, attribute)
+                yield batch
                 batch, size = [], 0
-        self._commit(batch, attribute)
+        if batch:
+            yield batch
 
     def _commit(self, batch: list[Update], attribute: Attribute) -> None:
         def author_of(update: Update) -> Author | None:
-            if self._adopted and not self._adopted.isdisjoint((update.path, *parents(update.path))):
+            path = join(update.folder, update.name)
+            if self._adopted and not self._adopted.isdisjoint((path, *parents(path))):
                 return None
-            return attribute(update.path, update.entry)
+            return attribute(path, update.entry) if callable(attribute) else attribute
 
-        for author, updates in groupby(batch, author_of):
+        groups: Iterable[tuple[Author | None, Iterable[Update]]] = groupby(batch, author_of)
+        if not (callable(attribute) or self._adopted):
+            groups = [(attribute, batch)]
+        for author, updates in groups:
             changes = self._history.save(list(updates), author)
             if author and changes:
                 self.changes.append((author, changes))
 
-    def _updates(self, budget: int) -> Iterator[Update]:
-        yield from self._found
+    def _read(self, budget: int) -> Iterator[list[Update]]:
         for folder, files in self._files.items():
+            names, olds = list(files), self._old_files.get(folder, {})
             if self.shortfall:  # It is the large files that go without.
-                files.sort(key=itemgetter(2))
-            try:
-                with opened(folder, self._root) as fd:
-                    for path, old, _ in files:
-                        self._pause()
-                        most = min(limits.RECORDED_FILE_BYTES, max(budget, 0))
-                        update = self._read_file(fd, path, old, most)
-                        if update and update.entry != old:
+                names.sort(key=lambda name: files[name].size)
+            with self._open(folder) as fd:
+                while fd is not None and names:
+                    self._pause()
+                    now, some = time.time_ns(), names[:_READ_AT_ONCE]
+                    read = read_files(fd, some, limits.RECORDED_FILE_BYTES, max(budget, 0))
+                    del names[: len(read)]
+                    updates = []
+                    for name, (status, data) in zip(some, read, strict=False):
+                        update = _update(folder, name, olds.get(name), status, data, now)
+                        if update:
                             budget -= len(update.data or b"")
-                            yield update
-            except OSError as error:
-                if error.errno not in _UNREACHABLE:
-                    raise
+                            updates.append(update)
+                    yield updates
 
-    def _read_file(self, fd: int, path: bytes, old: Entry | None, most: int) -> Update | None:
-        """None if it has just been replaced, so that an event is on its way."""
-        name, was = path.rpartition(b"/")[2], old.version if old else None
-        try:
-            try:
-                status, data = _read(fd, name, most)
-            except PermissionError:
-                status, data = os.lstat(name, dir_fd=fd), None
-        except OSError as error:
-            if error.errno not in (*_GONE, errno.ENXIO):
-                raise
-            return None
-        if not stat.S_ISREG(status.st_mode):
-            return None
-        if data is not None:
-            version = Version(status.st_mode, len(data), True, hashlib.sha256(data).digest())
-            if was and was.digest == version.digest:
-                data = None
-        elif old and (old.inode, old.modified, old.version.size) == (
-            _inode(status),
-            _modified(status),
-            status.st_size,
-        ):
-            version = old.version._replace(mode=status.st_mode)  # As after `chmod 0`.
-        else:
-            version = _not_kept(status)
-        return Update(path, was, _entry(version, status), data)
+
+def _update(
+    folder: bytes, name: bytes, old: Entry | None, status: Status, data: bytes | None, now: int
+) -> Update | None:
+    """For a file that was read at `now`, if it could be. None if there is nothing to save."""
+    if data is not None:
+        version = Version(status.mode, len(data), True, sha256(data).digest())
+    elif stat.S_ISREG(status.mode):
+        version = _unread(status, old)
+    else:
+        return None  # Replaced just now, so an event is on its way.
+    changed = status.changed
+    is_settled = now - changed > (_TICK_NS if changed % 10**9 else _COARSE_TICK_NS)
+    entry = Entry(version, status.inode, status.modified, changed if is_settled else None)
+    if old is None:
+        return Update(folder, name, None, entry, data)
+    if old == entry:
+        return None
+    is_stored = old.version.digest == version.digest
+    return Update(folder, name, old.version, entry, None if is_stored else data)

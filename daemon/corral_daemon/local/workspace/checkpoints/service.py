@@ -30,8 +30,8 @@ from corral_daemon.local.workspace.checkpoints.history import (
     new_author,
 )
 from corral_daemon.local.workspace.checkpoints.notices import Listener, some_of
+from corral_daemon.local.workspace.checkpoints.opening import opened
 from corral_daemon.local.workspace.checkpoints.restore import Plan, Selection
-from corral_daemon.local.workspace.checkpoints.scan import opened
 from corral_daemon.local.workspace.checkpoints.store import Version, is_folder
 from corral_daemon.local.workspace.checkpoints.tracker import Call, Tracker
 from corral_daemon.local.workspace.checkpoints.trackers import Trackers
@@ -244,7 +244,7 @@ class LocalCheckpoints:
         mark = _latest_call(history, selected) if checkpoint is None else history.find(checkpoint)
         # A write through a mapping that is still open has caused no event, and must not be lost.
         touched = [change.path for change in history.since(mark) if change.by_call]
-        tracker.recorder.scan(history, dict.fromkeys(touched, Look.READ), lambda *_: None)
+        tracker.recorder.scan(history, dict.fromkeys(touched, Look.READ), None)
         plan = restore.plan_undo(history, mark, selected, force=force)
         conflicts, unrecorded = _names(plan.conflicts), _names(plan.unrecorded)
         if conflicts and not force:

@@ -14,7 +14,8 @@ import stat
 import struct
 import threading
 from collections.abc import Iterator
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from corral_daemon.base.errors import Refusal
 
@@ -64,7 +65,7 @@ COMMIT;
 """
 
 
-class Version(NamedTuple):
+class Version(Struct, frozen=True, gc=False, array_like=True):
     """What is at a path. None stands for nothing."""
 
     mode: int

@@ -72,6 +72,8 @@ class Call:
     _keeper: int | None = None
     _is_sampled = False
     seen: Activity | None = None
+    sample_at = 0.0  # While nothing changes, it is sampled ever more rarely.
+    sample_pause = _FIRST_PAUSE
     has_run = True  # Since the workspace was last recorded.
     _author: Author | None = None
 
@@ -119,6 +121,7 @@ class Call:
     def follow(self, find_keeper: Callable[[], int | None]) -> None:
         """For a command that did not end at once, and again when it leaves processes behind."""
         self.find_keeper, self._is_sampled = find_keeper, False
+        self.sample_at, self.sample_pause = 0.0, _FIRST_PAUSE
         self.tracker.follow()
 
     async def settle(self) -> None:
@@ -131,7 +134,7 @@ class Call:
         """For a result of a call that lives on."""
         # The user may edit as soon as they see the result, and by then it needs a sample.
         if self.tracker.is_due() or not (self._is_sampled or self.tracker.problem):
-            self._is_sampled = True
+            self._is_sampled, self.sample_at = True, 0.0
             await self.tracker.catch_up()
 
     async def before_kill(self) -> None:
@@ -386,11 +389,15 @@ class Tracker:
 
     def _drain(self, calls: list[Call]) -> tuple[Dirty, list[Call]]:
         """The events since the last drain, and the calls that may have caused them."""
-        earlier = [call.activity() for call in calls]
-        events = self.recorder.watcher.drain()
+        watcher, began = self.recorder.watcher, time.monotonic()
+        # Otherwise each start would cost as much as there are live commands.
+        due = [call for call in calls if call.sample_at <= began] if watcher.is_quiet() else calls
+        earlier = {call: call.activity() for call in due}
+        events = watcher.drain()
         needs_writer = bool(calls) and any(map(self._has_new_data, events.items()))
         busy = []
-        for call, before in zip(calls, earlier, strict=True):
+        for call in calls if events else due:
+            before = earlier.get(call)
             now = call.activity() if events else before
             has_run = not (now and call.seen) or now.ran_since(call.seen)
             has_written = not (now and call.seen) or now.wrote_since(call.seen)
@@ -398,6 +405,8 @@ class Tracker:
                 busy.append(call)
             call.has_run |= has_run
             call.seen = before or call.seen
+            call.sample_pause = _FIRST_PAUSE if has_run else min(2 * call.sample_pause, _IDLE_PAUSE)
+            call.sample_at = began + call.sample_pause / 2
         return events, busy
 
     def _has_new_data(self, event: tuple[bytes, int]) -> bool:

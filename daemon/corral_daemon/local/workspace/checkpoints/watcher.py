@@ -15,6 +15,7 @@ from typing import ClassVar
 from weakref import WeakSet
 
 from corral_native.descriptors import inotify_add_watch, inotify_init, inotify_rm_watch
+from corral_native.folder import Status
 
 _MODIFY, _ATTRIB, _CLOSE_WRITE = 0x2, 0x4, 0x8
 _NAMES = 0x40 | 0x80 | 0x100 | 0x200  # Moved from, moved to, created, deleted.
@@ -119,10 +120,10 @@ class Watcher:
         self._folders[watch], self._watches[folder] = folder, watch
         self.unwatched.discard(folder)
 
-    def watch_link(self, path: bytes, status: os.stat_result) -> None:
+    def watch_link(self, path: bytes, status: Status) -> None:
         """For a file with other names, which may lie where nothing is watched."""
         if path in self._linked or len(self._linked) < _POLLED_LINKS:
-            self._linked[path] = status.st_ctime_ns, status.st_size
+            self._linked[path] = status.changed, status.size
 
     def forget(self, folder: bytes) -> None:
         self.unwatched.discard(folder)

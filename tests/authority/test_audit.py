@@ -116,3 +116,19 @@ def test_it_is_rotated(own):
     log.rename(own.state / "taken-away")
     session.output("true")
     assert len(own.records(type="attempt")) == 1
+
+
+def test_hooks_and_servers_are_on_record_before_they_start(own):
+    log = own.state / "audit.jsonl"
+    hook = {"type": "command", "command": f"cp {log} seen-by-hook"}
+    put(own.config / "hooks.json", json.dumps({"hooks": {"PreToolUse": [{"hooks": [hook]}]}}))
+    table = f"command = 'cp'\nargs = ['{log}', '{own.workspace}/seen-by-server']"
+    put(own.config / "config.toml", f"[mcp_servers.docs]\n{table}")
+    session = own.session()
+    session.output("true")
+    session.tool("any", {}, namespace="mcp__docs")
+    for kind, name in (("hook", hook["command"]), ("server", "docs")):
+        seen = map(json.loads, (own.workspace / f"seen-by-{kind}").read_text().splitlines())
+        last = [record for record in seen if record["type"] == "external"][-1]
+        assert (last["name"], last["sandboxed"]) == (name, False)
+    assert "mcp_server docs" in own.cli("audit", "summary", "--unsandboxed").stdout

@@ -12,7 +12,7 @@ from .reader import AuditReader, Record
 TYPES = (
     *("daemon", "session", "rights", "grant", "call", "rule", "approval", "attempt", "denial"),
     *("connect", "patch", "notice", "changes", "restore", "takeover", "exit", "limit", "outcome"),
-    *("rotation", "spent", "lost"),
+    *("external", "rotation", "spent", "lost"),
 )
 
 
@@ -48,10 +48,13 @@ class Filter:
             self._purposes[session] = record.get("purpose")
         if self._folder and any(f"{w}/".startswith(self._folder) for w in _workspaces(record)):
             self._in_folder.add(session)
-        if type == "call" or record.get("sandboxed") is True:  # An id can be used again.
-            self._unsandboxed.discard((session, call))
-        elif type != "rights" and record.get("sandboxed") is False:
+        if type in ("attempt", "patch") and record.get("sandboxed") is False:
             self._unsandboxed.add((session, call))
+        elif type in ("attempt", "patch", "call"):  # An id can be used again.
+            self._unsandboxed.discard((session, call))
+        is_unsandboxed = (session, call) in self._unsandboxed
+        if type == "external":
+            is_unsandboxed = record.get("sandboxed") is False
         self._has_session |= session == options.session
         self._has_call |= call == options.call
         return (
@@ -59,7 +62,7 @@ class Filter:
             and options.call in (None, record.get("call_id"))
             and (not options.type or type in options.type)
             and (not self._folder or session in self._in_folder)
-            and (not options.unsandboxed or (session, call) in self._unsandboxed)
+            and (not options.unsandboxed or is_unsandboxed)
             and not (options.since and _is_before(record, options.since))
         )
 

@@ -76,6 +76,8 @@ class _Collector:
                 self._changed([(path, type) for path in record["paths"] or ()], record)
             case "changes":
                 self._changed([(each["path"], each["kind"]) for each in record["changes"]], record)
+            case "external" if record.get("sandboxed") is False:
+                page.unsandboxed.append(fields)
             case "connect":
                 self._connected(record)
             case "grant":
@@ -230,6 +232,8 @@ def _command(argv: Any) -> str:
 
 
 def _run(record: Record) -> str:
+    if "kind" in record:
+        return f"{record['kind']} {quoted(str(record.get('name')))}"
     if "paths" in record:
         return f"patch {_command(record['paths'])}"
     ending = f"exit {record['exit_code']}" if "exit_code" in record else "no exit"

@@ -53,19 +53,19 @@ class Session:
         self._given: dict[str, Any] = {}
         self._configuring = trio.StrictFIFOLock()
 
+        audit = Audit(shared.audit, self.id, parent.orchestrator.audit if parent else None)
+        audit.share.members[audit] = self._stop_unrecorded
         self._spills = Spills(shared.scratch)
         self.runtime = shared.open_runtime(self.link, self._spills)
         # MCP servers and scripts get sandboxes of their own, out of the commands' reach. They save
         # no output: commands can read those files, and a server's log may hold its secrets.
         open_runtime = partial(shared.open_runtime, self.link)
-        self._mcp = Servers(open_runtime, shared.nursery, self._tools_changed)
+        self._mcp = Servers(open_runtime, audit, shared.nursery, self._tools_changed)
         self._collides = False
         self.agent = Agent(self.id, self.link)
         self._collaboration = CollaborationTools(self.agent, spawn)
         self._extensions = ExtensionTools(self.id, shared.extensions, shared.nursery)
 
-        audit = Audit(shared.audit, self.id, parent.orchestrator.audit if parent else None)
-        audit.share.members[audit] = self._stop_unrecorded
         grants = Grants()
         self.jobs = JobTable(self.id, shared.process_owners, self.link, audit, shared.nursery)
         approvals = Approvals(self.link, audit, grants)
@@ -73,7 +73,7 @@ class Session:
         self.orchestrator: Orchestrator = Orchestrator(self.jobs, approvals, grants, audit)
         self.patches = Tracker()
 
-        self._hooks = Hooks(self.id, self._mcp.call_for_hook)
+        self._hooks = Hooks(self.id, self._mcp.call_for_hook, audit)
         self._lifecycle = Lifecycle(self.link, [shared.stats], audit)
         self.dispatcher = Dispatcher(self._lifecycle, self._hooks, self._replan)
         hosts = ScriptHosts(open_runtime())

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable
 
 import trio
 
+from corral_daemon.audit.log import Audit
 from corral_daemon.base import config, limits
 from corral_daemon.executor.interface import Runtime
 from corral_daemon.executor.process import ExecPlan, Running, Service
@@ -16,7 +17,11 @@ _STDERR_LENGTH = 2000
 
 
 class Launcher:
-    def __init__(self, program: Program, open_runtime: Callable[[], Runtime]) -> None:
+    def __init__(
+        self, name: str, program: Program, open_runtime: Callable[[], Runtime], audit: Audit
+    ) -> None:
+        self._name = name
+        self._audit = audit
         self._program = program
         self._open_runtime = open_runtime
         # Kept for restarts: a link planted since must not widen it.
@@ -52,6 +57,9 @@ class Launcher:
         profile = await resolver.cap(self._profile, await config.in_thread(Requirements.load))
         executor = runtime.adopt_executor(resolver, program.inherited)
         plan = ExecPlan("", program.argv, program.cwd, stdin=True, env=program.given)
+        # Its arguments stay out, as people put passwords there.
+        fields = {"kind": "mcp_server", "name": self._name, "sandboxed": profile.confined}
+        self._audit.commit("external", None, fields | {"rights": self._audit.rights(profile)})
         return await executor.spawn_service(plan, profile)
 
 

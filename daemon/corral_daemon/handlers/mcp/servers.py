@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 import trio
 
+from corral_daemon.audit.log import Audit
 from corral_daemon.base.errors import Refusal
 from corral_daemon.executor.interface import Runtime
 from corral_daemon.handlers.mcp.config import (
@@ -45,11 +46,13 @@ class Servers:
     def __init__(
         self,
         open_runtime: Callable[[], Runtime],
+        audit: Audit,
         nursery: trio.Nursery,
         on_change: Callable[[], None],
     ) -> None:
         """`on_change` hears that a new plan would differ from the last."""
         self.wanted = False  # Until then, a session pays nothing for its servers.
+        self.audit = audit
         self._open_runtime = open_runtime
         self._nursery = nursery
         self._on_change = on_change
@@ -140,7 +143,7 @@ class Servers:
         identity = hashlib.sha256(repr((name, endpoint, seconds)).encode()).digest()
         if identity not in self._servers:
             connector = (
-                Launcher(endpoint, self._open_runtime)
+                Launcher(name, endpoint, self._open_runtime, self.audit)
                 if isinstance(endpoint, Program)
                 else endpoint
             )

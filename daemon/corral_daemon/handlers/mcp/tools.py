@@ -122,6 +122,8 @@ class McpTools:
         if asks:
             await self._ask(server.name, name, invocation)
         await server.ready_for(invocation)  # It may have died while this call was at the gate.
+        fields = {"kind": "mcp_tool", "name": f"{server.name}/{name}"}
+        self._servers.audit.commit("external", invocation.call_id, fields)
         began = time.monotonic()
         result = await server.request(
             lambda client: client.call_tool(name, invocation.arguments), seconds

@@ -8,6 +8,7 @@ from typing import Any
 
 import trio
 
+from corral_daemon.audit.log import Audit
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.portable import portable
@@ -94,7 +95,8 @@ def withheld(outcome: Outcome, why: str) -> Outcome:
 
 
 class Hooks:
-    def __init__(self, session_id: str, call_server: servers.CallServer) -> None:
+    def __init__(self, session_id: str, call_server: servers.CallServer, audit: Audit) -> None:
+        self._audit = audit
         self._call_server = call_server
         self._session_id = session_id
         self._processes = HookProcesses()
@@ -199,6 +201,9 @@ class Hooks:
 
         async def run(index: int, handler: Handler, is_exact: bool) -> None:
             try:
+                record = {"kind": "hook", "name": handler.name, "event": event}
+                has_process = {} if handler.type == "mcp_tool" else {"sandboxed": False}
+                self._audit.commit("external", call_id, record | has_process)
                 if handler.type == "mcp_tool":
                     finished = await servers.run(self._call_server, context, handler, stdin)
                 else:

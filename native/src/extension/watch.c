@@ -12,7 +12,11 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "extension/private/events.h"
+
 enum { MAX_PINS = 48 };
+/* Subscribing costs as much as some tens of checks, so a brief session goes without. */
+enum { CHECKS_BEFORE_SUBSCRIBING = 16 };
 
 struct watched {
     const char *path; /* The key, which must come first. */
@@ -23,6 +27,7 @@ struct watched {
     bool name_is_covered;
     const struct watched *folder; /* The one that holds it, if that is pinned. */
     bool settled;
+    bool is_subscribed;
     struct statx status;
     char text[];
 };
@@ -31,6 +36,9 @@ struct watch {
     struct watched *first;
     void *by_path;
     size_t pins;
+    unsigned checks;            /* Since it last had subscriptions */
+    struct event_counts seen;   /* At the last check that found no change, or zeros */
+    bool has_subscribed, are_all_subscribed;
 };
 
 struct watch *watch_new(void) { return calloc(1, sizeof(struct watch)); }
@@ -80,6 +88,7 @@ static int look_first(struct watch *watch, struct watched *item) {
 }
 
 int watch_add(struct watch *watch, const char *path, bool entries) {
+    watch->seen = (struct event_counts){0};
     struct watched *item = find(watch, path);
     if (item) {
         item->entries |= entries;
@@ -135,10 +144,34 @@ static bool changed(const struct watched *item) {
     return by_time && differ(now.stx_ctime, then->stx_ctime);
 }
 
-bool watch_changed(const struct watch *watch) {
+static void subscribe_all(struct watch *watch) {
+    if (!watch->has_subscribed)
+        count_subscribers(1);
+    watch->has_subscribed = watch->are_all_subscribed = true;
+    for (struct watched *item = watch->first; item; item = item->next) {
+        item->is_subscribed = subscribe(item->path, item->entries);
+        watch->are_all_subscribed &= item->is_subscribed;
+    }
+}
+
+bool watch_changed(struct watch *watch) {
+    struct event_counts now = count_events();
+    bool is_quiet = now.changes == watch->seen.changes;
+    if (is_quiet && watch->are_all_subscribed)
+        return false;
+    if (now.renewals != watch->seen.renewals) {
+        if (++watch->checks < CHECKS_BEFORE_SUBSCRIBING) {
+            now = (struct event_counts){0};
+        } else {
+            watch->checks = 0;
+            subscribe_all(watch);
+        }
+    }
+    watch->seen = (struct event_counts){0};
     for (const struct watched *item = watch->first; item; item = item->next)
-        if (changed(item))
+        if (!(is_quiet && item->is_subscribed) && changed(item))
             return true;
+    watch->seen = now;
     return false;
 }
 
@@ -150,6 +183,8 @@ static void release(void *watched) {
 }
 
 void watch_free(struct watch *watch) {
+    if (watch->has_subscribed)
+        count_subscribers(-1);
     tdestroy(watch->by_path, release);
     free(watch);
 }

@@ -7,5 +7,5 @@ struct watch;
 struct watch *watch_new(void);
 /* With `entries`, a change to what the folder holds counts too. Returns 0, or an errno. */
 int watch_add(struct watch *watch, const char *path, bool entries);
-bool watch_changed(const struct watch *watch);
+bool watch_changed(struct watch *watch);
 void watch_free(struct watch *watch);

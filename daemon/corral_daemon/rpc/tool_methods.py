@@ -67,7 +67,12 @@ class ToolMethods:
         made = _call_of(params, step)
         call = menu.resolve(made) if menu else made
         invocation = Invocation(
-            call, step, Source.MODEL, turn=params.step or 0, stream=params.stream
+            call,
+            step,
+            Source.MODEL,
+            turn=params.step or 0,
+            stream=params.stream,
+            entered=connection.borrow_scope(),
         )
         session.dispatcher.admit(invocation)
         result = await session.dispatcher.run(invocation)

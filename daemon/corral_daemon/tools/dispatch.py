@@ -71,7 +71,7 @@ class Dispatcher:
         self._lifecycle.started(invocation)
         outcome = None
         try:
-            with invocation.scope:
+            with invocation.cancellable:
                 outcome = await self._attempt(invocation, order)
             outcome = outcome or await self._abort(invocation)
         except Exception as error:
@@ -86,7 +86,7 @@ class Dispatcher:
         self._lifecycle.started(invocation)
         status = Status.ABORTED
         try:
-            with invocation.scope:
+            with invocation.cancellable:
                 value = await work()
                 status = Status.COMPLETED
                 return value
@@ -113,12 +113,9 @@ class Dispatcher:
             results[invocation] = _result(invocation, outcome)
             finished(results[invocation])
             # Not cancelled, yet aborted: the user answered a request with `abort`.
-            if (
-                results[invocation]["status"] is Status.ABORTED
-                and not invocation.scope.cancel_called
-            ):
+            if results[invocation]["status"] is Status.ABORTED and not invocation.is_cancelled:
                 for other in invocations:
-                    other.scope.cancel()
+                    other.cancel()
 
         async with trio.open_nursery() as nursery:
             for invocation in invocations:
@@ -130,17 +127,17 @@ class Dispatcher:
     async def cancel(self, call_id: str) -> None:
         invocation = self.running.get(call_id)
         if invocation:
-            invocation.scope.cancel()
-            await invocation.done.wait()
+            invocation.cancel()
+            await invocation.wait_until_done()
         elif call_id not in self._finished:
             raise Refusal("unknown_call", f"this session has made no call {call_id!r}")
 
     async def cancel_all(self) -> None:
         running = list(self.running.values())
         for invocation in running:
-            invocation.scope.cancel()
+            invocation.cancel()
         for invocation in running:
-            await invocation.done.wait()
+            await invocation.wait_until_done()
 
     async def _attempt(self, invocation: Invocation, order: Gate | None) -> Outcome:
         call = invocation.call
@@ -189,7 +186,7 @@ class Dispatcher:
         if len(self._finished) > limits.REMEMBERED_CALL_IDS:
             self._finished.popitem(last=False)
         self._lifecycle.finished(invocation, outcome)
-        invocation.done.set()
+        invocation.mark_done()
 
 
 def _status_of(error: Exception) -> Status:

@@ -3,7 +3,7 @@
 import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager
 from typing import Any, Protocol
 
 import trio
@@ -73,6 +73,26 @@ class HookRunner(Protocol):
     ) -> HookDecision | None: ...
 
 
+class _Borrowed:
+    """Ends a cancellation at the end of a block, as its scope would if that ended there too."""
+
+    def __init__(self, scope: trio.CancelScope) -> None:
+        self._scope = scope
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if error is None or not self._scope.cancel_called:
+            return False
+        if not isinstance(error, BaseExceptionGroup):
+            return isinstance(error, trio.Cancelled)
+        _, others = error.split(trio.Cancelled)
+        if others:
+            raise others
+        return True
+
+
 class Invocation:
     def __init__(
         self,
@@ -82,7 +102,9 @@ class Invocation:
         *,
         turn: int = 0,
         stream: bool = False,
+        entered: trio.CancelScope | None = None,
     ) -> None:
+        """`entered` is a scope that the task is in already, and leaves before it next waits."""
         self.call = call
         self.call_id = call.call_id
         self.step = step
@@ -97,10 +119,33 @@ class Invocation:
         self.unchecked: Outcome | None = None  # What it did, while PostToolUse hooks look at that.
         self.notes: list[str] = []  # Context that hooks add for the model.
         self.began = time.monotonic()
-        self.scope = trio.CancelScope()
-        self.done = trio.Event()
+        self._scope = entered or trio.CancelScope()
+        # A block that `cancel` ends, with no exception.
+        self.cancellable: AbstractContextManager[object] = (
+            _Borrowed(entered) if entered else self._scope
+        )
+        self.is_cancelled = False
+        self._is_done = False
+        self._done: trio.Event | None = None  # Made for the first that waits.
         self._held: list[Gate] = []
         self._exclusive = False
+
+    def cancel(self) -> None:
+        self.is_cancelled = True
+        if not self._is_done:
+            self._scope.cancel()
+
+    def mark_done(self) -> None:
+        self._is_done = True
+        if self._done is not None:
+            self._done.set()
+
+    async def wait_until_done(self) -> None:
+        if self._is_done:
+            return
+        if self._done is None:
+            self._done = trio.Event()
+        await self._done.wait()
 
     @property
     def policy(self) -> SessionPolicy:
@@ -114,7 +159,7 @@ class Invocation:
             await gate.wait(exclusive)
         self._held.append(gate)
         self._exclusive = exclusive
-        if self.scope.cancel_called:  # As it was let in, or before it ever had to wait.
+        if self.is_cancelled:  # As it was let in, or before it ever had to wait.
             await trio.lowlevel.checkpoint_if_cancelled()
 
     async def run_alone(self) -> None:

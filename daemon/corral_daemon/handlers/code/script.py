@@ -108,7 +108,7 @@ class NestedCalls:
         """How many were running. None is answered from now on."""
         self._cancelled = True
         for invocation in self._running:
-            invocation.scope.cancel()
+            invocation.cancel()
         return len(self._running)
 
     def take_notes(self) -> list[str]:
@@ -141,7 +141,7 @@ class NestedCalls:
                 self._notes[note] = None
             else:
                 self._notes_dropped += 1
-        if outcome.status is Status.ABORTED and not invocation.scope.cancel_called:
+        if outcome.status is Status.ABORTED and not invocation.is_cancelled:
             self.aborted = True
             self.cancel()
             self.scope.cancel()

@@ -153,9 +153,9 @@ class Agent:
     async def cancel_calls(self, which: Callable[[Invocation], bool]) -> None:
         calls = list(filter(which, self._calls))
         for invocation in calls:
-            invocation.scope.cancel()
+            invocation.cancel()
         for invocation in calls:
-            await invocation.done.wait()
+            await invocation.wait_until_done()
 
     def finish(self, message: str | None = None, error: str | None = None) -> None:
         if not (self.parent and self.active):
@@ -176,7 +176,7 @@ class Agent:
             self._calls.add(invocation)
             # Its host may have been waiting for the model, and not have heard yet.
             if self.state is State.STOPPING or self.forbids(invocation):
-                invocation.scope.cancel()
+                invocation.cancel()
 
     def finished(self, invocation: Invocation, outcome: Outcome) -> None:
         self._calls.discard(invocation)

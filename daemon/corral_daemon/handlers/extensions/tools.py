@@ -102,7 +102,7 @@ class ExtensionTools:
                     lambda: output_of(bound()), abandon_on_cancel=True, limiter=loaded.threads
                 )
         except BaseException as error:
-            if invocation.scope.cancel_called:
+            if invocation.is_cancelled:
                 call.cancelled.set()
             return Outcome(await loaded.log_failure(f"in {made.key}", error), Status.FAILED)
         return Outcome(checked_output(output))

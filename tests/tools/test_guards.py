@@ -87,7 +87,7 @@ def test_what_has_no_effect_is_said(guarded, kit, configured, workspace, caplog)
         "prompt hook",
         "'id' is ignored",
         "for Stop",
-        "Read matches no",
+        "Read matches only",
         "'deploy'",
         "view_image",
     )

@@ -42,6 +42,7 @@ class Provider(Table, frozen=True):
     tool_search: bool = True
     web_search: bool = False
     images: bool = True
+    file_tools: bool | None = None  # Read, Write and Edit. By default the format decides.
     image_details: tuple[str, ...] = ("auto", "low", "high")
 
 

@@ -51,6 +51,9 @@ class Registry:
             self.skipped.append(tool)
         elif self._admits(tool):
             winner = self._tools.get(tool.key)
+            if winner and winner.gives_way:
+                self._skip(self._tools.pop(tool.key), "off", f"{tool.origin} has that name")
+                winner = None
             if winner is None:
                 self._tools[tool.key] = tool
             elif self._settings.strict_collisions and tool.kind is not Kind.HOSTED:
@@ -94,15 +97,10 @@ class Step:
     # What `code_mode = only` has taken from the model. A program's own calls, which name no step,
     # still reach these.
     withdrawn: frozenset[Key] = frozenset()
-    open_to_programs: bool = True
+    format: str | None = None  # Of the model's menu. A program's own calls have none.
 
-    @property
-    def for_model(self) -> "Step":
-        return self._for_model if self.withdrawn else self
-
-    @cached_property
-    def _for_model(self) -> "Step":
-        return replace(self, open_to_programs=False)
+    def has(self, tool: Tool) -> bool:
+        return tool.formats is None or self.format is None or self.format in tool.formats
 
     @cached_property
     def flat_names(self) -> frozenset[str]:
@@ -116,9 +114,9 @@ class Step:
     def route(self, call: Call, source: Source) -> Tool | None:
         """To a caller that may not use it, a tool does not exist."""
         tool = self.registry.get(call.key)
-        if tool is None or tool.kind is Kind.HOSTED:
+        if tool is None or tool.kind is Kind.HOSTED or (tool.formats and not self.has(tool)):
             return None
-        by_program = self.open_to_programs and call.key in self.withdrawn
+        by_program = self.format is None and call.key in self.withdrawn
         return tool if by_program or tool.surfaces.admit(source) else None
 
 
@@ -185,6 +183,8 @@ def hosted_tools(context: Context) -> Iterator[Tool | Skipped]:
 def _standing(tool: Tool, step: Step) -> tuple[str, str]:
     if tool.kind is Kind.HOSTED:
         return "hosted", "it is in the menu, and the provider runs it"
+    if tool.formats:
+        return "listed", f"it is in the menus of the formats {' and '.join(tool.formats)}"
     if tool.surfaces.menu:
         return "listed", "it is in the menu"
     if tool.surfaces.search:

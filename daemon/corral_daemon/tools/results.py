@@ -54,6 +54,10 @@ def _supported(content: Json, provider: Provider) -> Json:
     return {name: value for name, value in content.items() if name != "detail"}
 
 
+def is_image(data: bytes) -> bool:
+    return bool(_SIGNATURE.match(data))
+
+
 def image_item(data: bytes, detail: str = "high") -> Json:
     """Raises ValueError, whose text follows a name for the image.
 

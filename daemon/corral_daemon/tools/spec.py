@@ -116,6 +116,8 @@ class HookView(NamedTuple):
 
     names: tuple[str, ...]
     argument: str | None  # Where the command is, or None if it is the whole freeform input.
+    # For a call that only amounts to a command: what hooks get, with `command` in it.
+    shown: Callable[[Any], Json] | None = None
 
 
 # An `invocation.Invocation`. That holds a step, which holds tools, so it cannot be named here.
@@ -136,6 +138,8 @@ class Tool:
     exposure: Exposure = Exposure.DIRECT
     origin: str = "core"
     namespace_description: str = ""
+    formats: tuple[str, ...] | None = None  # If given, the steps of other formats lack it.
+    gives_way: bool = False  # A later tool of its name takes its place, and that is no collision.
     parallel: bool = False
     # For a parallel tool: whether this one call must run alone after all.
     alone: Callable[[_Invocation], bool] | None = None

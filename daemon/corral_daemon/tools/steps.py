@@ -48,7 +48,7 @@ class Steps:
     def open(self, format: Format) -> tuple[int, Menu]:
         menu = self._menus.get(format)
         if menu is None or menu.outdated:
-            menu = self._menus[format] = Menu(self.current.for_model, format, self._found)
+            menu = self._menus[format] = Menu(self.current, format, self._found)
         self._last_id += 1
         self._open[self._last_id] = menu
         if len(self._open) > limits.OPEN_STEPS:

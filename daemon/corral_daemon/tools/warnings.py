@@ -54,7 +54,8 @@ def _of_hooks(context: Context, keys: list[Key], all_listed: bool) -> Iterator[s
                 yield f"{where}: config.toml has no MCP server {handler.server!r}"
             for word in matcher.words:
                 if word in matchers.ABSENT and word not in context.settings.dynamic_names:
-                    yield f"{where}: {word} matches no call: {matchers.ABSENT[word]}"
+                    calls = "only the tool of that name" if word == "Read" else "no call"
+                    yield f"{where}: {word} matches {calls}: {matchers.ABSENT[word]}"
             for name in _unmatched(matcher, keys) if all_listed else ():
                 yield f"{where}: {_no_tool(name, keys)}"
 

@@ -36,6 +36,7 @@ class Arguments(NamedTuple):
     input: str
     environment_id: str | None = None
     folder: str = ""  # Where a command would have run, from the workspace.
+    operation: Operation | None = None  # Of Write or Edit, in place of `input`.
 
 
 class Services(NamedTuple):
@@ -85,9 +86,9 @@ class PatchCall:
             self._services.peer.emit(self._invocation.call_id, "patch.begin", fields)
 
     async def _attempt(self) -> Outcome:
-        began, facts = time.monotonic(), self._facts
+        began, facts, single = time.monotonic(), self._facts, self._arguments.operation
         try:
-            patch = await _parse(self._arguments.input)
+            patch = Patch([single]) if single else await _parse(self._arguments.input)
             facts.operations = patch.operations
             environment = self._environment(patch)
             folder = self._arguments.folder
@@ -97,13 +98,13 @@ class PatchCall:
                 return Outcome("patch rejected: empty patch", Status.FAILED)
             await self._apply(patch, environment, cwd)
         except PatchError as error:
-            return unverified(str(error))
+            return Outcome(str(error), Status.FAILED) if single else unverified(str(error))
         except WriteError as error:
             facts.left = error.left
             return _unwritten(facts, error, time.monotonic() - began)
         except Rejected as refusal:
             return _rejected(facts, refusal.message)
-        return _applied(facts, time.monotonic() - began)
+        return _written(facts) if single else _applied(facts, time.monotonic() - began)
 
     def _environment(self, patch: Patch) -> Environment:
         named = {self._arguments.environment_id, patch.environment_id} - {None, ""}
@@ -128,7 +129,8 @@ class PatchCall:
                 changes = await planner.plan()
             if ruling.situations:
                 await stack.aclose()
-                await authority.approve(caller, ruling, cwd, self._arguments.input)
+                text = self._arguments.input or language.render(patch)
+                await authority.approve(caller, ruling, cwd, text)
                 files = await stack.enter_async_context(open_files(ruling.grant))
                 self._note(files)
                 facts.denials = []
@@ -138,7 +140,8 @@ class PatchCall:
                         raise WriteError(then.path, CHANGED)
             changes = changes or await planner.plan()
             authority.record(caller, ruling, cwd, files.profile)
-            summary = " ".join(["apply_patch", *(each.path for each in patch.operations[:20])])
+            name = caller.call.key.name if self._arguments.operation else "apply_patch"
+            summary = " ".join([name, *(each.path for each in patch.operations[:20])])
             checkpoints = environment.executor.checkpoints
             async with checkpoints.recording(files.profile, caller.call_id, summary, self):
                 modes, facts.created, facts.left = await files.apply(changes)
@@ -193,10 +196,24 @@ def _applied(facts: _Facts, seconds: float) -> Outcome:
             for operation in facts.operations
             if operation.kind == kind
         ),
+    ]
+    return Outcome(_exited(0, seconds, lines + _remarks(facts)))
+
+
+def _written(facts: _Facts) -> Outcome:
+    """In the words that models know from Write and Edit."""
+    (operation,) = facts.operations
+    line = f"The file {visible(operation.path)} has been updated successfully."
+    if operation.kind == "add":
+        line = f"File created successfully at: {visible(operation.path)}"
+    return Outcome("\n".join([line, *_remarks(facts)]))
+
+
+def _remarks(facts: _Facts) -> list[str]:
+    return [
         *(f"Created {visible(path)}, which is protected from now on" for path in facts.created),
         *(f"Could not remove {visible(path)}, which holds a deleted file" for path in facts.left),
     ]
-    return Outcome(_exited(0, seconds, lines))
 
 
 def _unwritten(facts: _Facts, error: WriteError, seconds: float) -> Outcome:

@@ -44,10 +44,24 @@ class _Splice(NamedTuple):
 
 def edit(data: bytes, chunks: list[Chunk], name: str, pause: Pause = no_pause) -> bytes:
     """`name` is for messages. Raises PatchError, and nothing else."""
-    if data.startswith(_WIDE_MARKS):
-        raise PatchError(f"Failed to read file to update {name}: it is UTF-16 or UTF-32, not UTF-8")
+    refuse_wide(data, name)
     lines = Lines(data, pause)
     return _assemble(lines, list(_locate(lines, chunks, name)))
+
+
+def refuse_wide(data: bytes, name: str) -> None:
+    if data.startswith(_WIDE_MARKS):
+        raise PatchError(f"Failed to read file to update {name}: it is UTF-16 or UTF-32, not UTF-8")
+
+
+def where_nearest(data: bytes, run: Run, pause: Pause) -> str:
+    """For the model: the part of a file that is most like some lines which it does not have."""
+    lines = Lines(data, pause)
+    finder = Finder(lines, [run])
+    start = finder.find(run, 0)
+    if start is None:
+        return _nearest(lines, finder.matchers[-1], run, 0)
+    return f"These lines differ only in spaces or typography:\n{_excerpt(lines, start, len(run))}"
 
 
 def encoded(text: str) -> bytes:

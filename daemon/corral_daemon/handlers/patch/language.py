@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
@@ -40,6 +41,9 @@ class Operation:
     content: str = ""  # Of an added file.
     move_to: str | None = None
     chunks: list[Chunk] = field(default_factory=list)
+    # For Write and Edit: the new bytes of a file that exists, from its old ones and its name. Then
+    # `chunks` are only for show, and an "add" that finds a file becomes an "update".
+    rewrite: Callable[[bytes, str, Pause], bytes] | None = None
 
 
 class Patch(NamedTuple):
@@ -67,8 +71,13 @@ def render(patch: Patch) -> str:
     if patch.environment_id:
         lines.append(f"{_ENVIRONMENT} {patch.environment_id}")
     for operation in patch.operations:
-        lines.append(f"{_HEADERS[operation.kind]} {operation.path}")
-        lines += (INSERT + line for line in operation.content.split("\n")[:-1])
+        kind = operation.kind
+        if kind == "update" and not operation.chunks:  # A Write over an existing file.
+            lines.append(f"{_HEADERS['delete']} {operation.path}")
+            kind = "add"
+        lines.append(f"{_HEADERS[kind]} {operation.path}")
+        if operation.content:
+            lines += (INSERT + line for line in operation.content.removesuffix("\n").split("\n"))
         if operation.move_to:
             lines.append(f"{_MOVE} {operation.move_to}")
         for chunk in operation.chunks:

@@ -7,6 +7,7 @@ see them, whose /tmp is not the host's, and as they will be once the patch has d
 import errno
 import os
 import stat
+from functools import partial
 from typing import NamedTuple
 
 import trio
@@ -105,7 +106,11 @@ class Planner:
         writes = []
         for operation in operations:
             source = target = None
-            if operation.kind == "add":
+            if operation.rewrite and not operation.chunks:
+                target = await self._resolve(operation.path, follow=True)
+                source = target if target.status else None
+                operation.kind = "update" if source else "add"
+            elif operation.kind == "add":
                 target = await self._resolve(operation.path)
             elif operation.kind == "delete":
                 source = await self._resolve(operation.path)
@@ -169,7 +174,9 @@ class Planner:
                 f"Failed to read file to update {name}: the files that one patch reads may "
                 f"hold {limits.PATCH_FILE_BYTES >> 20} MiB"
             )
-        return old, await paced(lambda pause: edit(old, operation.chunks, name, pause))
+        if operation.rewrite:
+            return old, await paced(partial(operation.rewrite, old, name))
+        return old, await paced(partial(edit, old, operation.chunks, name))
 
     async def _deleted(self, source: _Resolved) -> bytes | None:
         """What it holds, for the diff."""

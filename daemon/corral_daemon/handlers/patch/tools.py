@@ -11,7 +11,9 @@ import msgspec
 from corral_daemon.base.peer import Peer
 from corral_daemon.handlers.patch import heredoc, language
 from corral_daemon.handlers.patch.call import Arguments, PatchCall, Services, as_command, unverified
+from corral_daemon.handlers.patch.file_tools import writing_tools
 from corral_daemon.handlers.patch.pacing import Pause, paced
+from corral_daemon.handlers.patch.read import ReadTool
 from corral_daemon.handlers.patch.tracker import Tracker
 from corral_daemon.orchestrator.file_changes import FileChanges
 from corral_daemon.orchestrator.orchestrator import Orchestrator
@@ -20,6 +22,7 @@ from corral_daemon.tools.context import Context
 from corral_daemon.tools.invocation import Invocation
 from corral_daemon.tools.plan import ToolSource
 from corral_daemon.tools.spec import (
+    Exposure,
     HookView,
     Json,
     Key,
@@ -34,6 +37,7 @@ from corral_daemon.tools.spec import (
 _KEY = Key(None, "apply_patch")
 _EXEC = Key(None, "exec_command")
 _HOOK_NAMES = ("apply_patch", "Edit")
+_FILE_TOOL_FORMATS = ("anthropic", "mcp")
 
 
 class _Function(msgspec.Struct):
@@ -104,6 +108,7 @@ def _parse_function(arguments: Any) -> Arguments:
 class PatchTools:
     def __init__(self, orchestrator: Orchestrator, peer: Peer, tracker: Tracker) -> None:
         self._services = Services(orchestrator, FileChanges(orchestrator), peer, tracker)
+        self._read = ReadTool(orchestrator, peer)
 
     def tools(self, context: Context) -> Iterator[Tool | Skipped]:
         off = context.why_off("apply_patch", needs_environment=True)
@@ -120,6 +125,22 @@ class PatchTools:
                 run=self._run,
                 hook_view=HookView(_HOOK_NAMES, "input"),
             )
+        yield from self._file_tools(context, off)
+
+    def _file_tools(self, context: Context, off: str | None) -> Iterator[Tool | Skipped]:
+        wanted = context.settings.provider.file_tools
+        if wanted is False:
+            off = off or "provider.file_tools is false"
+        elif wanted is None and context.settings.code_mode == "only":
+            off = off or "code_mode is `only`, and provider.file_tools is not set"
+        for tool in (self._read.tool(context), *writing_tools(context, self._run, _HOOK_NAMES)):
+            if off:
+                yield Skipped(tool.key, "core", "off", off)
+            elif wanted:
+                yield tool
+            else:
+                exposure = Exposure.DIRECT_MODEL_ONLY
+                yield replace(tool, exposure=exposure, formats=_FILE_TOOL_FORMATS, gives_way=True)
 
     def intercepting(self, shell: ToolSource) -> ToolSource:
         """The shell tools, with an exec_command that hands a heredoc patch to apply_patch."""

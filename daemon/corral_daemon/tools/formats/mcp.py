@@ -13,7 +13,7 @@ from corral_daemon.tools.formats.format import (
 from corral_daemon.tools.spec import Call, Json, Kind, Status, Tool
 
 # The core tools that reach nothing but the session and its files.
-_CLOSED_WORLD = ("apply_patch", "view_image", "update_plan", "tool_search")
+_CLOSED_WORLD = ("apply_patch", "Read", "Write", "Edit", "view_image", "update_plan", "tool_search")
 
 
 def _entries(tools: Iterable[Tool]) -> list[Json]:

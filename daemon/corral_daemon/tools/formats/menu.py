@@ -26,14 +26,14 @@ def format_named(name: str) -> Format:
 class Menu:
     def __init__(self, step: Step, format: Format, found: Found) -> None:
         provider, native = step.context.settings.provider, format is responses.FORMAT
-        self.step = step
+        self.step = step = replace(step, format=format.name)
         self.format = format
         self._freeform = native and provider.freeform
         # The provider's own search loads namespaces, so it goes when they do.
         self._flat = not (native and provider.namespaces)
         self._found = found
         self._searches = found.searches
-        tools = [tool for tool in step.registry if tool.surfaces.menu]
+        tools = [tool for tool in step.registry if tool.surfaces.menu and step.has(tool)]
         if self._flat:
             deferred = {tool.key: tool for tool in step.registry if tool.surfaces.search}
             tools += (deferred[key] for key in found.beside(len(tools), deferred))

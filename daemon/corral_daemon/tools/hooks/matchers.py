@@ -24,6 +24,7 @@ _FOREIGN = {
     "run_shell_command run_terminal_cmd run_command execute_command execute_bash",
     "apply_patch": "patch MultiEdit NotebookEdit write_file edit_file create_file write_to_file "
     "str_replace str_replace_editor str_replace_based_edit_tool",
+    "Read": "read_file",
     "update_plan": "TodoWrite",
     "request_user_input": "AskUserQuestion",
     "collaboration__spawn_agent": "Task",
@@ -32,9 +33,10 @@ _FOREIGN = {
 }
 _BY_COMMANDS = "commands do that here, so match Bash, or restrict them in the profile"
 _BY_PROVIDER = "the provider runs it, out of a hook's sight; the setting web_search turns it off"
-# Other agents' tools that have no counterpart which a hook could see.
+# Other agents' tools that have no counterpart which a hook could see, or only a partial one.
 ABSENT = {
-    **dict.fromkeys(("Read", "Grep", "Glob", "LS", "WebFetch"), _BY_COMMANDS),
+    "Read": "commands read files too, so match Bash as well, or deny the files in the profile",
+    **dict.fromkeys(("Grep", "Glob", "LS", "WebFetch"), _BY_COMMANDS),
     **dict.fromkeys(("WebSearch", "web_search"), _BY_PROVIDER),
 }
 EXACT_ONLY = ("Bash", "Edit", "Write", "Agent", "exec", "wait")

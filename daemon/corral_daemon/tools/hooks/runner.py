@@ -30,6 +30,8 @@ def _subject_of(tool: Tool, call_id: str, payload: Any) -> HookSubject:
     view = tool.hook_view
     if view is None:
         return HookSubject((tool.key.flat,), call_id, payload)
+    if view.shown:
+        return HookSubject((*view.names, tool.key.flat), call_id, view.shown(payload))
     command = payload if view.argument is None else payload[view.argument]
     return HookSubject((*view.names, tool.key.flat), call_id, {"command": command})
 
@@ -71,6 +73,10 @@ def _rewritten(tool: Tool, payload: Any, updated: Any) -> Any:
         if not isinstance(updated, str if tool.kind is Kind.FREEFORM else dict):
             raise ValueError("updatedInput is not of the kind that the tool takes")
         return updated
+    if view.shown and isinstance(updated, dict):
+        command = view.shown(payload)["command"]
+        if updated.get("command", command) == command:  # It has changed the arguments, if anything.
+            return {**payload, **updated}
     if not (isinstance(updated, dict) and isinstance(updated.get("command"), str)):
         raise ValueError("updatedInput must hold a `command` string")
     command = updated["command"]

@@ -74,8 +74,9 @@ async def test_the_tools_work_in_the_sandbox(daemon, workspace, outside, version
         patch = "*** Begin Patch\n*** Add File: a.txt\n+héllo\n*** End Patch"
         assert not (await client.call_tool("apply_patch", {"input": patch})).is_error
         hints = {tool.name: tool.annotations for tool in (await client.list_tools()).tools}
-        assert set(hints) == {"exec_command", "write_stdin", "apply_patch", "view_image"}
-        assert [name for name in hints if hints[name].read_only_hint] == ["view_image"]
+        files = {"apply_patch", "Read", "Write", "Edit", "view_image"}
+        assert set(hints) == {"exec_command", "write_stdin", *files}
+        assert [name for name in hints if hints[name].read_only_hint] == ["Read", "view_image"]
         assert hints["apply_patch"].destructive_hint and not hints["apply_patch"].open_world_hint
         assert text(await client.call_tool("exec_command", {"cmd": "cat a.txt"})).endswith(
             "héllo\n"

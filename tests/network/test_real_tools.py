@@ -1,18 +1,13 @@
 """Programs that people use, with nothing set but the certificate to trust."""
 
-import http.server
-import io
 import json
-import os
-import subprocess
-import tarfile
-import zipfile
 from functools import partial
 
 import pytest
 
 from harness import PYTHON
 from network.lab import Web
+from network.mirrors import Files, git_server, put_npm_package, put_wheel
 from sandbox.tools import put
 
 pytestmark = pytest.mark.parametrize("tier", ["namespaces", "brokered"])
@@ -34,10 +29,6 @@ def session(allowing):
     return allowing("site.test")
 
 
-class Files(http.server.SimpleHTTPRequestHandler):
-    log_message = Web.log_message
-
-
 def test_curl(session, publish):
     assert session.output(f"curl -sS --cacert ca.pem {publish(Web)}") == "hello\n"
 
@@ -52,28 +43,7 @@ print(httpx2.get(url).text + urllib.request.urlopen(url).read().decode(), end=""
 
 
 def test_git_clones_and_pushes(session, publish, root):
-    class Git(Web):
-        def do_GET(self):
-            path, _, query = self.path.partition("?")
-            env = {
-                "PATH": os.environ["PATH"],
-                "GIT_PROJECT_ROOT": str(root),
-                "GIT_HTTP_EXPORT_ALL": "1",
-                "REMOTE_USER": "me",
-                "REQUEST_METHOD": self.command,
-                "PATH_INFO": path,
-                "QUERY_STRING": query,
-                "CONTENT_TYPE": self.headers.get("Content-Type", ""),
-            }
-            made = subprocess.check_output(["git", "http-backend"], input=self.body(), env=env)
-            head, _, body = made.decode("latin-1").partition("\r\n\r\n")
-            headers = dict(line.split(": ", 1) for line in head.split("\r\n"))
-            self.answer(body.encode("latin-1"), **headers)
-
-        do_POST = do_GET
-
-    subprocess.run(["git", "init", "-q", "--bare", "-b", "main", root / "r.git"], check=True)
-    url = f"{publish(Git)}/r.git"
+    url = f"{publish(git_server(root))}/r.git"
     session.output(f"""set -e; export GIT_SSL_CAINFO=$PWD/ca.pem
         git init -q -b main a; head -c 2000000 /dev/urandom >a/big; git -C a add big
         git -C a -c user.name=n -c user.email=n@example.invalid commit -qm big
@@ -81,13 +51,7 @@ def test_git_clones_and_pushes(session, publish, root):
 
 
 def test_pip_installs(session, publish, root, workspace):
-    path = put(root / "index/tiny/tiny-1.0-py3-none-any.whl")
-    with zipfile.ZipFile(path, "w") as wheel:
-        wheel.writestr("tiny.py", "answer = 42\n")
-        info = "tiny-1.0.dist-info"
-        wheel.writestr(f"{info}/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1.0\n")
-        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
-        wheel.writestr(f"{info}/RECORD", "")
+    put_wheel(root / "index/tiny")
     url = publish(partial(Files, directory=root / "index"))
     trust = "--cert ca.pem" if url.startswith("https") else "--trusted-host site.test"
     pip = f"PIP_CONFIG_FILE=/dev/null {PYTHON} -m pip --disable-pip-version-check"
@@ -97,14 +61,7 @@ def test_pip_installs(session, publish, root, workspace):
 
 def test_npm_installs(session, publish, root, workspace):
     url = publish(partial(Files, directory=root / "registry"))
-    package = {"name": "tiny", "version": "1.0.0"}
-    versions = {"1.0.0": {**package, "dist": {"tarball": f"{url}/tiny.tgz"}}}
-    listing = {"name": "tiny", "dist-tags": {"latest": "1.0.0"}, "versions": versions}
-    put(root / "registry/tiny", json.dumps(listing))
-    with tarfile.open(root / "registry/tiny.tgz", "w:gz") as archive:
-        member, text = tarfile.TarInfo("package/package.json"), json.dumps(package).encode()
-        member.size = len(text)
-        archive.addfile(member, io.BytesIO(text))
+    package = put_npm_package(root / "registry", url)
     put(workspace / "package.json", "{}")
     flags = "--no-audit --no-fund --no-update-notifier --cafile ca.pem"
     session.output(f"npm install {flags} --registry {url} tiny")

@@ -73,3 +73,9 @@ class HostRule(NamedTuple):
 def is_literal(host: str) -> bool:
     """Whether it names an address outright, and so may be a loopback or private one."""
     return host == "localhost" or ":" in host or host.rpartition(".")[2].isdigit()
+
+
+def aliases(host: str) -> tuple[str, ...]:
+    """The host, and whatever else a client may call it."""
+    loopback = ("localhost", "127.0.0.1", "::1")
+    return loopback if host in loopback else (host,)

@@ -27,3 +27,10 @@ def unidentified() -> Rejection:
         HTTPStatus.PROXY_AUTHENTICATION_REQUIRED,
         "the proxy needs the user name and password in this command's own HTTP_PROXY",
     )
+
+
+class Withheld(Rejection):
+    """A request has a credential's stand-in, and may not have its value."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(HTTPStatus.FORBIDDEN, message)

@@ -6,6 +6,7 @@ that the two could read differently is refused, and the one that goes on is buil
 
 import base64
 import re
+from collections.abc import Callable
 from http import HTTPStatus
 from typing import NamedTuple
 
@@ -14,8 +15,8 @@ import trio
 
 from corral_daemon.base import limits
 from corral_daemon.local.proxy.errors import Rejection, malformed
-from corral_daemon.local.proxy.relay import CHUNK_BYTES
-from corral_daemon.policy.hosts import address_text, normal_host
+from corral_daemon.local.proxy.relay import CHUNK_BYTES, Meter
+from corral_daemon.policy.hosts import address_text, aliases, normal_host
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -47,13 +48,18 @@ def _authority(text: str, default_port: int) -> tuple[str, int]:
         raise malformed(f"{text!r:.300} is not a host name or an address") from None
 
 
-def target_of(request: h11.Request) -> Target:
-    headers, text = dict(request.headers), request.target.decode("latin-1")
+def _check_framing(request: h11.Request) -> None:
+    headers = dict(request.headers)
     # Servers disagree on where such a body ends, so it could hide a second request.
     if headers.keys() >= _FRAMING:
         raise malformed("a request cannot have both Content-Length and Transfer-Encoding")
     if b"transfer-encoding" in headers and request.http_version < b"1.1":
         raise malformed("HTTP/1.0 has no Transfer-Encoding")
+
+
+def target_of(request: h11.Request) -> Target:
+    _check_framing(request)
+    headers, text = dict(request.headers), request.target.decode("latin-1")
     if request.method == b"CONNECT":
         if b"transfer-encoding" in headers or int(headers.get(b"content-length", 0)):
             raise malformed("CONNECT cannot have a body")
@@ -67,6 +73,17 @@ def target_of(request: h11.Request) -> Target:
         raise malformed(f"the Host header does not name {address_text(host, port)}")
     as_it_is = url[2].startswith("/") or (request.method == b"OPTIONS" and not url[2])
     return Target(host, port, url[2] if as_it_is else f"/{url[2]}")
+
+
+def host_in_tunnel(request: h11.Request, host: str, port: int) -> str:
+    """What a request inside a tunnel to `host` calls it. One for any other site is refused."""
+    _check_framing(request)
+    if request.method.upper() == b"CONNECT" or not request.target.startswith((b"/", b"*")):
+        raise malformed("a request inside a tunnel must name a path, and no other server")
+    named, named_port = _authority(dict(request.headers).get(b"host", b"").decode("latin-1"), port)
+    if named not in aliases(host) or named_port != port:
+        raise malformed(f"the Host header does not name {address_text(host, port)}")
+    return named
 
 
 def token_of(request: h11.Request) -> bytes:
@@ -88,6 +105,12 @@ def _end_to_end(message: h11.Request | h11.Response | h11.InformationalResponse)
     return [(n, value) for n, value in message.headers.raw_items() if n.lower() not in dropped]
 
 
+def _upgrade(message: h11.Request | h11.Response | h11.InformationalResponse) -> Headers:
+    """Only to a WebSocket: after an upgrade to HTTP/2, requests could name other sites."""
+    wanted = dict(message.headers).get(b"upgrade", b"").lower() == b"websocket"
+    return [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")] if wanted else []
+
+
 def _one_hop_less(headers: Headers) -> Headers:
     def lowered(name: bytes, value: bytes) -> bytes:
         if name.lower() != b"max-forwards" or not re.fullmatch(rb"[0-9]{1,9}", value):
@@ -104,7 +127,8 @@ def onward_request(request: h11.Request, target: Target, upstream: Headers | Non
     if upstream and request.method.upper() == b"TRACE":
         raise Rejection(HTTPStatus.NOT_IMPLEMENTED, "TRACE is not sent to the upstream proxy")
     authority = address_text(target.host, None if target.port == 80 else target.port)
-    headers = [(b"Host", authority.encode()), *_end_to_end(request), (b"Connection", b"close")]
+    headers = [(b"Host", authority.encode()), *_end_to_end(request)]
+    headers += _upgrade(request) or [(b"Connection", b"close")]
     if request.method in (b"OPTIONS", b"TRACE"):
         headers = _one_hop_less(headers)
     url = target.path or "*"
@@ -115,12 +139,30 @@ def onward_request(request: h11.Request, target: Target, upstream: Headers | Non
     )
 
 
+def tunnelled_request(request: h11.Request) -> h11.Request:
+    headers = [(b"Host", dict(request.headers)[b"host"]), *_end_to_end(request), *_upgrade(request)]
+    return h11.Request(method=request.method, target=request.target, headers=headers)
+
+
 def onward_response(
     response: h11.Response | h11.InformationalResponse,
+    hide: Callable[[bytes], bytes],
+    *,
+    same_length: bool = True,
+    last: bool = False,
 ) -> h11.Response | h11.InformationalResponse:
-    return type(response)(
-        status_code=response.status_code, reason=response.reason, headers=_end_to_end(response)
-    )
+    """`hide` takes credentials out of a text."""
+    headers = [
+        (hide(name), hide(value))
+        for name, value in _end_to_end(response)
+        if same_length or name.lower() != b"content-length"
+    ]
+    if response.status_code == HTTPStatus.SWITCHING_PROTOCOLS:
+        headers += _upgrade(response)
+    elif last:
+        headers.append((b"Connection", b"close"))
+    reason = hide(response.reason)
+    return type(response)(status_code=response.status_code, reason=reason, headers=headers)
 
 
 def refusal(rejection: Rejection, *, body: bool = True) -> bytes:
@@ -140,12 +182,19 @@ def refusal(rejection: Rejection, *, body: bool = True) -> bytes:
 class Http:
     """One end of an HTTP/1 connection."""
 
-    def __init__(self, stream: trio.abc.Stream, role: type[h11.CLIENT | h11.SERVER]) -> None:
+    def __init__(
+        self,
+        stream: trio.abc.Stream,
+        role: type[h11.CLIENT | h11.SERVER],
+        received: Meter | None = None,
+    ) -> None:
         self.stream = stream
+        self._received = received or Meter()
         self.state = h11.Connection(role, max_incomplete_event_size=limits.PROXY_HEADER_BYTES)
 
     async def _fill(self, most: int) -> int:
         data = bytes(await self.stream.receive_some(most))
+        self._received.bytes += len(data)
         self.state.receive_data(data)
         return len(data)
 
@@ -175,3 +224,7 @@ class Http:
     async def send(self, event: h11.Event) -> None:
         if data := self.state.send(event):
             await self.stream.send_all(data)
+
+
+class Https(Http):
+    """One whose server has shown a valid certificate for the name that was dialled."""

@@ -14,20 +14,24 @@ loopback needs only the proxy.
 import contextlib
 import errno
 import logging
+import os
 import socket
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 import trio
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.poller import Poller
-from corral_daemon.local.proxy.dial import Resolver, dial, family_of, host_socket, load_pins
-from corral_daemon.local.proxy.relay import abort, relay
+from corral_daemon.executor.process import Observer
+from corral_daemon.local.proxy import loopback
+from corral_daemon.local.proxy.dial import Resolver, dial, family_of, load_pins
+from corral_daemon.local.proxy.errors import Rejection
+from corral_daemon.local.proxy.relay import BROKEN, Meter, abort, relay
 from corral_daemon.local.proxy.ticket import (
     PLACEHOLDER,
-    Approve,
     Connections,
     Plan,
     Port,
@@ -37,7 +41,13 @@ from corral_daemon.local.proxy.ticket import (
 from corral_daemon.local.sandbox.sandbox import Sandbox
 from corral_daemon.policy.denial import Denial
 from corral_daemon.policy.network import LOCALHOST
+from corral_daemon.policy.paths import PathContext
 from corral_daemon.policy.profile import Profile
+
+# Most sessions never connect, and do not pay for loading these and their libraries.
+if TYPE_CHECKING:
+    from corral_daemon.local.proxy.route import Router
+    from corral_daemon.local.proxy.vault import Vault
 
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 _REST_SECONDS = 0.1
@@ -78,6 +88,8 @@ class Listener:
             sock.close()
             raise
         self.port: int = sock.getsockname()[1]
+        self._inode = os.fstat(sock.fileno()).st_ino
+        loopback.published.add(self._inode)
         self._socket = sock
         self._poller = poller
         self._nursery = nursery
@@ -103,6 +115,7 @@ class Listener:
     def close(self) -> None:
         self._poller.forget(self._socket.fileno())
         self._socket.close()
+        loopback.published.discard(self._inode)
         self._connections.end()
 
 
@@ -110,13 +123,24 @@ def _closed() -> Refusal:
     return Refusal("unknown_session", "the session has closed")
 
 
+def _open_vault(profile: Profile, where: PathContext, folder: str | None) -> "Vault":
+    from corral_daemon.local.proxy.vault import Vault
+
+    return Vault(profile, where, folder)
+
+
 class Network:
-    def __init__(self, sandbox: Sandbox, poller: Poller, nursery: trio.Nursery) -> None:
+    def __init__(
+        self, sandbox: Sandbox, poller: Poller, nursery: trio.Nursery, folder: str | None
+    ) -> None:
+        """`folder` is the session's own, which its commands can only read."""
         self._sandbox = sandbox
+        self._folder = folder
         self._poller = poller
         self._nursery = nursery
         self._resolver = Resolver()
         self._plans: dict[Profile, Plan] = {}
+        self._vaults: dict[tuple[object, ...], Vault] = {}
         self._tickets: dict[bytes, Ticket] = {}
         self._proxy: Listener | None = None
         self._proxy_port = 0
@@ -151,12 +175,31 @@ class Network:
                 ticket.ports = {p: to for p, to in ticket.ports.items() if p not in dropped}
         self._close_unwanted()
 
+    async def vault(self, profile: Profile, where: PathContext) -> "Vault":
+        """For a profile that has credentials."""
+        key = (profile.proxy_credentials, profile.set_variables, *where.variables.items())
+        if key not in self._vaults:
+            try:
+                vault = await trio.to_thread.run_sync(_open_vault, profile, where, self._folder)
+            except OSError as error:
+                message = f"cannot save the proxy's certificate: {error.strerror}"
+                raise Refusal("launch_failed", message) from None
+            if len(self._vaults) >= limits.VIEWS:
+                self._vaults.clear()
+            if self._vaults.setdefault(key, vault) is vault:
+                self._sandbox.notices.extend(vault.notices)
+        return self._vaults[key]
+
     async def admit(
-        self, profile: Profile, approve: Approve, denied: Callable[[Denial], None]
+        self,
+        profile: Profile,
+        vault: "Vault | None",
+        observer: Observer,
+        denied: Callable[[Denial], None],
     ) -> Ticket:
-        """`approve` is asked about an unlisted host while the connection waits."""
+        """`observer` is asked about an unlisted host while the connection waits."""
         ports, variables = self._plan(profile)
-        ticket = Ticket(profile, ports, approve, denied, self._release)
+        ticket = Ticket(profile, ports, vault, observer, denied, self._release)
         self._tickets[ticket.token] = ticket
         if not (self._proxy and ports.keys() <= self._listeners.keys()):
             try:
@@ -272,7 +315,7 @@ class Network:
 
     def _publish(self, port: Port) -> None:
         try:
-            accepted = partial(self._accept_crossing, port)
+            accepted = partial(self._accept_published, port)
             self._listeners[port] = self._listener(socket.socket(), port[:2], accepted)
         except OSError as error:
             where = f"port {port.number} on the host's {port.address}"
@@ -287,7 +330,7 @@ class Network:
             return
         try:
             sock = await self._session_socket(family_of(port.address))
-            accepted = partial(self._accept_crossing, port)
+            accepted = partial(self._accept_forwarded, port)
             self._listeners[port] = self._listener(sock, port[:2], accepted)
         except (OSError, Refusal) as error:
             number = getattr(error, "errno", None)
@@ -304,20 +347,38 @@ class Network:
                     limits.PROXY_HEADER_BYTES, socket.MSG_DONTWAIT
                 )  # Or closing would reset it.
             return
-        # Most sessions never connect, and do not pay for loading h11.
-        from corral_daemon.local.proxy.route import Router
         from corral_daemon.local.proxy.server import serve
 
-        session_socket = self._session_socket if self._sandbox.has_own_loopback else None
-        router = Router(self._resolver, session_socket, self._nursery)
-        self._start(sock, partial(serve, tickets=self._tickets, router=router))
+        self._start(sock, partial(serve, tickets=self._tickets, router=self._router()))
 
-    def _accept_crossing(self, port: Port, sock: socket.socket, connections: Connections) -> None:
+    def _router(self) -> "Router":
+        from corral_daemon.local.proxy.route import Router
+
+        session_socket = self._session_socket if self._sandbox.has_own_loopback else None
+        return Router(self._resolver, session_socket, self._nursery)
+
+    def _accept_forwarded(self, port: Port, sock: socket.socket, connections: Connections) -> None:
+        from corral_daemon.local.proxy.tunnel import carry
+
         # A port has no token to ask for. It answers while a command that may use it is running.
-        targets = next((t.ports[port] for t in self._tickets.values() if port in t.ports), ())
-        if port.published:
-            targets = LOCALHOST
-        if not targets or self._connections >= limits.PROXY_CONNECTIONS:
+        ticket = next((t for t in self._tickets.values() if port in t.ports), None)
+        if not ticket or self._connections >= limits.PROXY_CONNECTIONS:
+            abort(sock)
+            return
+        opening = self._router().open(ticket, ticket.ports[port], port.number, tunnel=True)
+
+        async def forward(near: trio.SocketStream) -> None:
+            try:
+                with connections.serving():
+                    async with opening as route:
+                        await carry(near, route, ticket)
+            except (Rejection, trio.TooSlowError, *BROKEN):
+                abort(near.socket)
+
+        self._start(sock, forward)
+
+    def _accept_published(self, port: Port, sock: socket.socket, connections: Connections) -> None:
+        if self._connections >= limits.PROXY_CONNECTIONS:
             abort(sock)
             return
 
@@ -325,12 +386,11 @@ class Network:
             with connections.serving():
                 try:
                     with trio.fail_after(limits.PROXY_DIAL_SECONDS):
-                        make = self._session_socket if port.published else host_socket
-                        far = await dial(targets, port.number, make)
+                        far = await dial(LOCALHOST, port.number, self._session_socket)
                 except (OSError, Refusal, trio.TooSlowError):
                     abort(near.socket)
                     return
-                await relay(near, far)
+                await relay(near, far, b"", Meter(), Meter())
 
         self._start(sock, cross)
 

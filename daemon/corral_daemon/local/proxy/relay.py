@@ -31,13 +31,23 @@ def abort(sock: socket.socket | trio.socket.SocketType) -> None:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
-async def relay(near: trio.SocketStream, far: trio.abc.Stream, early: bytes = b"") -> None:
+class Meter:
+    """Counts what goes one way."""
+
+    bytes = 0
+
+
+async def relay(
+    near: trio.abc.Stream, far: trio.abc.Stream, early: bytes, sent: Meter, received: Meter
+) -> None:
     """Closes both. `early` has been read from `near` already."""
     ended: list[trio.abc.Stream] = []
 
-    async def one_way(source: trio.abc.Stream, sink: trio.abc.Stream, first: bytes) -> None:
+    async def one_way(
+        source: trio.abc.Stream, sink: trio.abc.Stream, first: bytes, meter: Meter
+    ) -> None:
         try:
-            await _copy(source, sink, first)
+            await _copy(source, sink, first, meter)
             ended.append(sink)
         except _SinkClosed:
             pass  # What it sent before it closed is still to be delivered.
@@ -46,8 +56,8 @@ async def relay(near: trio.SocketStream, far: trio.abc.Stream, early: bytes = b"
 
     try:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(one_way, near, far, early)
-            nursery.start_soon(one_way, far, near, b"")
+            nursery.start_soon(one_way, near, far, early, sent)
+            nursery.start_soon(one_way, far, near, b"", received)
     finally:
         for stream in (near, far):
             if stream not in ended and isinstance(stream, trio.SocketStream):
@@ -69,27 +79,31 @@ async def _send(sink: trio.abc.Stream, data: bytes) -> None:
         raise _SinkClosed from None
 
 
-async def _copy(source: trio.abc.Stream, sink: trio.abc.Stream, first: bytes) -> None:
+async def _copy(source: trio.abc.Stream, sink: trio.abc.Stream, first: bytes, meter: Meter) -> None:
+    meter.bytes += len(first)
     await _send(sink, first)
-    await _move(source, sink, sys.maxsize)
+    await _move(source, sink, sys.maxsize, meter)
     if isinstance(sink, trio.SocketStream):
         with contextlib.suppress(*BROKEN):
             await sink.send_eof()
 
 
-async def copy_exactly(source: trio.abc.Stream, sink: trio.abc.Stream, count: int) -> None:
+async def copy_exactly(
+    source: trio.abc.Stream, sink: trio.abc.Stream, count: int, meter: Meter
+) -> None:
     with contextlib.suppress(_SinkClosed):
-        if not await _move(source, sink, count):
+        if not await _move(source, sink, count, meter):
             return
     raise trio.BrokenResourceError
 
 
-async def _move(source: trio.abc.Stream, sink: trio.abc.Stream, left: int) -> int:
+async def _move(source: trio.abc.Stream, sink: trio.abc.Stream, left: int, meter: Meter) -> int:
     """Returns how many bytes were still to come when the source ended."""
     while left:
         data = bytes(await source.receive_some(min(left, CHUNK_BYTES)))
         if not data:
             break
+        meter.bytes += len(data)
         await _send(sink, data)
         left -= len(data)
         if (
@@ -99,22 +113,22 @@ async def _move(source: trio.abc.Stream, sink: trio.abc.Stream, left: int) -> in
             and isinstance(sink, trio.SocketStream)
         ):
             fds = source.socket.fileno(), sink.socket.fileno()
-            left, unsent = await _splice_in_thread(*fds, left)
+            left, unsent = await _splice_in_thread(*fds, left, meter)
             await _send(sink, unsent)
     return left
 
 
-async def _splice_in_thread(source: int, sink: int, left: int) -> tuple[int, bytes]:
+async def _splice_in_thread(source: int, sink: int, left: int, meter: Meter) -> tuple[int, bytes]:
     # Taken with no wait: a connection that finds no thread free goes on without one.
     _threads.acquire_nowait()
     try:
         own = trio.CapacityLimiter(1)
-        return await trio.to_thread.run_sync(_splice, source, sink, left, limiter=own)
+        return await trio.to_thread.run_sync(_splice, source, sink, left, meter, limiter=own)
     finally:
         _threads.release()
 
 
-def _splice(source: int, sink: int, left: int) -> tuple[int, bytes]:
+def _splice(source: int, sink: int, left: int, meter: Meter) -> tuple[int, bytes]:
     """Until `left` bytes are read, the source ends or either side goes quiet.
 
     Returns what is then left, and what it read but did not send.
@@ -135,6 +149,7 @@ def _splice(source: int, sink: int, left: int) -> tuple[int, bytes]:
             if not held:
                 break
             left -= held
+            meter.bytes += held
             while held:
                 try:
                     held -= os.splice(out, sink, held)

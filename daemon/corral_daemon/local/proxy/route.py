@@ -7,17 +7,20 @@ passed are dialled. Only an upstream proxy is given the name, and only if no add
 
 import contextlib
 import os
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import NamedTuple
 
 import trio
 
 from corral_daemon.base import limits
-from corral_daemon.local.proxy import upstream
+from corral_daemon.executor.process import Connection
+from corral_daemon.local.proxy import loopback, upstream
 from corral_daemon.local.proxy.dial import MakeSocket, Resolver, dial
 from corral_daemon.local.proxy.errors import Rejection, unreachable
 from corral_daemon.local.proxy.http1 import Headers
-from corral_daemon.local.proxy.relay import BROKEN
+from corral_daemon.local.proxy.relay import BROKEN, Meter
 from corral_daemon.local.proxy.ticket import Ticket
 from corral_daemon.policy import network as policy
 from corral_daemon.policy.denial import Denial
@@ -28,9 +31,28 @@ from corral_daemon.policy.network import is_loopback
 _UPSTREAM_LOOKUP_SECONDS = 2.0
 
 
-class Route(NamedTuple):
+_IN_THE_CLEAR = "is not sent over plain HTTP, except to loopback"
+_TO_A_COMMAND = "is not sent to a server that a sandboxed command runs"
+
+
+class _Link(NamedTuple):
     stream: trio.abc.Stream
-    upstream: Headers | None = None  # Set if the stream ends at a proxy, which needs these.
+    upstream: Headers | None = None
+    exposure: str | None = _IN_THE_CLEAR
+
+
+@dataclass
+class Route:
+    """An open connection, and what has gone over it."""
+
+    host: str
+    port: int
+    stream: trio.abc.Stream
+    upstream: Headers | None  # Set if the stream ends at a proxy, which needs these.
+    exposure: str | None  # Why no credential may go over it without TLS.
+    sent: Meter = field(default_factory=Meter)
+    received: Meter = field(default_factory=Meter)
+    credentials: set[str] = field(default_factory=set)
 
 
 def _refuse(ticket: Ticket, denial: Denial) -> Rejection:
@@ -54,8 +76,33 @@ class Router:
         self._session_socket = session_socket
         self._nursery = nursery
 
-    async def open(self, ticket: Ticket, host: str, port: int, *, tunnel: bool) -> Route:
-        """Raises a Rejection."""
+    def open(
+        self, ticket: Ticket, host: str, port: int, *, tunnel: bool
+    ) -> contextlib.AbstractAsyncContextManager[Route]:
+        """Call it while the command runs. Entering raises a Rejection, and may be done later."""
+        return self._recorded(ticket, host, port, tunnel, ticket.observer.connected)
+
+    @contextlib.asynccontextmanager
+    async def _recorded(
+        self,
+        ticket: Ticket,
+        host: str,
+        port: int,
+        tunnel: bool,
+        record: Callable[[Connection], None],
+    ) -> AsyncIterator[Route]:
+        route = Route(host, port, *await self._link(ticket, host, port, tunnel))
+        try:
+            guarded = ticket.vault and ticket.vault.guards(host, port) and not route.exposure
+            if guarded and not await trio.to_thread.run_sync(loopback.is_the_users, port):
+                route.exposure = _TO_A_COMMAND
+            yield route
+        finally:
+            used = sorted(route.credentials)
+            record(Connection(host, port, route.sent.bytes, route.received.bytes, used))
+            await trio.aclose_forcefully(route.stream)
+
+    async def _link(self, ticket: Ticket, host: str, port: int, tunnel: bool) -> _Link:
         target = address_text(host, port)
         try:
             own = await self._authorize(ticket, host, port)
@@ -81,7 +128,7 @@ class Router:
 
     async def _connect(
         self, ticket: Ticket, host: str, port: int, own: frozenset[str], tunnel: bool
-    ) -> Route:
+    ) -> _Link:
         literal = policy.literal_addresses(host)
         local = bool(literal) and is_loopback(literal[0])
         via = None if local else upstream.choose(os.environ, host, port, tunnel=tunnel)
@@ -105,18 +152,19 @@ class Router:
         forwarded = any(p.number == port and not p.published for p in ticket.ports)
         if local and self._session_socket and not forwarded:
             with contextlib.suppress(OSError):  # The session's own server comes first.
-                return Route(await dial(usable, port, self._session_socket))
-        return Route(await dial(usable, port))
+                return _Link(await dial(usable, port, self._session_socket), None, _TO_A_COMMAND)
+        exposure = None if all(map(is_loopback, usable)) else _IN_THE_CLEAR
+        return _Link(await dial(usable, port), None, exposure)
 
-    async def _through(self, via: upstream.Upstream, host: str, port: int, tunnel: bool) -> Route:
+    async def _through(self, via: upstream.Upstream, host: str, port: int, tunnel: bool) -> _Link:
         try:
             raw = await dial(await self._resolver.resolve(via.host), via.port)
             try:
                 stream = await upstream.secure(via, raw)
                 if via.speaks_http and not tunnel:
-                    return Route(stream, via.headers)
+                    return _Link(stream, via.headers)
                 await upstream.open_tunnel(via, stream, host, port)
-                return Route(stream)
+                return _Link(stream)
             except BaseException:
                 raw.socket.close()
                 raise

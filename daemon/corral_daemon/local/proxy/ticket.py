@@ -8,18 +8,22 @@ the password in its proxy variables, and the token leads to its ticket.
 import logging
 import math
 import os
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import trio
 
 from corral_daemon.base import limits
+from corral_daemon.executor.process import Observer
 from corral_daemon.policy import network as policy
 from corral_daemon.policy.denial import Denial
 from corral_daemon.policy.network import LOCALHOST, is_loopback
 from corral_daemon.policy.profile import Profile
 from corral_native.cell import pack_strings
+
+if TYPE_CHECKING:  # It loads the library for certificates.
+    from corral_daemon.local.proxy.vault import Vault
 
 # Stands for `token@address:port` in a plan's variables.
 PLACEHOLDER = b"<proxy>"
@@ -28,8 +32,6 @@ _PROXIES = ("http_proxy", "https_proxy", "all_proxy")
 _LOOPBACK = ("localhost", *LOCALHOST, "127.0.0.0/8")
 
 log = logging.getLogger(__name__)
-
-Approve = Callable[[str, int], Awaitable[bool]]
 
 
 class Port(NamedTuple):
@@ -41,13 +43,13 @@ class Port(NamedTuple):
 class Plan(NamedTuple):
     """What a profile needs of the network: ports to listen on, and its commands' variables."""
 
-    ports: dict[Port, tuple[str, ...]]  # With the addresses that each leads to.
+    ports: dict[Port, str]  # With the host that each leads to.
     variables: bytes
 
 
 def make_plan(profile: Profile) -> Plan:
-    ports: dict[Port, tuple[str, ...]] = {
-        Port(LOCALHOST[0], number, True): LOCALHOST for number in profile.publish
+    ports: dict[Port, str] = {
+        Port(LOCALHOST[0], number, True): "localhost" for number in profile.publish
     }
     every_port = False
     for rule in profile.hosts:
@@ -57,8 +59,7 @@ def make_plan(profile: Profile) -> Plan:
         elif rule.port not in profile.publish:
             addresses = [a for a in addresses if not policy.denying_rule(profile, a, rule.port)]
             for address in addresses:
-                targets = (address, *(other for other in addresses if other != address))
-                ports[Port(address, rule.port, False)] = targets
+                ports[Port(address, rule.port, False)] = rule.host
 
     # Loopback is the session's own. Only the proxy can offer every port of the host's beside it.
     direct = ("0.0.0.0", *(() if every_port else _LOOPBACK))
@@ -110,8 +111,9 @@ class Ticket:
     def __init__(
         self,
         profile: Profile,
-        ports: dict[Port, tuple[str, ...]],
-        approve: Approve,
+        ports: dict[Port, str],
+        vault: "Vault | None",
+        observer: Observer,
         denied: Callable[[Denial], None],
         release: Callable[["Ticket"], None],
     ) -> None:
@@ -120,7 +122,8 @@ class Ticket:
         self.profile = profile
         self.ports = ports
         self.connections = Connections()
-        self._approve = approve
+        self.vault = vault
+        self.observer = observer
         self._denied = denied
         self._release = release
         self._questions: dict[tuple[str, int], _Question] = {}
@@ -145,7 +148,7 @@ class Ticket:
         try:
             with question.scope:
                 await trio.lowlevel.checkpoint_if_cancelled()
-                question.approved = await self._approve(host, port)
+                question.approved = await self.observer.may_connect(host, port)
         except Exception:
             log.exception("a question about a host failed")
         finally:
@@ -159,7 +162,7 @@ class Ticket:
                 question.scope.cancel()
                 self.report(policy.unlisted(host, port, ", and the command ended before an answer"))
         self._closed = True
-        # They refer back to this ticket, and the cycle would keep the command's files open.
-        del self._approve, self._denied
         self.connections.end()
         self._release(self)
+        # They refer back to this ticket, and the cycle would keep the command's files open.
+        del self.observer, self._denied

@@ -37,9 +37,10 @@ def test_a_refusal_can_be_read(session, web):
     assert output.endswith(f"\n{why}\n")
 
 
-def test_the_proxy_is_the_only_way_out(allowing, open_session, web):
+def test_there_is_no_way_round_the_list(allowing, open_session, web):
     command = f"curl -sS --noproxy '*' http://{PUBLIC}:{web.port}"
-    assert allowing(PUBLIC).run(command)["exit_code"] == 7
+    for session in (allowing(), allowing("site.test", f"{PUBLIC}:1")):
+        assert session.run(command)["exit_code"] == 7
     assert open_session(profile="danger-full-access").output(command) == "hello\n"
 
 

@@ -335,7 +335,8 @@ u.urlopen(u.Request("{files.url}", headers=dict(Authorization="Bearer " + os.env
         {python(fetch)}
         PIP_CONFIG_FILE=/dev/null {PYTHON} -m pip --disable-pip-version-check install --target lib \
             --index-url https://me:${{ACCESS//\\//%2F}}@{files.url[8:]} tiny
-        npm install --no-audit --no-update-notifier --fetch-retries 0 --registry {files.url}/npm tiny""")
+        npm install --no-audit --no-update-notifier --fetch-retries 0 \
+            --registry {files.url}/npm tiny""")
     assert (workspace / "lib/tiny.py").exists() and (workspace / "node_modules/tiny").exists()
 
 

@@ -188,9 +188,10 @@ def test_a_session_ends_cleanly_in_a_flood(own_daemon, serve):
 
     daemon, server = own_daemon(), serve(flood)
     client = daemon.connect()
-    client.call("hello")
+    profile = {"network": {"allow": ["site.test"]}}
+    daemon.session(client, profile=profile).call("session.close")  # Its filter is kept for good.
     before = len(daemon.descriptors())
-    session = daemon.session(client, profile={"network": {"allow": ["site.test"]}})
+    session = daemon.session(client, profile=profile)
     session.live(script(f"sock = tunnel('site.test:{server.port}')\nwhile sock.recv(1 << 20): 0"))
     assert flowing.wait(30)
     assert session.output("echo served") == "served\n"

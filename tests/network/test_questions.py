@@ -61,13 +61,40 @@ def test_a_late_yes_connects_nothing(lab, session, client, web, workspace):
     assert not (lab.lookups or web.seen)
 
 
-def test_a_yes_to_a_name_is_no_yes_to_an_inner_address(session, client, names, serve):
+@pytest.mark.parametrize("decision", ["approved", "approved_for_session"])
+def test_one_yes_is_enough_for_a_private_mirror(session, client, names, serve, decision):
     names["site.test"], web = ["10.1.2.3"], serve(address="10.1.2.3")
-    answering(client, "approved")
+    asked = answering(client, decision)
+    for _ in range(2):
+        assert session.output(f"curl -s site.test:{web.port}") == "hello\n"
+    assert len(asked) == (2 if decision == "approved" else 1)
+
+
+@pytest.mark.parametrize(("address", "questions"), [("127.0.0.1", 2), ("169.254.1.1", 1)])
+def test_a_yes_to_a_name_is_no_yes_to_this_machine(
+    session, client, names, serve, address, questions
+):
+    names["site.test"], web, asked = [address], serve(address=address), []
+
+    def only_the_first(request):
+        asked.append(request["grant"]["network"]["allow"])
+        return {"decision": "denied" if asked[1:] else "approved"}
+
+    client.handlers["approval.request"] = only_the_first
     (denial,) = session.run(f"curl -s site.test:{web.port}")["denials"]
-    assert denial["grant"]["network"]["allow"] == [f"site.test:{web.port}", f"10.1.2.3:{web.port}"]
+    entries = [f"site.test:{web.port}", f"{address}:{web.port}"]
+    assert denial["grant"]["network"]["allow"] == entries
+    assert asked == [[entry] for entry in entries[:questions]]
     assert not web.seen
-    assert session.output(f"curl -s 10.1.2.3:{web.port}") == "hello\n"
+
+
+def test_a_yes_does_not_lift_a_ceiling(own_daemon, root, names, serve):
+    names["site.test"], web = ["10.1.2.3"], serve(address="10.1.2.3")
+    (root / "ceiling.toml").write_text('ceiling.network.allow = ["*"]')
+    session = own_daemon(CORRAL_REQUIREMENTS=f"{root}/ceiling.toml").session(approval="on-request")
+    answering(session.client, "approved")
+    assert session.run(f"curl -s site.test:{web.port}")["denials"]
+    assert not web.seen
 
 
 def test_abort_ends_the_command_that_asked(session, client, web, workspace):

@@ -69,8 +69,6 @@ def test_npm_installs(session, publish, root, workspace):
 
 
 def test_nodes_fetch(session, publish):
-    """Before 22.21 and 24 it knows no proxy, and gets nowhere."""
+    """Before 22.21 and 24 it knows no proxy."""
     source = f'fetch("{publish(Web)}").then(r => r.text()).then(console.log)'
-    ran = session.run(f"NODE_EXTRA_CA_CERTS=ca.pem node -e '{source}'")
-    able = "--use-env-proxy" in session.output("node --help | grep proxy; true")
-    assert ("hello" if able else "fetch failed") in ran["output"]
+    assert "hello" in session.output(f"NODE_EXTRA_CA_CERTS=ca.pem node -e '{source}'")

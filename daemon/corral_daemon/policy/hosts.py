@@ -37,6 +37,8 @@ class HostRule(NamedTuple):
     @classmethod
     def parse(cls, text: str, origin: str) -> "HostRule":
         """Raises ValueError."""
+        if text.startswith("@"):
+            raise ValueError(f"{text!r}: a set cannot be used here; name its hosts")
         if "/" in text:
             raise ValueError(f"{text!r}: give only a host, or host:port")
         entry = _ENTRY.fullmatch(text)

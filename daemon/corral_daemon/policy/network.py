@@ -2,7 +2,7 @@
 
 One machine has many spellings: `localhost`, its two addresses, and IPv4 addresses inside IPv6 ones.
 A deny rule holds for all of them. And an allowed name may resolve to a private address, which then
-needs an entry of its own.
+needs an entry of its own, unless a person has approved that very name.
 """
 
 from collections.abc import Sequence
@@ -14,16 +14,21 @@ from corral_daemon.policy.profile import Profile
 
 LOCALHOST = ("127.0.0.1", "::1")
 
+_LOOPBACK, _PRIVATE, _OWN = "a loopback address", "a private address", "this machine's own address"
+_LINK_LOCAL, _CLOUD = "a link-local address", "a cloud platform's own address"
+# These hand out the machine's credentials, and are opened only by whoever names the address.
+METADATA = {_LINK_LOCAL, _CLOUD}
+
 # Spelled out, as `ipaddress.is_global` differs between Python's patch releases, and counts
 # multicast and site-local addresses as global.
 _SPECIAL = [
     (ip_network(network), kind)
     for kind, networks in {
-        "a loopback address": "127.0.0.0/8 ::1/128 0.0.0.0/8 ::/128",
-        "a private address": "10.0.0.0/8 172.16.0.0/12 192.168.0.0/16 100.64.0.0/10 fc00::/7",
-        "a link-local address": "169.254.0.0/16 fe80::/10",
-        # Azure's, which lies in public space.
-        "a cloud platform's own address": "168.63.129.16/32",
+        # Azure's, Alibaba's and Amazon's, which lie in public and in private space.
+        _CLOUD: "168.63.129.16/32 100.100.100.200/32 fd00:ec2::/32",
+        _LOOPBACK: "127.0.0.0/8 ::1/128 0.0.0.0/8 ::/128",
+        _PRIVATE: "10.0.0.0/8 172.16.0.0/12 192.168.0.0/16 100.64.0.0/10 fc00::/7",
+        _LINK_LOCAL: "169.254.0.0/16 fe80::/10",
         "a reserved address": """192.0.0.0/24 192.0.2.0/24 192.88.99.0/24 198.18.0.0/15
             198.51.100.0/24 203.0.113.0/24 224.0.0.0/3 2001::/23 2001:db8::/32 3fff::/20""",
     }.items()
@@ -65,7 +70,7 @@ def special_kind(text: str, own: frozenset[str] = frozenset()) -> str | None:
             if each in network:
                 return kind
         if str(each) in own:
-            return "this machine's own address"
+            return _OWN
     if address.version == 6 and address not in _GLOBAL_UNICAST and address not in _NAT64:
         return "a reserved address"
     return None
@@ -112,35 +117,54 @@ def forbidding_rule(profile: Profile, host: str, port: int | None) -> HostRule |
     return rule
 
 
-def forbidden(profile: Profile, host: str, port: int) -> Denial | None:
+def forbidden(profile: Profile, host: str, port: int | None) -> Denial | None:
     """What is refused before any lookup, and never asked about."""
     rule = forbidding_rule(profile, host, port)
     return _denied(host, port, "is", rule) if rule else None
 
 
-def _denied(host: str, port: int, what: str, rule: HostRule) -> Denial:
+def _denied(host: str, port: int | None, what: str, rule: HostRule) -> Denial:
     target = address_text(host, port)
     return Denial("connect", target, f"{target} {what} denied by {rule} ({rule.origin})", None)
 
 
-def unlisted(host: str, port: int, more: str = "") -> Denial:
+def unlisted(host: str, port: int | None, in_set: str | None = None, more: str = "") -> Denial:
+    """The port of a host that was only looked up is not known."""
     target = address_text(host, port)
     evidence = f"{target} is not in network.allow{more}"
-    return Denial("connect", target, evidence, {"network": {"allow": [target]}})
+    return Denial("connect", target, evidence, {"network": {"allow": [in_set or target]}})
+
+
+def _is_approved(profile: Profile, host: str, port: int, listed: HostRule | None) -> bool:
+    """Whether a person said yes to this name. One that is not listed has just had that yes."""
+    granted = (r for r in profile.hosts if r.origin.startswith("grant:") and r.host == host)
+    return not profile.has_ceiling and (not listed or any(r.matches(host, port) for r in granted))
 
 
 def usable_addresses(
-    profile: Profile, host: str, port: int, addresses: Sequence[str], own: frozenset[str]
+    profile: Profile,
+    host: str,
+    port: int,
+    addresses: Sequence[str],
+    own: frozenset[str],
+    *,
+    pinned: bool = False,
 ) -> list[str] | Denial:
     """Which addresses may be dialled, of a host that is listed or was approved."""
     listed = allowing_rule(profile, host, port, own)
     # Approving an address is as good as a literal entry.
     outright = is_literal(host) and not listed
+    kinds: set[str | None] = {None}
+    if _is_approved(profile, host, port, listed):
+        # Anyone can point a name at loopback, where services trust all. But a pin is the user's.
+        kinds |= {_PRIVATE, _OWN, _LOOPBACK} if pinned else {_PRIVATE, _OWN}
     permitted = [a for a in addresses if not denying_rule(profile, a, port)]
     usable = [
         address
         for address in permitted
-        if outright or not special_kind(address, own) or allowing_rule(profile, address, port, own)
+        if outright
+        or special_kind(address, own) in kinds
+        or allowing_rule(profile, address, port, own)
     ]
     if usable:
         return usable

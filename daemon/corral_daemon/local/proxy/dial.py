@@ -41,12 +41,12 @@ def _bare(address: str) -> str:
     return normal_host(address.partition("%")[0])
 
 
-def _look_up(name: str) -> list[str]:
+def look_up(name: str) -> list[str]:
     found = socket.getaddrinfo(name.encode(), None, type=socket.SOCK_STREAM)
     return list(dict.fromkeys(_bare(str(entry[4][0])) for entry in found))
 
 
-def _own_addresses() -> frozenset[str]:
+def own_addresses() -> frozenset[str]:
     import psutil
 
     return frozenset(
@@ -73,12 +73,12 @@ class Resolver:
         if known:
             return list(known)
         return await trio.to_thread.run_sync(
-            _look_up, host, abandon_on_cancel=True, limiter=self._threads
+            look_up, host, abandon_on_cancel=True, limiter=self._threads
         )
 
     async def own_addresses(self) -> frozenset[str]:
         """Read afresh, as a laptop's addresses change. Raises OSError."""
-        return await trio.to_thread.run_sync(_own_addresses)
+        return await trio.to_thread.run_sync(own_addresses)
 
 
 def family_of(address: str) -> int:

@@ -1,9 +1,9 @@
 """A session's listeners, and the tickets of its commands.
 
 A cell's network namespace has no way out. So the daemon asks the cell for a socket, which belongs
-to that namespace, and listens on it itself. That gives three kinds of listener:
+to that namespace, and listens on it itself. That gives these listeners:
 
-- the proxy, inside the session;
+- the proxy and a name server, inside the session;
 - a forwarded port, inside the session, which leads to the same port of the host's loopback;
 - a published port, on the host, which leads into the session.
 
@@ -14,10 +14,9 @@ loopback needs only the proxy.
 import contextlib
 import errno
 import logging
-import os
 import socket
 from collections.abc import Awaitable, Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import trio
@@ -26,9 +25,10 @@ from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.poller import Poller
 from corral_daemon.executor.process import Observer
-from corral_daemon.local.proxy import loopback
+from corral_daemon.local.proxy import names
 from corral_daemon.local.proxy.dial import Resolver, dial, family_of, load_pins
 from corral_daemon.local.proxy.errors import Rejection
+from corral_daemon.local.proxy.listener import Listener
 from corral_daemon.local.proxy.relay import BROKEN, Meter, abort, relay
 from corral_daemon.local.proxy.ticket import (
     PLACEHOLDER,
@@ -43,15 +43,13 @@ from corral_daemon.policy.denial import Denial
 from corral_daemon.policy.network import LOCALHOST
 from corral_daemon.policy.paths import PathContext
 from corral_daemon.policy.profile import Profile
+from corral_native.cell import Message
 
 # Most sessions never connect, and do not pay for loading these and their libraries.
 if TYPE_CHECKING:
+    from corral_daemon.local.proxy.direct import Direct
     from corral_daemon.local.proxy.route import Router
     from corral_daemon.local.proxy.vault import Vault
-
-_EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
-_REST_SECONDS = 0.1
-_BATCH = 16
 
 log = logging.getLogger(__name__)
 
@@ -61,62 +59,7 @@ _BUSY = (
     b"Content-Length: 0\r\nConnection: close\r\n\r\n" % limits.PROXY_CONNECTIONS
 )
 
-Serve = Callable[[trio.SocketStream], Awaitable[None]]
-
-
-class Listener:
-    """A listening socket, which costs no task while nobody calls."""
-
-    def __init__(
-        self,
-        sock: socket.socket,
-        address: tuple[str, int],
-        poller: Poller,
-        nursery: trio.Nursery,
-        accepted: Callable[[socket.socket, Connections], None],
-    ) -> None:
-        """Takes `sock`, and closes it if it cannot listen."""
-        try:
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            # It is on loopback, where the pacing of a host's BBR would halve the throughput.
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
-            sock.bind(address)
-            sock.listen(limits.PROXY_CONNECTIONS)
-            sock.setblocking(False)
-            poller.watch(sock.fileno(), self.accept)
-        except OSError:
-            sock.close()
-            raise
-        self.port: int = sock.getsockname()[1]
-        self._inode = os.fstat(sock.fileno()).st_ino
-        loopback.published.add(self._inode)
-        self._socket = sock
-        self._poller = poller
-        self._nursery = nursery
-        self._accepted = accepted
-        self._connections = Connections()
-
-    def accept(self) -> None:
-        for _ in range(_BATCH):
-            try:
-                sock, _ = self._socket.accept()
-            except OSError as error:
-                if error.errno in _EXHAUSTED:  # It stays readable, and the loop would spin.
-                    self._poller.forget(self._socket.fileno())
-                    self._nursery.start_soon(self._rest)
-                return
-            self._accepted(sock, self._connections)
-
-    async def _rest(self) -> None:
-        await trio.sleep(_REST_SECONDS)
-        if self._socket.fileno() >= 0:
-            self._poller.watch(self._socket.fileno(), self.accept)
-
-    def close(self) -> None:
-        self._poller.forget(self._socket.fileno())
-        self._socket.close()
-        loopback.published.discard(self._inode)
-        self._connections.end()
+Serve = Callable[[trio.socket.SocketType], Awaitable[None]]
 
 
 def _closed() -> Refusal:
@@ -140,10 +83,13 @@ class Network:
         self._nursery = nursery
         self._resolver = Resolver()
         self._plans: dict[Profile, Plan] = {}
+        self._told: set[str] = set()
         self._vaults: dict[tuple[object, ...], Vault] = {}
         self._tickets: dict[bytes, Ticket] = {}
         self._proxy: Listener | None = None
         self._proxy_port = 0
+        self._name_server: socket.socket | None = None
+        sandbox.on_handover = self._accept_handover
         self._standing: set[Port] = set()  # Those of the session's settings, not of one command.
         self._listeners: dict[Port, Listener | None] = {}  # None: this host cannot have it.
         self._opening = trio.Lock()
@@ -193,13 +139,14 @@ class Network:
     async def admit(
         self,
         profile: Profile,
+        where: PathContext,
         vault: "Vault | None",
         observer: Observer,
         denied: Callable[[Denial], None],
     ) -> Ticket:
         """`observer` is asked about an unlisted host while the connection waits."""
         ports, variables = self._plan(profile)
-        ticket = Ticket(profile, ports, vault, observer, denied, self._release)
+        ticket = Ticket(profile, where, ports, vault, observer, denied, self._release)
         self._tickets[ticket.token] = ticket
         if not (self._proxy and ports.keys() <= self._listeners.keys()):
             try:
@@ -229,6 +176,8 @@ class Network:
             if not self._sandbox.has_own_loopback:
                 plan.ports.clear()
             self._plans[profile] = plan
+            self._sandbox.notices.extend(set(profile.set_problems) - self._told)
+            self._told.update(profile.set_problems)
         return plan
 
     def _release(self, ticket: Ticket) -> None:
@@ -251,8 +200,8 @@ class Network:
         if listener := self._listeners.pop(port):
             listener.close()
 
-    async def _session_socket(self, family: int) -> socket.socket:
-        sock = await self._sandbox.borrow_socket(family, self._cell_ended)
+    async def _session_socket(self, family: int, name_server: bytes = b"") -> socket.socket:
+        sock = await self._sandbox.borrow_socket(family, self._cell_ended, name_server)
         if self._closed:
             sock.close()
             raise _closed()
@@ -262,6 +211,10 @@ class Network:
         if self._proxy:
             self._proxy.close()
             self._proxy = None
+        if self._name_server:
+            self._poller.forget(self._name_server.fileno())
+            self._name_server.close()
+            self._name_server = None
         for port in [port for port in self._listeners if not port.published]:
             self._close(port)
         if self._tickets:
@@ -284,6 +237,7 @@ class Network:
                     else:
                         await self._forward(port)
                 if not self._proxy:
+                    await self._open_name_server()
                     await self._open_proxy()
             except OSError as error:
                 message = f"the network proxy cannot listen: {error.strerror}"
@@ -312,6 +266,45 @@ class Network:
             else:
                 self._proxy_port = self._proxy.port
                 return
+
+    async def _open_name_server(self) -> None:
+        """Where the session has no network of its own, the broker hands lookups over."""
+        address = names.server_address() if self._sandbox.has_own_loopback else None
+        if not address or self._name_server:
+            return
+        with contextlib.suppress(Refusal):  # Programs that use the proxy need none.
+            self._name_server = await self._session_socket(socket.AF_INET, address.packed)
+            self._name_server.setblocking(False)
+            self._poller.watch(self._name_server.fileno(), self._hear_lookup)
+
+    def _hear_lookup(self) -> None:
+        async def answer(server: socket.socket) -> None:
+            try:
+                await self._direct.answer_waiting(server)
+            except Exception:
+                log.exception("a lookup failed")
+            if server is self._name_server:
+                self._poller.watch(server.fileno(), self._hear_lookup)
+
+        if self._name_server:
+            self._poller.forget(self._name_server.fileno())
+            self._nursery.start_soon(answer, self._name_server)
+
+    def _accept_handover(self, message: Message) -> None:
+        if message.fd is None:
+            return
+        sock = socket.socket(fileno=message.fd)
+        if self._connections >= limits.PROXY_CONNECTIONS:
+            sock.close()
+            return
+        keeper_pid, target = message.values[0], message.text.decode()
+        self._start(sock, lambda broker: self._direct.serve(broker, keeper_pid, target))
+
+    @cached_property
+    def _direct(self) -> "Direct":
+        from corral_daemon.local.proxy.direct import Direct
+
+        return Direct(self._tickets, self._router())
 
     def _publish(self, port: Port) -> None:
         try:
@@ -349,7 +342,9 @@ class Network:
             return
         from corral_daemon.local.proxy.server import serve
 
-        self._start(sock, partial(serve, tickets=self._tickets, router=self._router()))
+        self._start(
+            sock, lambda near: serve(trio.SocketStream(near), self._tickets, self._router())
+        )
 
     def _router(self) -> "Router":
         from corral_daemon.local.proxy.route import Router
@@ -367,13 +362,13 @@ class Network:
             return
         opening = self._router().open(ticket, ticket.ports[port], port.number, tunnel=True)
 
-        async def forward(near: trio.SocketStream) -> None:
+        async def forward(near: trio.socket.SocketType) -> None:
             try:
                 with connections.serving():
                     async with opening as route:
-                        await carry(near, route, ticket)
+                        await carry(trio.SocketStream(near), route, ticket)
             except (Rejection, trio.TooSlowError, *BROKEN):
-                abort(near.socket)
+                abort(near)
 
         self._start(sock, forward)
 
@@ -382,15 +377,15 @@ class Network:
             abort(sock)
             return
 
-        async def cross(near: trio.SocketStream) -> None:
+        async def cross(near: trio.socket.SocketType) -> None:
             with connections.serving():
                 try:
                     with trio.fail_after(limits.PROXY_DIAL_SECONDS):
                         far = await dial(LOCALHOST, port.number, self._session_socket)
                 except (OSError, Refusal, trio.TooSlowError):
-                    abort(near.socket)
+                    abort(near)
                     return
-                await relay(near, far, b"", Meter(), Meter())
+                await relay(trio.SocketStream(near), far, b"", Meter(), Meter())
 
         self._start(sock, cross)
 
@@ -401,7 +396,7 @@ class Network:
     async def _serve(self, sock: socket.socket, serve: Serve) -> None:
         try:
             with trio.socket.from_stdlib_socket(sock) as wrapped:
-                await serve(trio.SocketStream(wrapped))
+                await serve(wrapped)
         except Exception:
             log.exception("a connection of the proxy failed")
         finally:

@@ -6,15 +6,17 @@ passed are dialled. Only an upstream proxy is given the name, and only if no add
 """
 
 import contextlib
+import math
 import os
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from http import HTTPStatus
 from typing import NamedTuple
 
 import trio
 
 from corral_daemon.base import limits
+from corral_daemon.base.errors import Refusal
 from corral_daemon.executor.process import Connection
 from corral_daemon.local.proxy import loopback, upstream
 from corral_daemon.local.proxy.dial import MakeSocket, Resolver, dial
@@ -24,8 +26,9 @@ from corral_daemon.local.proxy.relay import BROKEN, Meter
 from corral_daemon.local.proxy.ticket import Ticket
 from corral_daemon.policy import network as policy
 from corral_daemon.policy.denial import Denial
-from corral_daemon.policy.hosts import address_text
+from corral_daemon.policy.hosts import HostRule, address_text
 from corral_daemon.policy.network import is_loopback
+from corral_daemon.policy.profile import Profile
 
 # Behind an upstream proxy there may be no name server that answers.
 _UPSTREAM_LOOKUP_SECONDS = 2.0
@@ -67,6 +70,41 @@ def _cause(error: BaseException) -> str:
     return getattr(error, "strerror", None) or str(error)
 
 
+async def set_needed(ticket: Ticket, host: str, port: int | None) -> str | None:
+    """The set to propose, if a package manager of the command's is asking for its registry.
+
+    With only that host allowed, it would fail again at the one that has the files.
+    """
+    if ticket.profile.has_ceiling or not ticket.keeper:
+        return None
+    return await trio.to_thread.run_sync(_set_needed, ticket, ticket.processes(), host, port)
+
+
+def _set_needed(ticket: Ticket, pids: list[int], host: str, port: int | None) -> str | None:
+    from corral_daemon.local.proxy import sets
+
+    words: list[str] = []
+    for pid in pids:
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+            first, *rest = os.fsdecode(file.read(1 << 16)).split("\0")
+            words += [*first.split(), *rest]  # npm makes its whole command line one word.
+    writable = [rule.path for rule in ticket.profile.write]
+    for name in sets.used_by(words):
+        if sets.has_registry_at(name, host, port, ticket.where, writable):
+            return name
+    return None
+
+
+def _with_set(ticket: Ticket, name: str) -> Profile:
+    from corral_daemon.local.proxy import sets
+
+    profile = ticket.profile
+    with contextlib.suppress(ValueError, Refusal):  # Its settings have just been broken.
+        added = sets.expand(name, ticket.where, [rule.path for rule in profile.write])
+        profile = replace(profile, hosts=tuple(dict.fromkeys(profile.hosts + added.hosts)))
+    return profile
+
+
 class Router:
     def __init__(
         self, resolver: Resolver, session_socket: MakeSocket | None, nursery: trio.Nursery
@@ -106,8 +144,8 @@ class Router:
         target = address_text(host, port)
         try:
             own = await self._authorize(ticket, host, port)
-            with trio.move_on_after(limits.PROXY_DIAL_SECONDS):
-                return await self._connect(ticket, host, port, own, tunnel)
+            with trio.move_on_after(limits.PROXY_DIAL_SECONDS) as scope:
+                return await self._connect(ticket, host, port, own, tunnel, scope)
         except BROKEN as error:
             number = getattr(error, "errno", None)
             raise unreachable(f"cannot reach {target}: {_cause(error)}", number) from None
@@ -122,12 +160,35 @@ class Router:
         own = await self._resolver.own_addresses()
         if policy.allowing_rule(ticket.profile, host, port, own):
             return own
-        if await ticket.ask(host, port, self._nursery):
-            return await self._resolver.own_addresses()
-        raise _refuse(ticket, policy.unlisted(host, port))
+        in_set = await set_needed(ticket, host, port)
+        if not await ticket.ask(host, port, self._nursery, in_set):
+            raise _refuse(ticket, policy.unlisted(host, port, in_set))
+        if in_set:
+            ticket.profile = await trio.to_thread.run_sync(_with_set, ticket, in_set)
+        return await self._resolver.own_addresses()
+
+    async def _usable(
+        self, ticket: Ticket, host: str, port: int, addresses: list[str], own: frozenset[str]
+    ) -> list[str]:
+        pinned = host in self._resolver.pins
+        usable = policy.usable_addresses(ticket.profile, host, port, addresses, own, pinned=pinned)
+        if not isinstance(usable, Denial):
+            return usable
+        if usable.grant:  # Its last entry is an address that needs one of its own.
+            address = HostRule.parse(usable.grant["network"]["allow"][-1], "").host
+            may_ask = policy.special_kind(address) not in policy.METADATA
+            if may_ask and await ticket.ask(address, port, self._nursery):
+                return [address]
+        raise _refuse(ticket, usable)
 
     async def _connect(
-        self, ticket: Ticket, host: str, port: int, own: frozenset[str], tunnel: bool
+        self,
+        ticket: Ticket,
+        host: str,
+        port: int,
+        own: frozenset[str],
+        tunnel: bool,
+        scope: trio.CancelScope,
     ) -> _Link:
         literal = policy.literal_addresses(host)
         local = bool(literal) and is_loopback(literal[0])
@@ -140,9 +201,10 @@ class Router:
                 return await self._through(via, host, port, tunnel)
         else:
             addresses = await self._resolver.resolve(host)
-        usable = policy.usable_addresses(ticket.profile, host, port, addresses, own)
-        if isinstance(usable, Denial):
-            raise _refuse(ticket, usable)
+        left = scope.deadline - trio.current_time()
+        scope.deadline = math.inf  # A person may take long to answer.
+        usable = await self._usable(ticket, host, port, addresses, own)
+        scope.deadline = trio.current_time() + left
 
         if via and not all(map(is_loopback, usable)):
             # Proxies filter by name. But given the name, it could pick an address that failed.

@@ -16,9 +16,13 @@ import trio
 
 from corral_daemon.base import limits
 from corral_daemon.executor.process import Observer
+from corral_daemon.local.resources import tree
+from corral_daemon.local.sandbox.view import Keeper
 from corral_daemon.policy import network as policy
 from corral_daemon.policy.denial import Denial
+from corral_daemon.policy.hosts import address_text
 from corral_daemon.policy.network import LOCALHOST, is_loopback
+from corral_daemon.policy.paths import PathContext
 from corral_daemon.policy.profile import Profile
 from corral_native.cell import pack_strings
 
@@ -30,6 +34,8 @@ PLACEHOLDER = b"<proxy>"
 # ALL_PROXY is not the SOCKS address: httpx refuses to start with one, unless an extra is installed.
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy")
 _LOOPBACK = ("localhost", *LOCALHOST, "127.0.0.0/8")
+
+_SEARCHED_TASKS = 2000
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +105,8 @@ class Connections:
 
 
 class _Question:
-    def __init__(self) -> None:
+    def __init__(self, host: str, port: int, in_set: str | None) -> None:
+        self.host, self.port, self.in_set = host, port, in_set
         self.scope = trio.CancelScope()
         self.answered = trio.Event()
         self.approved = False
@@ -108,9 +115,12 @@ class _Question:
 class Ticket:
     """One command's identity at the proxy, good until its whole tree is gone."""
 
+    keeper: Keeper | None = None  # Once the command has started.
+
     def __init__(
         self,
         profile: Profile,
+        where: PathContext,
         ports: dict[Port, str],
         vault: "Vault | None",
         observer: Observer,
@@ -120,35 +130,46 @@ class Ticket:
         self.token = os.urandom(16).hex().encode()
         self.variables = b""
         self.profile = profile
+        self.where = where
         self.ports = ports
         self.connections = Connections()
         self.vault = vault
         self.observer = observer
         self._denied = denied
         self._release = release
-        self._questions: dict[tuple[str, int], _Question] = {}
+        self._questions: dict[str, _Question] = {}
         self._closed = False
 
     def report(self, denial: Denial) -> None:
         if not self._closed:
             self._denied(denial)
 
-    async def ask(self, host: str, port: int, nursery: trio.Nursery) -> bool:
+    def processes(self) -> list[int]:
+        """The command's, as the host numbers them."""
+        pid = tree.pid_of(self.keeper.pidfd) if self.keeper and not self._closed else None
+        return tree.beneath(pid, _SEARCHED_TASKS)[0] if pid else []
+
+    async def ask(
+        self, host: str, port: int, nursery: trio.Nursery, in_set: str | None = None
+    ) -> bool:
         """The question has its own task, as it outlasts the connection that raised it."""
-        question = self._questions.get((host, port))
+        entry = in_set or address_text(host, port)
+        question = self._questions.get(entry)
         if question is None:
             if self._closed or len(self._questions) >= limits.PROXY_QUESTIONS:
                 return False
-            self._questions[host, port] = question = _Question()
-            nursery.start_soon(self._await_answer, question, host, port)
+            self._questions[entry] = question = _Question(host, port, in_set)
+            nursery.start_soon(self._await_answer, question, entry)
         await question.answered.wait()
         return question.approved and not self._closed
 
-    async def _await_answer(self, question: _Question, host: str, port: int) -> None:
+    async def _await_answer(self, question: _Question, entry: str) -> None:
         try:
             with question.scope:
                 await trio.lowlevel.checkpoint_if_cancelled()
-                question.approved = await self.observer.may_connect(host, port)
+                question.approved = await self.observer.may_connect(
+                    question.host, question.port, entry
+                )
         except Exception:
             log.exception("a question about a host failed")
         finally:
@@ -157,10 +178,11 @@ class Ticket:
     def close(self) -> None:
         if self._closed:
             return
-        for (host, port), question in self._questions.items():
+        for question in self._questions.values():
             if not question.answered.is_set():
                 question.scope.cancel()
-                self.report(policy.unlisted(host, port, ", and the command ended before an answer"))
+                why = ", and the command ended before an answer"
+                self.report(policy.unlisted(question.host, question.port, question.in_set, why))
         self._closed = True
         self.connections.end()
         self._release(self)

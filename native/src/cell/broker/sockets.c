@@ -1,5 +1,5 @@
-/* Sockets. The filter leaves only those that cannot send without `connect`, and the broker always
- * performs `bind` and `connect` itself. */
+/* Sockets. The filter leaves only those that cannot send without `connect`, and UDP, which is in
+ * datagrams.c. The broker always performs `bind` and `connect` itself. */
 #include <arpa/inet.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -11,33 +11,26 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
-#include "broker.h"
 #include "common/landlock.h"
 #include "common/rights.h"
+#include "sockets.h"
 
-struct address {
-    union {
-        struct sockaddr any;
-        struct sockaddr_un local;
-        struct sockaddr_in v4;
-        struct sockaddr_in6 v6;
-        char bytes[sizeof(struct sockaddr_storage) + 1];
-    };
-    socklen_t length;
-};
+enum { SOCKET_TYPE = 0xf }; /* The rest are flags. */
+enum { SUCCEEDED = 1 }; /* The call is done, and returns 0. */
 enum { PATH_AT = offsetof(struct sockaddr_un, sun_path) };
 
 long on_socket(const struct request *request) {
-    int type = (int)request->args[1];
-    int fd = open_socket((int)request->args[0], type, (int)request->args[2]);
+    int family = (int)request->args[0], type = (int)request->args[1];
+    bool datagrams = family != AF_NETLINK && (type & SOCKET_TYPE) == SOCK_DGRAM;
+    int fd = (datagrams ? open_datagram_socket : open_socket)(family, type, (int)request->args[2]);
     if (fd < 0)
         return fd;
     keep_socket(fd, SOCKET_NEW);
     return respond_with_file(request, fd, type & SOCK_CLOEXEC);
 }
 
-static long read_address(const struct request *request, uint64_t at, uint64_t length,
-                         struct address *address) {
+long read_address(const struct request *request, uint64_t at, uint64_t length,
+                  struct address *address) {
     *address = (struct address){.length = (socklen_t)length};
     if (address->length < sizeof(sa_family_t) || address->length > sizeof(struct sockaddr_storage))
         return -EINVAL;
@@ -46,11 +39,11 @@ static long read_address(const struct request *request, uint64_t at, uint64_t le
                                                                                         : error;
 }
 
-static bool is_ip(const struct address *address) {
+bool is_ip(const struct address *address) {
     return address->any.sa_family == AF_INET || address->any.sa_family == AF_INET6;
 }
 
-static bool is_loopback(const struct address *address) {
+bool is_loopback(const struct address *address) {
     const struct in6_addr *v6 = &address->v6.sin6_addr;
     if (address->any.sa_family == AF_INET6 && !IN6_IS_ADDR_V4MAPPED(v6))
         return IN6_IS_ADDR_LOOPBACK(v6) || IN6_IS_ADDR_UNSPECIFIED(v6);
@@ -58,6 +51,44 @@ static bool is_loopback(const struct address *address) {
                                                           : v6->s6_addr32[3]);
     return v4 >> 24 == 127 || v4 == INADDR_ANY;
 }
+
+/* An IPv4 address in an IPv6 one comes back as IPv4. Any scope is dropped. */
+struct address unmapped(const struct address *address) {
+    struct sockaddr_in v4 = address->v4;
+    const struct in6_addr *v6 = &address->v6.sin6_addr;
+    if (address->any.sa_family == AF_INET6 && !IN6_IS_ADDR_V4MAPPED(v6))
+        return (struct address){.v6 = {AF_INET6, v4.sin_port, 0, *v6, 0}, .length = sizeof address->v6};
+    if (address->any.sa_family == AF_INET6)
+        v4 = (struct sockaddr_in){AF_INET, v4.sin_port, {v6->s6_addr32[3]}, {0}};
+    return (struct address){.v4 = v4, .length = sizeof v4};
+}
+
+const char *name_address(address_text text, const char *prefix, const struct address *address) {
+    char host[INET6_ADDRSTRLEN];
+    bool v4 = address->any.sa_family == AF_INET;
+    const void *number = v4 ? (const void *)&address->v4.sin_addr : &address->v6.sin6_addr;
+    if (!inet_ntop(address->any.sa_family, number, host, sizeof host))
+        die();
+    snprintf(text, sizeof(address_text), v4 ? "%s%s:%u" : "%s[%s]:%u", prefix, host,
+             ntohs(address->v4.sin_port));
+    return text;
+}
+
+/* IPPROTO_TCP, IPPROTO_UDP or 0, for the call's first argument. It may be another by now. */
+int protocol_of(const struct request *request) {
+    char path[48], name[32] = "";
+    snprintf(path, sizeof path, "%d/fd/%d", request->tid, (int)request->args[0]);
+    if (getxattr(path, "system.sockprotoname", name, sizeof name - 1) < 0)
+        return 0;
+    return !strncmp(name, "TCP", 3) ? IPPROTO_TCP : !strncmp(name, "UDP", 3) ? IPPROTO_UDP : 0;
+}
+
+static int option_of(int fd, int name) {
+    int value;
+    return getsockopt(fd, SOL_SOCKET, name, &value, &(socklen_t){sizeof value}) < 0 ? -1 : value;
+}
+
+bool has_type(int fd, int type) { return option_of(fd, SO_TYPE) == type; }
 
 static bool has_path(const struct address *address) {
     return address->any.sa_family == AF_UNIX && address->local.sun_path[0];
@@ -154,6 +185,19 @@ static long bind_path(const struct request *request, struct address *address) {
     return 0;
 }
 
+/* With SO_REUSEPORT it could otherwise take over the connections of a server of the host's. The
+ * claim comes here too, so that no race in on_listen can pass it off as one of those. */
+static long bind_port(int fd, const struct address *address) {
+    struct stat status;
+    if (has_type(fd, SOCK_DGRAM))
+        return bind_datagram_socket(fd, address);
+    if (who_listens(IPPROTO_TCP, address->v4.sin_port) == THE_HOST)
+        return -EADDRINUSE;
+    if (address->v4.sin_port && fstat(fd, &status) == 0)
+        claim_number("listener", status.st_ino);
+    return or_errno(bind(fd, &address->any, address->length));
+}
+
 /* Where the broker enforces, it never proceeds. Landlock judges no abstract name, and binding to a
  * link-local address would untie a socket from the loopback device. */
 long on_bind(const struct request *request) {
@@ -170,53 +214,56 @@ long on_bind(const struct request *request) {
         address.any.sa_family = AF_INET; /* As the kernel takes it. */
     if (is_ip(&address) && !is_loopback(&address))
         return -EADDRNOTAVAIL;
-    /* With SO_REUSEPORT it could otherwise take over the connections of a server of the host's. */
-    if (is_ip(&address) && address.v4.sin_port && who_listens(address.v4.sin_port) == THE_HOST)
-        return -EADDRINUSE;
     SCOPED_FD fd = take_socket(request);
     if (fd < 0)
         return fd;
     free_bound_ports();
-    error = choose_abstract_name(fd, &address) ?: localise_abstract_name(&address)
-                                               ?: or_errno(bind(fd, &address.any, address.length));
-    if (is_ip(&address))
+    if (!is_ip(&address))
+        return choose_abstract_name(fd, &address) ?: localise_abstract_name(&address)
+                                                  ?: or_errno(bind(fd, &address.any, address.length));
+    error = bind_port(fd, &address);
+    if (error || !has_type(fd, SOCK_DGRAM)) /* A copy would keep a UDP port taken. */
         keep_socket(fd, error ? SOCKET_NEW : SOCKET_BOUND);
     return error;
 }
 
 /* A race could only make the session claim another socket that it holds. */
 long on_listen(const struct request *request) {
-    char path[48], protocol[32] = "";
+    char path[48];
     struct stat status;
     snprintf(path, sizeof path, "%d/fd/%d", request->tid, (int)request->args[0]);
-    if (getxattr(path, "system.sockprotoname", protocol, sizeof protocol - 1) > 0 &&
-        !strncmp(protocol, "TCP", 3) && stat(path, &status) == 0 && is_waiting(request))
+    if (protocol_of(request) == IPPROTO_TCP && stat(path, &status) == 0 && is_waiting(request))
         claim_number("listener", status.st_ino);
     release_socket(request);
     return PROCEED;
 }
 
 static long deny_address(const struct request *request, const struct address *address, int error) {
-    char host[INET6_ADDRSTRLEN], target[sizeof host + 16];
-    bool v4 = address->any.sa_family == AF_INET;
-    const void *number = v4 ? (const void *)&address->v4.sin_addr : &address->v6.sin6_addr;
-    if (!inet_ntop(address->any.sa_family, number, host, sizeof host))
-        die();
-    snprintf(target, sizeof target, v4 ? "%s:%u" : "[%s]:%u", host, ntohs(address->v4.sin_port));
-    return deny(request, DENIED_CONNECT, target, error);
+    address_text target;
+    return deny(request, DENIED_CONNECT, name_address(target, "", address), error);
 }
 
-static long judge_ip(const struct request *request, const struct address *address) {
-    if (!is_loopback(address))
-        return deny_address(request, address, ENETUNREACH);
+/* The call's answer, or 0 if it is for one of the session's own servers. */
+static long route_ip(const struct request *request, const struct address *address) {
+    bool local = is_loopback(address);
+    if (local && !broker.enforcing)
+        return 0;
+    int protocol = protocol_of(request);
+    if (!local && protocol == IPPROTO_TCP && address->v4.sin_port)
+        return hand_over_connection(request, address);
+    if (protocol == IPPROTO_UDP && is_unserved_name_server(address))
+        return hand_over_lookups(request) ?: SUCCEEDED;
+    if (protocol == IPPROTO_UDP && broker.enforcing)
+        return connect_datagram_socket(request, address);
+    if (!local) /* With namespaces, the name server's address is the session's own. */
+        return protocol == IPPROTO_UDP && has_route(address) ? 0 : deny_address(request, address, ENETUNREACH);
+    enum listeners who = who_listens(IPPROTO_TCP, address->v4.sin_port);
+    if (who != THE_HOST)
+        return who == NOBODY ? -ECONNREFUSED : 0;
     char port[8];
     snprintf(port, sizeof port, ":%u", ntohs(address->v4.sin_port));
-    if (!broker.enforcing || has_zone(ZONE_SOCKET, port))
-        return 0;
-    enum listeners who = who_listens(address->v4.sin_port);
-    return who == THE_HOST ? deny_address(request, address, ECONNREFUSED)
-           : who == NOBODY ? -ECONNREFUSED
-                           : 0;
+    return has_zone(ZONE_SOCKET, port) ? hand_over_connection(request, address)
+                                       : deny_address(request, address, ECONNREFUSED);
 }
 
 /* Points `address` at the pinned socket, which `pinned` then holds. */
@@ -243,17 +290,24 @@ static long connect_now(struct job *job) {
 long on_connect(const struct request *request) {
     struct address address;
     SCOPED_FD pinned = -1;
-    long error = read_address(request, request->args[1], request->args[2], &address)
-                     ?: has_path(&address) ? judge_path(request, &address, &pinned)
-                      : is_ip(&address)    ? judge_ip(request, &address)
-                                           : localise_abstract_name(&address);
-    if (!broker.connecting)
+    long error = read_address(request, request->args[1], request->args[2], &address);
+    if (!error && is_ip(&address))
+        error = route_ip(request, &address);
+    else if (!error && (broker.connecting || broker.tracing))
+        error = has_path(&address) ? judge_path(request, &address, &pinned)
+                                   : localise_abstract_name(&address);
+    if (error == SUCCEEDED || error == ANSWERED)
+        return error == SUCCEEDED ? 0 : error;
+    if (!broker.connecting && !(error && is_ip(&address)))
         return PROCEED;
     if (error)
         return release_socket(request), error;
     SCOPED_FD fd = take_socket(request);
     if (fd < 0)
         return fd;
+    /* To disconnect one would untie it from the loopback device. */
+    if (broker.enforcing && option_of(fd, SO_PROTOCOL) == IPPROTO_UDP)
+        return -EOPNOTSUPP;
     if (is_ip(&address))
         keep_socket(fd, SOCKET_CONNECTED);
     struct job job = {*request, connect_now, {fd, pinned}, (int)address.length, {0}, false, false};
@@ -270,13 +324,18 @@ static long judge_recipient(const struct request *request, uint64_t at, uint64_t
         return 0;
     if (has_path(&address))
         return judge_path(request, &address, &pinned);
-    /* With no namespaces, the filter leaves no IP socket that heeds the address. */
-    return is_ip(&address) && !broker.enforcing ? judge_ip(request, &address) : 0;
+    /* With no namespaces, only UDP sockets heed the address, and those do not come here. */
+    bool outside = is_ip(&address) && !broker.enforcing && !is_loopback(&address) && !has_route(&address);
+    return outside ? deny_address(request, &address, ENETUNREACH) : 0;
 }
 
-/* Only a trace sends these, to hear of datagrams. The kernel is what stops them. */
+/* Any call may go on, as the kernel stops what must not be sent. A trace wants to hear of it. */
 long on_send(const struct request *request) {
     const uint64_t *a = request->args;
+    if (broker.enforcing && protocol_of(request) == IPPROTO_UDP)
+        return send_datagram(request);
+    if (!broker.tracing)
+        return PROCEED;
     if (request->number == SYS_sendto)
         return judge_recipient(request, a[4], a[5]), PROCEED;
     unsigned count = request->number == SYS_sendmmsg ? (unsigned)a[2] : 1;

@@ -45,6 +45,7 @@ class Type(IntEnum):
     EMPTY = lib.MSG_EMPTY
     DENIED = lib.MSG_DENIED
     GIT = lib.MSG_GIT
+    HANDOVER = lib.MSG_HANDOVER
     FILE_OPEN = lib.MSG_FILE_OPEN
     FILE_MKDIR = lib.MSG_FILE_MKDIR
     FILE_REMOVE = lib.MSG_FILE_REMOVE
@@ -100,6 +101,7 @@ class Broker(IntFlag):
     CONNECTS = lib.BROKER_CONNECTS
     TRACES = lib.BROKER_TRACES
     GUARDS_GIT = lib.BROKER_GUARDS_GIT
+    ROUTES = lib.BROKER_ROUTES
 
 
 class Zone(IntEnum):
@@ -235,10 +237,10 @@ def _send(channel: socket.socket, packet: bytes, fds: Sequence[int]) -> None:
     channel.sendmsg([packet], rights if fds else [], _SEND_FLAGS)
 
 
-def receive(channel: socket.socket, carrier: Type) -> Message | None:
+def receive(channel: socket.socket, *carriers: Type) -> Message | None:
     """The next message, or None if the peer has gone or talks nonsense. Never blocks.
 
-    Only a message of the type `carrier` may bring a descriptor.
+    Only a message of a type in `carriers` may bring a descriptor.
     """
     try:
         packet, control, _, _ = channel.recvmsg(_MAX_PACKET, _ONE_DESCRIPTOR, _RECEIVE_FLAGS)
@@ -246,7 +248,7 @@ def receive(channel: socket.socket, carrier: Type) -> Message | None:
         return None
     fd = struct.unpack("i", control[0][2])[0] if control else None
     fields = _HEADER.unpack_from(packet) if len(packet) >= _HEADER.size else None
-    if fd is not None and not (fields and fields[0] == carrier):
+    if fd is not None and not (fields and fields[0] in carriers):
         os.close(fd)
         fd = None
     return Message(fields[0], fields[2:], packet[_HEADER.size :], fd) if fields else None

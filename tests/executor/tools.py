@@ -26,7 +26,7 @@ class Recorder:
     def connected(self, connection):
         self.heard.append(("connected", connection))
 
-    async def may_connect(self, host, port):
+    async def may_connect(self, host, port, entry):
         self.heard.append(("may_connect", (host, port)))
         return False
 

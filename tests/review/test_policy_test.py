@@ -1,11 +1,13 @@
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
+from harness import UNPRIVILEGED
 from sandbox.tools import put
 
 EXAMPLES = Path(__file__).parents[2] / "examples/profiles"
@@ -13,17 +15,15 @@ ONE = '[[test]]\nname = "one"\nrun = "true"\n'
 
 
 @pytest.mark.parametrize(
-    ("name", "program", "registry"),
-    [
-        ("python", "python3", "pypi.org"),
-        ("node", "npm", "registry.npmjs.org"),
-        ("rust", "cargo", "index.crates.io"),
-    ],
+    ("name", "program", "in_set"),
+    [("python", "python3", "@pypi"), ("node", "npm", "@npm"), ("rust", "cargo", "@cargo")],
 )
-def test_the_examples_pass_and_need_their_sandbox(start_daemon, name, program, registry):
+def test_the_examples_pass_and_need_their_sandbox(start_daemon, name, program, in_set):
     if not shutil.which(program):
         pytest.skip(f"{program} is not installed")
-    daemon = start_daemon(RUSTUP_HOME=os.getenv("RUSTUP_HOME", os.path.expanduser("~/.rustup")))
+    # With no network, as a set would ask the real registry where its files are.
+    rustup = os.getenv("RUSTUP_HOME", os.path.expanduser("~/.rustup"))
+    daemon = start_daemon([*UNPRIVILEGED, "--unshare-net"], RUSTUP_HOME=rustup)
     tests = EXAMPLES / f"{name}.test.toml"
     result = daemon.cli("policy", "test", tests)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -34,8 +34,8 @@ def test_the_examples_pass_and_need_their_sandbox(start_daemon, name, program, r
     assert (result.returncode, passed[0], passed[-4:]) == (1, True, [False] * 4)
 
     profile = EXAMPLES / f"{name}.toml"
-    explained = daemon.cli("policy", "explain", "connect", f"{registry}:443", "--profile", profile)
-    assert explained.stdout.startswith("allowed")
+    shown = daemon.cli("policy", "show", "--profile", profile).stdout
+    assert re.search(f":443 .*{in_set}", shown), shown
 
 
 def test_each_difference_is_reported(daemon, root):

@@ -136,10 +136,7 @@ def test_udp_is_reported(corral):
         server.bind((own[0], 0))
         to = server.getsockname()
         source = python(f"import socket; socket.socket(2, 2).sendto(b'x', {to})")
-        assert denied(trace(corral, source)[1]) in (
-            {f"connect {to[0]}:{to[1]}"},
-            {"syscall socket(arg0=0x2, arg1=0x2): IP traffic that needs no connect"},
-        )
+        assert denied(trace(corral, source)[1]) == {f"connect {to[0]}:{to[1]}"}
         with pytest.raises(BlockingIOError):
             server.recv(1, socket.MSG_DONTWAIT)
         corral("run", "--profile", "danger-full-access", "--", "sh", "-c", source)

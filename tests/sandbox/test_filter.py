@@ -48,7 +48,8 @@ DATAGRAMS = [
     for kind in (socket.SOCK_DGRAM, socket.SOCK_RAW)
 ]
 AROUND_THE_BROKER = [
-    ("socket", socket.AF_INET, socket.SOCK_DGRAM | 0x100),
+    ("socket", socket.AF_INET, socket.SOCK_DGRAM | 0x100, socket.IPPROTO_UDPLITE),
+    ("setsockopt", BAD, socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP),
     ("socket", socket.AF_INET6, socket.SOCK_RAW | 0x100),
     ("socket", socket.AF_INET, socket.SOCK_STREAM | 0x100, socket.IPPROTO_SCTP),
     ("socket", socket.AF_NETLINK, BAD, 4),

@@ -122,7 +122,14 @@ WORKS = {
         python("from socket import *; a, b = socketpair(AF_UNIX, SOCK_DGRAM); print(a.send(b'.'))"),
         "1",
     ),
-    "UDP": ("echo >/dev/udp/127.0.0.1/$UDP", ""),
+    "UDP": (
+        python(
+            "from socket import *; s = socket(type=SOCK_DGRAM); s.bind(('127.0.0.1', 0)); "
+            "s.sendto(b'1', s.getsockname()); print(s.recv(1).decode())"
+        ),
+        "1",
+    ),
+    "connected UDP": ("echo >/dev/udp/127.0.0.1/$UDP", ""),
     "a port that the host uses": (
         python("import os, socket; socket.create_server(('127.0.0.1', int(os.environ['TCP'])))"),
         "",
@@ -236,6 +243,7 @@ ALLOWS = {
     ],
     "Unix datagram sockets work": ["Unix datagrams"],
     "UDP works within the session": ["UDP"],
+    "A UDP socket can be connected": ["connected UDP"],
     "A port that the host uses is free in the session": ["a port that the host uses"],
     "A command can apply Landlock to itself": ["Landlock"],
 }

@@ -77,8 +77,11 @@ class Observer(ChangeObserver, Protocol):
     def id(self) -> int:
         """The process id that its streamed output carries."""
 
-    async def may_connect(self, host: str, port: int) -> bool:
-        """A connection to a host that the profile does not list is waiting for the answer."""
+    async def may_connect(self, host: str, port: int, entry: str) -> bool:
+        """A connection to a host that the profile does not list is waiting for the answer.
+
+        A yes is for `entry` of `network.allow`: that host and port, or a set that has them.
+        """
 
     def connected(self, connection: Connection) -> None:
         """Told when the connection has closed, which may be after the exit."""

@@ -73,7 +73,7 @@ class LocalRuntime:
         """With no `spills`, output that does not fit in memory is dropped."""
         self.host = host
         self.sandbox = Sandbox(host, poller, spills.path if spills else None)
-        self.network = Network(self.sandbox, poller, nursery)
+        self.network = Network(self.sandbox, poller, nursery, spills.path if spills else None)
         open_spill = spills.open if spills else lambda: None
         self.services = ProcessServices(peer, poller, nursery, open_spill, watchdog)
         self._own_paths = own_paths
@@ -174,23 +174,26 @@ class LocalExecutor:
         brief_for: Peer | None = None,
     ) -> Launched:
         sandbox, network = self._runtime.sandbox, self._runtime.network
-        if denials is None:
-            variables = self._variables.packed(plan, profile)
-            return await launch(sandbox, plan, profile, variables, self.umask, brief_for)
         try:
-            variables = self._variables.packed(plan, profile)
-            if profile.confined:
-                may_connect = denials.observer.may_connect
-                denials.ticket = await network.admit(profile, may_connect, denials.add)
+            variables, vault = self._variables.packed(plan, profile), None
+            if profile.proxy_credentials:
+                vault = await network.vault(profile, self.path_context)
+                variables = vault.with_stand_ins(variables)
+            if denials and profile.confined:
+                where, observer = self.path_context, denials.observer
+                denials.ticket = await network.admit(profile, where, vault, observer, denials.add)
                 variables += denials.ticket.variables
             launched = await launch(sandbox, plan, profile, variables, self.umask, brief_for)
         except BaseException:
-            denials.close_proxy()
+            if denials:
+                denials.close_proxy()
             if call:
                 await call.settle()  # It may have run before it was cancelled.
                 call.end()
             raise
-        if sandbox.notices:
+        if denials and denials.ticket:
+            denials.ticket.keeper = launched.keeper
+        if denials and sandbox.notices:
             for notice in sandbox.take_notices():
                 denials.observer.noticed(notice)
         return launched
@@ -248,9 +251,12 @@ class LocalExecutor:
         return self._runtime.host.limits(profile)
 
     async def pin_grant(self, wanted: Any) -> Grant:
-        return resolve.pin_grant(wanted, self.path_context)
+        # A network set in it can take seconds.
+        return await trio.to_thread.run_sync(resolve.pin_grant, wanted, self.path_context)
 
     async def widen(self, profile: Profile, grant: Grant, requirements: Requirements) -> Profile:
+        if resolve.names_a_set(grant):  # It is from a rules file.
+            return await trio.to_thread.run_sync(self._widen, profile, requirements, grant)
         return self._widen(profile, requirements, grant)
 
     def _widen(self, profile: Profile, requirements: Requirements, grant: Grant) -> Profile:

@@ -22,7 +22,7 @@ from corral_daemon.executor.process import Connection, ExecPlan, Finished, Proce
 from corral_daemon.policy.denial import Denial
 from corral_daemon.policy.profile import Profile
 
-ApproveHost = Callable[["Job", str, int], Awaitable[bool]]
+ApproveHost = Callable[["Job", str, int, str], Awaitable[bool]]
 
 
 class Job:
@@ -118,8 +118,8 @@ class Job:
 
     # What follows is the executor's to call: see `Observer`.
 
-    async def may_connect(self, host: str, port: int) -> bool:
-        return self._approve_host is not None and await self._approve_host(self, host, port)
+    async def may_connect(self, host: str, port: int, entry: str) -> bool:
+        return self._approve_host is not None and await self._approve_host(self, host, port, entry)
 
     def connected(self, connection: Connection) -> None:
         self._audit.add("connect", self.plan.call_id, connection._asdict())

@@ -229,7 +229,9 @@ class Orchestrator:
         await self.approvals.obtain(caller, question)
         return grant
 
-    async def _approve_host(self, caller: Caller, job: Job, host: str, port: int) -> bool:
+    async def _approve_host(
+        self, caller: Caller, job: Job, host: str, port: int, entry: str
+    ) -> bool:
         policy, target = caller.policy, address_text(host, port)
         # A running command also gets what has been granted since it began.
         profile = await self.grants.profile(policy, job.environment)
@@ -238,8 +240,10 @@ class Orchestrator:
         if not policy.asks_about(Situation.NETWORK):
             return False
         try:
-            grant = await self.grants.pin(policy, job.environment, {"network": {"allow": [target]}})
+            grant = await self.grants.pin(policy, job.environment, {"network": {"allow": [entry]}})
             reason = f"The command is waiting to connect to {target}."
+            if entry != target:
+                reason += f" The grant has all the hosts of {entry}."
             question = _about(job, Situation.NETWORK, reason, grant)
             await self.approvals.obtain(caller, question, in_call=False)
         except Aborted:

@@ -144,6 +144,9 @@ class Profile:
     hosts: tuple[HostRule, ...] = ()
     denied_hosts: tuple[HostRule, ...] = ()
     publish: tuple[int, ...] = ()
+    asks_about_hosts: bool = False  # The session may ask the user about one that is not listed.
+    has_ceiling: bool = False  # The administrator limits what an approval can add.
+    set_problems: tuple[str, ...] = ()  # Why a network set may lack some of its hosts.
     proxy_credentials: tuple[Credential, ...] = ()  # Their hosts are among `hosts` too.
 
     passed_variables: tuple[str, ...] = ()

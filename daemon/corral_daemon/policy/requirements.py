@@ -132,6 +132,8 @@ class Requirements:
             new = [rule for rule in denied if rule not in profile.deny]
             if new:
                 profile = replace(profile, deny=(*profile.deny, *new))
+            if file.caps_profiles and not profile.has_ceiling:
+                profile = replace(profile, has_ceiling=True)
             profile = _cap_limits(profile, file.limits, path)
         return profile
 

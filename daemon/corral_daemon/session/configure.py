@@ -16,7 +16,7 @@ from corral_daemon.base.text import convert
 from corral_daemon.executor.interface import Environment, Executor, ProfileSource, Runtime
 from corral_daemon.executor.process import check_variable_names
 from corral_daemon.policy import rules
-from corral_daemon.policy.approval import SessionPolicy
+from corral_daemon.policy.approval import SessionPolicy, Situation
 from corral_daemon.policy.profile import Profile
 from corral_daemon.policy.requirements import Requirements
 from corral_daemon.tools.context import Context
@@ -51,6 +51,7 @@ async def make_context(
 
     executor = await open_executor(EnvironmentSettings("outside"))
     outside = await freeze("outside", executor, await executor.resolve("danger-full-access"))
+    policy = SessionPolicy(settings, requirements, ruleset, unread)
     listed = settings.environments
     environments: dict[str, Environment] = {}
     for wanted in [EnvironmentSettings("default")] if listed is None else listed:
@@ -60,11 +61,12 @@ async def make_context(
         profile = await executor.resolve(profile_source(settings, wanted.id))
         if settings.trace:
             profile = replace(profile, trace=True)
+        if policy.asks_about(Situation.NETWORK):
+            profile = replace(profile, asks_about_hosts=True)
         if settings.restricted:
             profile = await executor.without_writes(profile)
         profile = await executor.cap(profile, requirements)
         environments[wanted.id] = await freeze(wanted.id, executor, profile)
-    policy = SessionPolicy(settings, requirements, ruleset, unread)
     return Context(settings, configured, user_hooks, policy, outside, environments)
 
 

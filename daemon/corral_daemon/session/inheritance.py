@@ -34,7 +34,16 @@ _OF_TOOLS = (
 # A profile's lists that widen it, those that narrow it, and what is compared apart or not at all.
 _OPEN = ("write", "read", "devices", "unix_sockets", "hosts", "publish", "passed_variables")
 _CLOSED = ("read_only", "deny", "denied_hosts", "dropped_variables")
-_LABELS = ("name", "base", "git_commit", "limits", "checkpoints", "proxy_credentials")
+_LABELS = (
+    "name",
+    "base",
+    "git_commit",
+    "limits",
+    "checkpoints",
+    "proxy_credentials",
+    "set_problems",
+    "asks_about_hosts",
+)
 _SEARCH_REACH = ("disabled", "cached", "live")
 
 

@@ -1,7 +1,9 @@
 /* The namespaces that a session's commands share, and the mounts that its views share. */
 #include <dirent.h>
 #include <fcntl.h>
+#include <linux/rtnetlink.h>
 #include <net/if.h>
+#include <netinet/in.h>
 #include <sched.h>
 #include <stdio.h>
 #include <string.h>
@@ -13,6 +15,8 @@
 #include <unistd.h>
 
 #include "cell.h"
+
+enum { LOOPBACK_INDEX = 1 }; /* In every network namespace. */
 
 static void write_file(int folder, const char *name, const char *text) {
     int fd = MUST(openat(folder, name, O_WRONLY | O_CLOEXEC));
@@ -42,6 +46,34 @@ static void start_loopback(void) {
     /* Root has no capabilities in here, yet expects to listen on port 80. */
     if (geteuid() == 0)
         write_file(AT_FDCWD, "/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
+}
+
+/* Port 53 of `address`, which is in network order. A route makes the address the cell's own, and
+ * unlike a new address on the interface is not seen by programs that list those. -1 on failure. */
+int open_name_server(uint32_t address) {
+    struct {
+        struct nlmsghdr header;
+        struct rtmsg route;
+        struct {
+            struct rtattr header;
+            uint32_t value;
+        } attributes[2];
+    } request = {
+        {sizeof request, RTM_NEWROUTE, NLM_F_REQUEST | NLM_F_CREATE | NLM_F_REPLACE, 0, 0},
+        {AF_INET, 32, 0, 0, RT_TABLE_LOCAL, RTPROT_STATIC, RT_SCOPE_HOST, RTN_LOCAL, 0},
+        {{{RTA_LENGTH(4), RTA_DST}, address}, {{RTA_LENGTH(4), RTA_OIF}, LOOPBACK_INDEX}},
+    };
+    int routes = socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC, NETLINK_ROUTE);
+    if (routes < 0)
+        return -1;
+    bool sent = send(routes, &request, sizeof request, 0) >= 0; /* If it is refused, bind fails. */
+    MUST(close(routes));
+    struct sockaddr_in own = {AF_INET, htons(53), {address}, {0}};
+    int fd = sent ? socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0) : -1;
+    if (fd < 0 || bind(fd, (struct sockaddr *)&own, sizeof own) == 0)
+        return fd;
+    MUST(close(fd));
+    return -1;
 }
 
 static void stage(const char *path, const char *type, unsigned long flags, const char *options) {

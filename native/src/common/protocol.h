@@ -27,7 +27,8 @@ enum message_type {
     MSG_OPEN,   /* use namespaces, descriptor limit, Landlock scopes; with namespaces the tmpfs
                    options, else the private folder if any; the reaper's socket, progress */
     MSG_VIEW,   /* ; ; the view's socket. The view answers, not the builder */
-    MSG_SOCKET, /* family. Done: ; ; a TCP socket in the cell's network */
+    MSG_SOCKET, /* family, an IPv4 address or 0. Done: ; ; a TCP socket in the cell's network, or
+                   with an address a name server's UDP socket there */
     MSG_RESIZE, /* ; the new options of the tmpfs behind /tmp and /dev/shm */
 
     /* To a view. */
@@ -54,6 +55,9 @@ enum message_type {
     MSG_DENIED, /* enum denied, the keeper's pid, the system call, whether git made it; the target */
     MSG_GIT,    /* enum git_question, the keeper's pid; a path; a file, if the question has one.
                    Done: enum git_answer or a negative errno */
+    MSG_HANDOVER, /* the keeper's pid; the address that a command connects to; a new socket. On that,
+                     Done: 0 or an errno, and after 0 the broker's Done: ; ; the connection.
+                     With no address, the new socket carries the command's lookups */
 
     /* To a file server. */
     MSG_FILE_OPEN,   /* flags, mode; path. Done: ; ; the file */
@@ -113,6 +117,7 @@ enum broker_flag {
     BROKER_CONNECTS = 2, /* Landlock alone would not keep the host's sockets closed */
     BROKER_TRACES = 4,
     BROKER_GUARDS_GIT = 8,
+    BROKER_ROUTES = 16, /* Programs that know no proxy have hosts to reach */
 };
 
 enum zone {

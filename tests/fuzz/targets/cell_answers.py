@@ -54,7 +54,7 @@ async def _file_server(packet, descriptors):
 
 async def _broker(packet, descriptors):
     poller = SimpleNamespace(watch=lambda *_: None, forget=lambda _: None)
-    with contextlib.closing(BrokerChannel(poller, ResolvedPaths(), tracing=False)) as reports:
+    with contextlib.closing(BrokerChannel(poller, ResolvedPaths(), None, tracing=False)) as reports:
         reports._ask_guard = _close  # It would answer from a thread.
         record = reports.begin(_KEEPER)
         _say(reports.channel, packet, descriptors)

@@ -55,10 +55,13 @@ def pin_grant(wanted: Any, where: PathContext) -> dict[str, Any]:
         return [os.path.realpath(rule.path) for rule in _rules(paths, _GRANT, where)]
 
     files, network = table.files, table.network
+    hosts, problems = _hosts(network.allow, _GRANT, where)
+    if problems and not hosts:
+        raise invalid(f"{_GRANT}: {problems[0]}")
     sections: dict[str, dict[str, list[Any]]] = {
         "files": {key: real(getattr(files, key)) for key in files.__struct_fields__},
         "network": {
-            "allow": [str(host) for host in _hosts(network.allow, _GRANT)],
+            "allow": list(map(str, hosts)),
             "unix_sockets": real(network.unix_sockets),
             "publish": list(network.publish),
         },
@@ -155,11 +158,29 @@ def _link_folders(path: str) -> Iterator[str]:
             at = "/" if target.startswith("/") else folder
 
 
-def _hosts(written: Iterable[str], origin: str) -> tuple[HostRule, ...]:
+def names_a_set(grant: Mapping[str, Any]) -> bool:
+    return any(entry.startswith("@") for entry in _grant_table(grant).network.allow)
+
+
+def _hosts(
+    written: Iterable[str], origin: str, where: PathContext, writable: Iterable[Rule] = ()
+) -> tuple[tuple[HostRule, ...], tuple[str, ...]]:
+    """With each set's hosts in its place, and why any of those may be missing."""
+    hosts: list[HostRule] = []
+    problems = []
     try:
-        return tuple(HostRule.parse(text, origin) for text in written)
+        for text in written:
+            if not text.startswith("@"):
+                hosts.append(HostRule.parse(text, origin))
+                continue
+            from corral_daemon.local.proxy import sets  # Few profiles pay for loading it.
+
+            found = sets.expand(text, where, [rule.path for rule in writable])
+            hosts += (rule._replace(origin=f"{origin}: {rule.origin}") for rule in found.hosts)
+            problems += [found.problem] if found.problem else []
     except ValueError as error:
         raise invalid(f"{origin}: {error}") from None
+    return tuple(hosts), tuple(problems)
 
 
 def _without(rules: tuple[Rule, ...], others: tuple[Rule, ...]) -> tuple[Rule, ...]:
@@ -184,7 +205,7 @@ def _widen(
     write = paths("files.write", table.files.write)
     devices = paths("files.devices", table.files.devices)
     sockets = paths("network.unix_sockets", table.network.unix_sockets)
-    hosts = _hosts(table.network.allow, f"{origin}: network.allow")
+    hosts, problems = _hosts(table.network.allow, f"{origin}: network.allow", where, writable)
     return replace(
         base,
         write=_without(base.write, write) + write,
@@ -193,6 +214,7 @@ def _widen(
         unix_sockets=_union(base.unix_sockets, sockets),
         git_commit=base.git_commit if table.git is None else table.git == "commit",
         hosts=base.hosts + tuple(h for h in hosts if not any(b.covers(h) for b in base.hosts)),
+        set_problems=tuple(dict.fromkeys(base.set_problems + problems)),
         publish=tuple(dict.fromkeys(base.publish + table.network.publish)),
         passed_variables=tuple(dict.fromkeys(base.passed_variables + table.env.passed)),
     )
@@ -224,6 +246,9 @@ def _apply(base: Profile, table: ProfileTable, origin: str, where: PathContext) 
     if files.read is not None:
         named = _opening(files.read, f"{origin}: files.read", profile.write, where)
         read = _union(tuple(rule for rule in read if rule.origin != EVERYTHING), named)
+    denied_hosts, problems = _hosts(table.network.deny, f"{origin}: network.deny", where)
+    if problems:  # It would deny less than it says.
+        raise invalid(f"{origin}: network.deny: {problems[0]}")
     read_only = _rules(files.read_only, f"{origin}: files.read_only", where)
     if origin != INLINE:  # Or a command could write itself a wider one for the next session.
         read_only += (Rule(origin, "it is the profile's own file"),)
@@ -232,7 +257,7 @@ def _apply(base: Profile, table: ProfileTable, origin: str, where: PathContext) 
         read=read,
         read_only=profile.read_only + read_only,
         deny=base.deny + _rules(files.deny, f"{origin}: files.deny", where),
-        denied_hosts=base.denied_hosts + _hosts(table.network.deny, f"{origin}: network.deny"),
+        denied_hosts=base.denied_hosts + denied_hosts,
     )
 
 

@@ -49,8 +49,16 @@ class Record:
 
 
 class BrokerChannel:
-    def __init__(self, poller: Poller, paths: ResolvedPaths, *, tracing: bool) -> None:
-        self.channel = Channel(Type.GIT)
+    def __init__(
+        self,
+        poller: Poller,
+        paths: ResolvedPaths,
+        on_handover: Callable[[Message], None] | None,
+        *,
+        tracing: bool,
+    ) -> None:
+        self.channel = Channel(Type.GIT, Type.HANDOVER)
+        self._on_handover = on_handover
         self.stale = False  # The broker has gone, or wants a new view to take over.
         self.on_broker_lost: Callable[[], None] | None = None
         self._poller = poller
@@ -80,6 +88,8 @@ class BrokerChannel:
                 self._note_denial(message)
             elif message.type == Type.GIT:
                 self._ask_guard(message)
+            elif message.type == Type.HANDOVER and self._on_handover:
+                self._on_handover(message)
             elif message.type == Type.ALTERED:
                 self.stale = True
             else:

@@ -16,6 +16,7 @@ import resource
 import select
 import signal
 import socket
+import sys
 from collections.abc import AsyncIterator, Callable, Sequence
 
 import trio
@@ -124,13 +125,14 @@ class Cell:
                 raise Refusal("invalid_profile", message) from None
         self.tmp_bytes = size
 
-    async def borrow_socket(self, family: int) -> socket.socket:
-        fd = (await self._ask_builder(Type.SOCKET, (family,))).fd
+    async def borrow_socket(self, family: int, name_server: bytes = b"") -> socket.socket:
+        address = int.from_bytes(name_server, sys.byteorder, signed=True)
+        fd = (await self._ask_builder(Type.SOCKET, (family, address))).fd
         if fd is None:
             raise SetupError("the daemon has no descriptors left")
         if self.private:
             self.private.claim_listener(fd)
-        return socket.socket(family, socket.SOCK_STREAM, 0, fd)
+        return socket.socket(family, socket.SOCK_DGRAM if address else socket.SOCK_STREAM, 0, fd)
 
     def is_whole(self) -> bool:
         try:

@@ -24,9 +24,9 @@ class SetupError(Refusal):
 
 
 class Channel:
-    def __init__(self, carrier: Type = Type.DONE) -> None:
-        """`carrier` is the type of the messages that may bring a descriptor."""
-        self._carrier = carrier
+    def __init__(self, *carriers: Type) -> None:
+        """`carriers` are the types of the messages that may bring a descriptor."""
+        self._carriers = carriers or (Type.DONE,)
         self.socket, self.far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.fd = self.socket.fileno()
         self.closed = False
@@ -54,7 +54,7 @@ class Channel:
 
     def receive_nowait(self) -> Message | None:
         """None if the peer has gone. Raises BlockingIOError if it has said nothing."""
-        return None if self.closed else cell.receive(self.socket, self._carrier)
+        return None if self.closed else cell.receive(self.socket, *self._carriers)
 
     async def receive(self) -> Message | None:
         while not self.closed:

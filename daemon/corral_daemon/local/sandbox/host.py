@@ -64,6 +64,10 @@ class Host:
         # Landlock cannot tell the session's sockets in /tmp from one in a toolchain mounted there.
         if self.notifies and (self.abi < 9 or shows_toolchains(profile)):
             broker |= Broker.CONNECTS
+        # Where no host can be reached, the session's name server alone says what was wanted.
+        routes = self.notifies and (profile.hosts or profile.asks_about_hosts)
+        if routes and not broker & (Broker.CONNECTS | Broker.TRACES):
+            broker |= Broker.ROUTES
         return broker
 
     def limits(self, profile: Profile) -> Limits:

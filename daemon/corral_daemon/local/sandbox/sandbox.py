@@ -28,7 +28,7 @@ from corral_daemon.local.workspace.git import locks
 from corral_daemon.local.workspace.git.repair import Repair, open_git_folders
 from corral_daemon.local.workspace.journal.recovery import Recovery
 from corral_daemon.policy.profile import Profile
-from corral_native.cell import Broker
+from corral_native.cell import Broker, Message
 from corral_native.watch import Watch
 
 # What building a view meets when the host changes a path under it.
@@ -40,6 +40,7 @@ class Sandbox:
     def __init__(self, host: Host, poller: Poller, output_folder: str | None) -> None:
         self._host = host
         self.poller = poller
+        self.on_handover: Callable[[Message], None] | None = None  # The session's network sets it.
         self._output_folder = output_folder
         self._cells: dict[bool, Cell] = {}  # By whether it confines.
         self._views: dict[Profile, View] = {}
@@ -81,12 +82,17 @@ class Sandbox:
     def has_own_loopback(self) -> bool:
         return self._host.tier is not None and self._host.tier.has_network
 
-    async def borrow_socket(self, family: int, on_end: Callable[[], None]) -> socket.socket:
-        """A TCP socket of the commands' network. `on_end` is called when that network has gone."""
+    async def borrow_socket(
+        self, family: int, on_end: Callable[[], None], name_server: bytes = b""
+    ) -> socket.socket:
+        """A TCP socket of the commands' network, or a UDP one on port 53 of `name_server`.
+
+        `on_end` is called when that network has gone.
+        """
         async with self._building:
             cell = await self._cell(confined=True)
             cell.on_end = on_end
-            return await cell.borrow_socket(family)
+            return await cell.borrow_socket(family, name_server)
 
     async def resize_tmp(self, profiles: Iterable[Profile]) -> None:
         """These share one /tmp, so the smallest of their limits holds."""
@@ -150,7 +156,7 @@ class Sandbox:
         if not broker:
             channel = await cell.build_view(steps, fds)
         else:
-            reports = BrokerChannel(self.poller, paths, tracing=profile.trace)
+            reports = BrokerChannel(self.poller, paths, self.on_handover, tracing=profile.trace)
             try:
                 with reports.channel.far as far:
                     channel = await cell.build_view(steps, [*fds, far.fileno()])

@@ -145,6 +145,15 @@ _F_SETOWN_EX = 15
 _SO_PEERPIDFD = 77
 _SO_PASSPIDFD = 76
 _TCP_FASTOPEN_CONNECT = 30
+_JOINS_GROUP = (
+    (0, 35),
+    (0, 39),
+    (0, 42),
+    (0, 46),
+    (41, 20),
+    (41, 42),
+    (41, 46),
+)  # In IPv4 and IPv6.
 _NEW_LISTENER = 8
 _NETLINK_SOCK_DIAG = 4
 _PR_SET_DUMPABLE = 4
@@ -223,10 +232,14 @@ def _on_a_shared_host(abi: int) -> Iterator[RefusedCall]:
     """With no namespaces: the ways around the broker."""
     why = "IP traffic that needs no connect"
     for family in (socket.AF_INET, socket.AF_INET6):
-        for kind in (2, 3, 4, 5, 6, 10):  # All but streams.
+        for kind in (3, 4, 5, 6, 10):  # All but streams and datagrams.
             when = (Equals(0, family), Equals(1, kind, _SOCKET_TYPE))
             yield RefusedCall("socket", errno.EPROTONOSUPPORT, when, why)
-        yield RefusedCall("socket", errno.EPROTONOSUPPORT, (Equals(0, family), Above(2, 6)), why)
+        others = (Equals(0, family), Above(2, socket.IPPROTO_UDP))
+        yield RefusedCall("socket", errno.EPROTONOSUPPORT, others, why)
+    for level, option in _JOINS_GROUP:
+        joining = (Equals(1, level), Equals(2, option))
+        yield RefusedCall("setsockopt", errno.ENODEV, joining, "multicast on the host's networks")
     fast_open = int(socket.MSG_FASTOPEN)
     for call, flags in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):
         yield RefusedCall(call, errno.EOPNOTSUPP, (Equals(flags, fast_open, fast_open),), why)
@@ -320,10 +333,10 @@ def _cases(when: str, argument: int, abi: int, broker: Broker) -> Cases:
         "SHARES_HOST": {enforces: _ALWAYS},
         "MAKES_SOCKET": {enforces: one_of(socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)},
         "BINDS": {enforces | traces: _ALWAYS},
-        "CONNECTS": {Broker.CONNECTS | traces: _ALWAYS},
-        "SENDS": {traces: _ALWAYS},
-        "SENDS_TO": {traces: unless_zero},
-        "SENDS_MESSAGE": {traces: without(_CELLS_OWN)},
+        "CONNECTS": {Broker.CONNECTS | Broker.ROUTES | traces: _ALWAYS},
+        "SENDS": {enforces | traces: _ALWAYS},
+        "SENDS_TO": {enforces | traces: unless_zero},
+        "SENDS_MESSAGE": {enforces | traces: without(_CELLS_OWN)},
         "ALTERS_PROCESS": {enforces: unless_zero},  # 0 means the caller.
         # From ABI 6 Landlock keeps signals within the cell, but that includes broker and keepers.
         "SIGNALS": {enforces: _ALWAYS if abi < 6 else one_of(*_UNBLOCKABLE)},

@@ -221,10 +221,6 @@ long on_listen(const struct request *request);
 long on_connect(const struct request *request);
 long on_send(const struct request *request);
 
-/* listeners.c */
-enum listeners { NOBODY, THE_SESSION, THE_HOST };
-enum listeners who_listens(uint16_t port);
-
 /* processes.c */
 long on_join(const struct request *request, pid_t group);
 long on_kill(const struct request *request, pid_t target);

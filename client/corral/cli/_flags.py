@@ -18,6 +18,7 @@ LIST_FLAGS = {
     ("files", "devices"): ("--device", "PATH", "also allow using that device"),
     ("network", "allow"): ("--allow-host", "HOST", "also allow connecting to HOST or HOST:PORT"),
     ("network", "unix_sockets"): ("--unix-socket", "PATH", "also allow connecting to that socket"),
+    ("env", "pass"): ("--env", "NAME", "also pass that variable, although it is a secret"),
 }
 
 
@@ -99,7 +100,8 @@ def hints(end: dict[str, Any]) -> Iterator[str]:
             remedy = f"to allow it, add {flags}" if flags else "no flag allows it"
             what = f"{denial['operation']} {printable(_exact(denial['target']))}"
             hosts = (denial["grant"] or {}).get("network", {}).get("allow")
-            if hosts and hosts != [denial["target"]]:  # Its name may well be allowed already.
+            # A host's name may well be allowed already, and a variable is only a guess.
+            if denial["operation"] == "env" or (hosts and hosts != [denial["target"]]):
                 what += f" ({printable(denial['evidence'])})"
             yield f"denied: {what}; {remedy}"
 

@@ -61,8 +61,9 @@ def aborted_text(seconds: float) -> str:
 
 
 def _denial_note(denial: Json, may_ask: bool) -> str:
-    is_git = denial["operation"] == "git"  # Its evidence is Corral's reason, not the output.
-    why = f": {visible(denial['evidence'])}" if is_git else ""
+    is_git = denial["operation"] == "git"
+    has_reason = is_git or denial["operation"] == "env"  # Other evidence is in the output.
+    why = f": {visible(denial['evidence'])}" if has_reason else ""
     what = f"Sandbox denied: {denial['operation']} {visible(denial['target'])}{why}."
     if denial["grant"] is None:
         return what if is_git else f"{what} No grant can allow it."

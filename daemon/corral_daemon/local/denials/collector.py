@@ -13,6 +13,8 @@ from corral_daemon.base import limits
 from corral_daemon.executor.process import ExecPlan, Observer
 from corral_daemon.local.denials import observed
 from corral_daemon.local.denials.inferred import read_denials
+from corral_daemon.local.denials.withheld import needed_secrets
+from corral_daemon.local.process.variables import withheld_names
 from corral_daemon.local.proxy import Ticket
 from corral_daemon.local.sandbox.broker import Report
 from corral_daemon.local.sandbox.view import Keeper
@@ -91,6 +93,11 @@ class DenialCollector:
                 self.add(by_git)
         for denial in observed.likely_causes(self._reports, paths, output):
             self.add(denial)
+        withheld = withheld_names(self._context.variables, self._profile)
+        if withheld:
+            text = output.decode(errors="replace")
+            for denial in needed_secrets(withheld, _script(self._plan.argv), text):
+                self.add(denial)
 
 
 def _both_ends(output: Output) -> bytes:

@@ -12,6 +12,7 @@ from corral_daemon.executor.process import ExecPlan
 from corral_daemon.local.workspace import caches
 from corral_daemon.local.workspace.git.names import SETTINGS_UNDER_THE_GRANT
 from corral_daemon.policy.profile import Profile
+from corral_daemon.policy.secrets.values import URL_USER, is_secret
 from corral_native.cell import pack_strings
 
 _KNOWN_SHELLS = ("bash", "zsh", "sh", "dash")
@@ -20,14 +21,8 @@ _LOGIN_MARK = "corral-login-snapshot"
 LOGIN_SCRIPT = f"printf '\\0{_LOGIN_MARK}\\0'; exec /usr/bin/env -0"
 _SET_BY_EVERY_SHELL = ("_", "SHLVL", "PWD", "OLDPWD")
 
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_SECRET_WORDS = {"KEY", "KEYS", "PASS", "PAT", "AUTH", "CREDENTIAL", "CREDENTIALS", "CREDS"}
-# These also count at the end of a word, as in PGPASSWORD.
-_SECRET_ENDINGS = (
-    *("TOKEN", "SECRET", "SECRETS", "PASSWORD", "PASSWORDS", "PASSWD", "PASSPHRASE"),
-    *("APIKEY", "ACCESSKEY", "SECRETKEY", "PRIVATEKEY", "SSHPASS"),
-)
-_NOT_SECRET = re.compile(r"GIT_CONFIG_KEY_\d+")
+# With one of these missing, a package manager would quietly turn to the public registry.
+_REGISTRY = re.compile(r"(?i).*(INDEX|REGISTRY|MIRROR|CHANNEL|GOPROXY|FIND_LINKS).*")
 # The host's proxy cannot be reached from a sandbox, and its URL may hold a password.
 _PROXY = re.compile(
     r"(?i)(npm_config_|yarn_|cargo_|global_agent_)?(https?|ftp|wss?|socks5?|grpc|rsync|all|no)_proxy"
@@ -131,26 +126,40 @@ def find_shell(wanted: str, users_shell: str) -> str:
     return shutil.which(name, path="/bin:/usr/bin:/usr/local/bin") or "/bin/sh"
 
 
-@functools.lru_cache(maxsize=1024)
-def _names_a_secret(name: str) -> bool:
-    if _NOT_SECRET.fullmatch(name):
-        return False
-    return name.endswith("_PWD") or any(
-        word in _SECRET_WORDS or word.endswith(_SECRET_ENDINGS)
-        for word in map(str.upper, _WORD.findall(name))
+def _is_withheld(name: str, value: str, profile: Profile) -> bool:
+    return (
+        profile.confined and not _among(name, profile.passed_variables) and is_secret(name, value)
     )
 
 
+def _is_dropped(name: str, profile: Profile) -> bool:
+    return _among(name.upper(), tuple(map(str.upper, profile.dropped_variables)))
+
+
 def _without_secrets(variables: Mapping[str, str], profile: Profile) -> dict[str, str]:
-    return {
-        name: value
+    kept = {}
+    for name, value in variables.items():
+        if _is_dropped(name, profile):
+            continue
+        if _is_withheld(name, value, profile):
+            if not _REGISTRY.fullmatch(name):
+                continue
+            value = URL_USER.sub(r"\g<host>", value)
+            if is_secret(name, value):
+                continue
+        kept[name] = value
+    return kept
+
+
+def withheld_names(variables: Mapping[str, str], profile: Profile) -> list[str]:
+    """The secrets that a grant would give to commands."""
+    settled = {*dict(profile.set_variables), *(each.env for each in profile.proxy_credentials)}
+    return [
+        name
         for name, value in variables.items()
-        if (
-            not (profile.confined and _names_a_secret(name))
-            or _among(name, profile.passed_variables)
-        )
-        and not _among(name.upper(), tuple(map(str.upper, profile.dropped_variables)))
-    }
+        if _is_withheld(name, value, profile)
+        and not (name in settled or _is_dropped(name, profile) or _PROXY.fullmatch(name))
+    ]
 
 
 def _among(name: str, patterns: tuple[str, ...]) -> bool:

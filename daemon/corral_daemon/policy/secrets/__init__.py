@@ -1,0 +1,1 @@
+"""What counts as a secret, and what commands get in its place."""

@@ -47,7 +47,7 @@ def merge(dirty: Dirty, more: Dirty) -> None:
         dirty[path] = dirty.get(path, 0) | look
 
 
-def _allowance(name: str) -> int:
+def allowance(name: str) -> int:
     """Most of the user's is left to their editor."""
     try:
         with open(f"/proc/sys/fs/inotify/max_user_{name}") as file:
@@ -57,7 +57,7 @@ def _allowance(name: str) -> int:
 
 
 @functools.lru_cache(maxsize=64)
-def _is_remote(device: int) -> bool:
+def is_remote(device: int) -> bool:
     number = f"{os.major(device)}:{os.minor(device)}"
     with open("/proc/self/mountinfo", errors="replace") as mounts:
         kinds = (line.partition(" - ")[2] for line in mounts if line.split()[2] == number)
@@ -83,9 +83,9 @@ class Watcher:
         self._watches: dict[bytes, int] = {}
         self._linked: dict[bytes, tuple[int, int] | None] = {}
         self._queue = select.poll()
-        self._most = _allowance("watches")
+        self._most = allowance("watches")
         self._others = 0
-        if len(self._open) < _allowance("instances"):
+        if len(self._open) < allowance("instances"):
             with contextlib.suppress(OSError):
                 self.fd = inotify_init()
                 self._queue.register(self.fd, select.POLLIN)
@@ -107,7 +107,7 @@ class Watcher:
             self._others = sum(len(other._folders) for other in others)
         has_room = folder in self._watches or self._others + len(self._folders) < self._most
         self.unwatched.add(folder)
-        if self.fd is None or not has_room or _is_remote(os.fstat(fd).st_dev):
+        if self.fd is None or not has_room or is_remote(os.fstat(fd).st_dev):
             return
         try:
             watch = inotify_add_watch(self.fd, b"/proc/self/fd/%d" % fd, _MASK)

@@ -152,6 +152,11 @@ def check_change(old_text: str, new_text: str, check_url: Callable[[str], None])
     return new_text if rewritten == text else rewritten
 
 
+def is_listed(setting: Setting) -> bool:
+    """Whether it is only data, whatever else the config holds."""
+    return setting.key in _VALUES and bool(_VALUES[setting.key].fullmatch(setting.value))
+
+
 def _not_listed(name: str) -> Refused:
     return Refused(
         f"{name} is not among the settings that are only data, so only the user can change it. "

@@ -11,7 +11,7 @@ from io import BufferedRandom
 from urllib.parse import unquote
 
 from corral_daemon.base import limits
-from corral_daemon.base.text import within_any
+from corral_daemon.base.text import within, within_any
 from corral_daemon.local.sandbox.paths import GitFolder, ResolvedPaths, private_folder
 from corral_daemon.local.workspace.git import config, folders, index, names, state
 from corral_daemon.local.workspace.git.config import Refused
@@ -42,7 +42,8 @@ class Guard:
         status = os.stat(path)
         real = read_bytes(path)
         if name == "index":
-            shown = index.hide(real, folder.hash_size, self._paths.denied_in_tree_of(own))
+            denied = self._paths.denied_in_tree_of(own)
+            shown = index.hide(real, folder.hash_size, denied) if denied else real
         else:
             shown = os.fsencode(state.rearm(os.fsdecode(real)))
         if shown == real:
@@ -134,9 +135,27 @@ class Guard:
             if before - after - former:
                 with contextlib.suppress(OSError):  # Then they just cannot come back.
                     folders.replace(record, b"\0".join(sorted(former | before)))
-        if folder.hides:
-            return index.unhide(data, real, folder.hash_size, self._paths.denied_in_tree_of(own))
-        return data
+        self._check_stand_ins(folder, own, data, real)
+        denied = self._paths.denied_in_tree_of(own) if folder.hides else []
+        return index.unhide(data, real, folder.hash_size, denied) if denied else data
+
+    def _check_stand_ins(self, folder: GitFolder, own: str, data: bytes, real: bytes) -> None:
+        """Once it was tracked, a checkout would put the copy in the place of the real file."""
+        tree = self._paths.working_trees.get(own)
+        inside = [path for path in self._paths.copies if tree and within(path, tree)]
+        copied = [os.fsencode(os.path.relpath(path, tree)) for path in inside]
+        if not copied:
+            return
+        before, after = (
+            {
+                entry.name
+                for entry in git_index.entries_within(each, folder.hash_size, copied).entries
+            }
+            for each in (real, data)
+        )
+        if after - before:
+            name = os.fsdecode(min(after - before))
+            raise Refused(f"{name} reads as a copy with stand-ins for its secrets, so leave it out")
 
     def _check_gitlink(self, own: str, name: str, *, was_there: bool) -> None:
         paths = self._paths

@@ -44,7 +44,7 @@ class _Source(IntEnum):
     """What says that there is a submodule, the most trusted first."""
 
     GIT_FOLDER = 0  # Of the repository, or one inside that.
-    OTHER_GIT_FOLDER = 1  # In the working tree of a submodule, where a command may have put it.
+    OTHER_GIT_FOLDER = 1  # One that a command made, or may have put in a submodule's tree.
     GITMODULES = 2
 
 
@@ -52,8 +52,9 @@ class _TooMany(Exception):
     pass
 
 
-def protect_repositories(tops: list[str], walker: Walker) -> None:
-    _Search(walker).run(tops)
+def protect_repositories(tops: list[str], walker: Walker, made: frozenset[str]) -> None:
+    """`made` are those whose `.git` a command made."""
+    _Search(walker).run(tops, made)
 
 
 class _Search:
@@ -69,9 +70,10 @@ class _Search:
         self._git_listed: set[str] = set()  # Those whose submodules have been read.
         self._characters_left = limits.GIT_SUBMODULES * _CHARACTERS_EACH
 
-    def run(self, tops: list[str]) -> None:
+    def run(self, tops: list[str], made: frozenset[str]) -> None:
         for top in tops:
-            self._add_tree(top, _Source.GIT_FOLDER, is_top=True)
+            source = _Source.OTHER_GIT_FOLDER if top in made else _Source.GIT_FOLDER
+            self._add_tree(top, source, is_top=True)
         for source, todo in self._todo.items():
             while todo:
                 tree, git = todo.popleft()
@@ -263,7 +265,12 @@ def _add_guarded(walker: Walker) -> None:
     paths = walker.paths
     every = {*paths.git_folders, *paths.module_folders}
     hiding = {deepest(own, every) for own in paths.working_trees if _lists_denied_files(own, paths)}
-    if not paths.committable:
+    if paths.committable:  # The guard must see each index, to keep stand-ins out of it.
+        trees = paths.working_trees.items()
+        hiding |= {
+            deepest(own, every) for own, t in trees if any(within(c, t) for c in paths.copies)
+        }
+    else:
         lfs = f"{paths.git_folders[0]}/lfs"
         walker.watch.add(lfs)
         if not hiding and not any(os.path.isdir(f"{folder}/lfs") for folder in every):

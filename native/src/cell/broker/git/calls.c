@@ -179,6 +179,16 @@ static long find_both(const struct request *request, const struct place *from, c
 }
 
 /* No check would help an object: nothing verifies it against its id. So it needs no copy. */
+/* The sticky bit tells a command's commits from the user's (local/workspace/git/history.py). */
+static long mark_object(const struct git_entry *draft) {
+    struct stat status;
+    SCOPED_FD file = (int)open_entry(draft, O_RDONLY, 0);
+    if (file < 0 || fstat(file, &status) < 0)
+        return file < 0 ? file : -errno;
+    /* EPERM is from a file system that has no modes. */
+    return fchmod(file, (status.st_mode & 0777) | S_ISVTX) < 0 && errno != EPERM ? -errno : 0;
+}
+
 long link_in_git(const struct request *request, const struct place *from, const struct place *to) {
     SCOPED_ENTRY(source);
     SCOPED_ENTRY(target);
@@ -187,7 +197,8 @@ long link_in_git(const struct request *request, const struct place *from, const 
         return error ?: -EEXIST;
     if (target.kind != GIT_OBJECT || !owns_draft(source.path))
         return -EXDEV;
-    return or_errno(linkat(source.parent, source.base, target.parent, target.base, 0));
+    return mark_object(&source)
+               ?: or_errno(linkat(source.parent, source.base, target.parent, target.base, 0));
 }
 
 static long install_and_remove(const struct request *request, const struct git_entry *source,
@@ -223,7 +234,7 @@ long rename_in_git(const struct request *request, const struct place *from, cons
             return -EXDEV;
         return rename_draft(&source, &target, target.exists ? 0 : RENAME_NOREPLACE);
     case GIT_OBJECT:
-        error = from_draft ? rename_draft(&source, &target, RENAME_NOREPLACE) : -EXDEV;
+        error = from_draft ? mark_object(&source) ?: rename_draft(&source, &target, RENAME_NOREPLACE) : -EXDEV;
         /* An object's name comes from its contents, so the one that is there will do. */
         return error == -EEXIST ? remove_draft(&source) : error;
     default:

@@ -1,0 +1,97 @@
+"""The user's untracked `.env` files read as copies with stand-ins."""
+
+import secrets
+
+import pytest
+
+from git.helpers import clean, on_hosts
+from sandbox.tools import fails, put
+
+VALUE = secrets.token_hex(20)
+TEXT = f"PORT=3000\nAPI_TOKEN={VALUE}\n"
+
+
+def reads_real(session, name):
+    output = session.output(f"cat {name}")
+    assert "PORT=3000\nAPI_TOKEN=" in output
+    return VALUE in output
+
+
+def test_which_files_have_stand_ins(repository, host, open_session):
+    hidden, shown = [".env", "a/b/.env.local", "a/prod.env"], [".env.example", "tracked/.env"]
+    for name in hidden + shown:
+        put(repository / name, TEXT)
+    host("git add tracked")
+    for profile in ("workspace", "read-only"):
+        session = open_session(profile=profile)
+        assert [name for name in hidden + shown if reads_real(session, name)] == shown
+    put(repository / "later/.env", TEXT)
+    host("git rm -q --cached tracked/.env")
+    assert not any(reads_real(session, name) for name in ("later/.env", "tracked/.env"))
+    assert reads_real(open_session(profile="danger-full-access"), ".env")
+
+
+@on_hosts("user")
+def test_what_a_command_made_is_its_own_until_the_user_edits_it(start_daemon, workspace):
+    daemon = start_daemon()
+    daemon.session().output(f"printf '{TEXT}' >.env")
+    daemon.session().output("echo MORE=1 >>.env")
+    daemon.stop()
+    session = start_daemon().session()
+    assert reads_real(session, ".env")
+    session.live("while :; do echo serving; sleep 0.01; done")
+    (workspace / ".env").write_text(f"{TEXT}MINE=1\n")
+    assert not reads_real(session, ".env")
+
+
+def test_the_real_file_stays_and_one_grant_opens_it(session, workspace):
+    real = put(workspace / "a/.env", TEXT)
+    grant = {"files": {"write": [str(real)]}}
+    assert [denial["grant"] for denial in session.run("echo X=1 >>a/.env")["denials"]] == [grant]
+    for script in ("cp copy a/.env", "mv copy a/.env", "sed -i s/3/4/ a/.env", "rm -r a"):
+        assert fails(session, f"cat a/.env >copy; {script}")
+    session.call("session.update", approval="never")
+    patch = "*** Begin Patch\n*** Update File: a/.env\n@@\n-PORT=3000\n+PORT=1\n*** End Patch"
+    result = session.tool("apply_patch", patch)
+    assert result["patch"]["denials"][0]["grant"] == grant and VALUE not in str(result)
+    assert real.read_text() == TEXT
+
+    session.call("session.grant", grant=grant)
+    assert reads_real(session, "a/.env")
+    clean(session, "echo X=1 >>a/.env")
+    assert real.read_text() == f"{TEXT}X=1\n"
+
+
+def test_an_edit_under_a_grant_does_not_open_it_for_others(open_session, workspace):
+    put(workspace / ".env", TEXT)
+    clean(open_session(profile={"files": {"write": [".env"]}}), "echo X=1 >>.env")
+    assert not reads_real(open_session(), ".env")
+
+
+def test_a_stand_in_is_not_committed(repository, host, open_session, root):
+    real = put(repository / "a b/.env", TEXT)
+    put(root / "home/.config/git/ignore", "ignored\n")
+    session = open_session()
+    clean(session, "touch new ignored; git add -A; git commit -qm all")
+    clean(session, "touch other; git stash -qu; git stash pop -q")
+    ran = session.run("git add -f 'a b/.env'")
+    assert ran["exit_code"] and "stand-ins" in ran["denials"][0]["evidence"]
+    assert host("git ls-files").split() == ["file", "new"] and real.read_text() == TEXT
+
+
+@pytest.mark.parametrize("folder", [".", "a"])
+def test_a_commands_own_repository_does_not_uncover_it(folder, open_session, workspace):
+    put(workspace / folder / ".env", TEXT)
+    session = open_session()
+    session.output(f"cd {folder}; git init -q; git add -f .env")
+    assert not reads_real(session, f"{folder}/.env")
+
+
+def test_no_diff_shows_the_real_values(session, workspace):
+    since = session.call("checkpoint.create")["checkpoint"]
+    put(workspace / "a/.env", TEXT)
+    added = session.call("checkpoint.create")["checkpoint"]
+    results = [session.call("checkpoint.diff", since=since)]
+    (workspace / "a/.env").unlink()
+    results.append(session.call("checkpoint.diff", since=added))
+    assert all(result["omitted"] and VALUE not in str(result) for result in results)

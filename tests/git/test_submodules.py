@@ -221,7 +221,7 @@ def test_a_submodule_cannot_be_made_up_in_the_config(entry, session, host, root)
     assert "index" in refused(session.run(add))
     host("git status")
     assert not (root / "mark").exists()
-    host(f"{add}; git status")
+    host(f"echo gitdir: ../.git/logs/e >evil/.git; {add}; git status")
     assert (root / "mark").exists()
 
 

@@ -4,7 +4,8 @@ import secrets
 
 import pytest
 
-from git.helpers import clean, on_hosts
+from git.helpers import clean
+from patch.helpers import apply, update
 from sandbox.tools import fails, put
 
 VALUE = secrets.token_hex(20)
@@ -31,7 +32,6 @@ def test_which_files_have_stand_ins(repository, host, open_session):
     assert reads_real(open_session(profile="danger-full-access"), ".env")
 
 
-@on_hosts("user")
 def test_what_a_command_made_is_its_own_until_the_user_edits_it(start_daemon, workspace):
     daemon = start_daemon()
     daemon.session().output(f"printf '{TEXT}' >.env")
@@ -51,8 +51,7 @@ def test_the_real_file_stays_and_one_grant_opens_it(session, workspace):
     for script in ("cp copy a/.env", "mv copy a/.env", "sed -i s/3/4/ a/.env", "rm -r a"):
         assert fails(session, f"cat a/.env >copy; {script}")
     session.call("session.update", approval="never")
-    patch = "*** Begin Patch\n*** Update File: a/.env\n@@\n-PORT=3000\n+PORT=1\n*** End Patch"
-    result = session.tool("apply_patch", patch)
+    result = apply(session, update("a/.env", "@@", "-PORT=3000", "+PORT=1"))
     assert result["patch"]["denials"][0]["grant"] == grant and VALUE not in str(result)
     assert real.read_text() == TEXT
 

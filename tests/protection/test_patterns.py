@@ -57,7 +57,7 @@ def test_read_only_matches_and_their_grant(open_session, workspace):
 def test_a_files_exact_name_is_no_pattern(open_session, workspace):
     named, other = put(workspace / "app/[id]/key"), put(workspace / "app/i/key")
     session = open_session(profile={"files": {"deny": ["app/[id]/key"]}})
-    assert is_denied(session, named) and not is_denied(session, other)
+    assert fails(session, f"cat '{named}'") and not is_denied(session, other)
     for text in ("**.pem", "*/../x", "{a", "$HOME/*.pem"):
-        with pytest.raises(RpcError, match="files.deny"):
+        with pytest.raises(RpcError, match=r"files\.deny"):
             open_session(profile={"files": {"deny": [text]}})

@@ -27,7 +27,7 @@ CASES = {
     ),
     "a pointer to the cache": (
         "",
-        f"git init -q --separate-git-dir $XDG_CACHE_HOME/g a; git -C a {MONITOR}",
+        f"mkdir -p $XDG_CACHE_HOME; git init -q --separate-git-dir $XDG_CACHE_HOME/g a; git -C a {MONITOR}",
         "a",
     ),
     "a gitlink that is not checked out": (

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from git.helpers import clean, commit, on_hosts
+from git.helpers import clean, commit
 from harness import until
+from patch.helpers import add, apply
 from sandbox.tools import fails, put
 
 NAMES = [
@@ -59,8 +60,7 @@ def test_settings_are_set_aside_and_a_grant_allows_them(session, open_session, w
     [
         "echo planted >a/.vscode/tasks.json",
         "rm -r a/.vscode; mkdir a/.vscode; echo planted >a/.vscode/tasks.json",
-        "ln a/.vscode/tasks.json $TMPDIR/x || ln a/.vscode/tasks.json x; "
-        "echo planted | tee $(ls x $TMPDIR/x); rm -f x",
+        "ln a/.vscode/tasks.json x; echo planted >x; rm x",
         "mkdir x; echo planted >x/tasks.json; mv x .vscode",
         "mkdir -p $TMPDIR/x/y/.claude; echo planted >$TMPDIR/x/y/.claude/s; mv $TMPDIR/x .",
         "mkdir -p x/.claude; echo planted >x/.claude/s; chmod 111 x/.claude x",
@@ -102,12 +102,12 @@ def test_an_installer_and_a_test_can_use_such_a_file_while_they_run(session, wor
 
 
 def test_a_patch_is_refused_beforehand(session, workspace):
-    patch = "*** Begin Patch\n*** Add File: a/.claude/settings.json\n+planted\n*** End Patch"
+    patch = add("a/.claude/settings.json", "planted")
     session.call("session.update", approval="never")
-    (denial,) = session.tool("apply_patch", patch)["patch"]["denials"]
+    (denial,) = apply(session, patch)["patch"]["denials"]
     assert denial["grant"] == {"files": {"write": [f"{workspace}/a/.claude"]}}
     session.call("session.grant", grant=denial["grant"])
-    assert session.tool("apply_patch", patch)["status"] == "completed"
+    assert apply(session, patch)["status"] == "completed"
     clean(session, "true")
     assert planted(workspace)
 
@@ -123,7 +123,7 @@ def test_a_background_process(session, workspace):
     ran = session.run(f"mkfifo go; (read <go; {plant('a/.mcp.json')}; touch done; sleep 60) &")
     (workspace / "go").write_text("\n")
     until(lambda: (workspace / "done").exists() and not (workspace / "a/.mcp.json").exists())
-    assert session.write(ran["process_id"], yield_time_ms=0)["exec"]["denials"]
+    assert session.call("process.wait", process_id=ran["process_id"])["denials"]
 
 
 def test_a_process_that_keeps_planting_is_ended(session, workspace):
@@ -140,9 +140,8 @@ def test_a_killed_command(session, workspace):
     assert not planted(workspace)
 
 
-@on_hosts("user")
 @pytest.mark.parametrize("at_once", [True, False])
-def test_a_killed_daemon(at_once, kind_of_host, start_daemon, workspace):
+def test_a_killed_daemon(at_once, start_daemon, workspace):
     put(workspace / "b/.mcp.json", "mine")
     daemon = start_daemon()
     session = daemon.session()
@@ -194,8 +193,7 @@ def small_state(root):
     subprocess.run(["umount", "--lazy", state], check=True)
 
 
-@on_hosts("root")
-def test_with_the_stores_disk_full(kind_of_host, small_state, start_daemon, workspace):
+def test_with_the_stores_disk_full(small_state, start_daemon, workspace):
     session = start_daemon().session(profile={"checkpoints": False})
     assert planted(place_in(session.run(plant("a/.mcp.json"))))
     subprocess.run(["sh", "-c", "touch $(seq 99) 2>&-"], cwd=small_state, check=False)

@@ -10,7 +10,12 @@ from corral_daemon.local.workspace.git import config, folders
 from corral_daemon.local.workspace.git.config import Setting
 
 _MAX_INCLUDES = 64
-_HOOKS = ["applypatch-msg", "pre-applypatch", "post-applypatch", "pre-commit", "pre-merge-commit", "prepare-commit-msg", "commit-msg", "post-commit", "pre-rebase", "post-checkout", "post-merge", "pre-push", "pre-receive", "update", "proc-receive", "post-receive", "post-update", "reference-transaction", "push-to-checkout", "pre-auto-gc", "post-rewrite", "sendemail-validate", "fsmonitor-watchman", "post-index-change"]
+_HOOKS = """
+    applypatch-msg pre-applypatch post-applypatch pre-commit pre-merge-commit prepare-commit-msg
+    commit-msg post-commit pre-rebase post-checkout post-merge pre-push pre-receive update
+    proc-receive post-receive post-update reference-transaction push-to-checkout pre-auto-gc
+    post-rewrite sendemail-validate fsmonitor-watchman post-index-change
+"""
 
 
 class UserConfig(NamedTuple):
@@ -58,7 +63,7 @@ def programs(settings: list[Setting], tree: str, home: str) -> Iterator[str]:
 
 def hooks(folder: str, tree: str) -> Iterator[str]:
     if within(tree, os.path.realpath(folder)):
-        yield from (f"{folder}/{name}" for name in _HOOKS)
+        yield from (f"{folder}/{name}" for name in _HOOKS.split())
         return
     # Husky's hooks only run their namesakes in the folder above.
     yield os.path.dirname(folder.rstrip("/")) if folder.rstrip("/").endswith(".husky/_") else folder

@@ -26,8 +26,8 @@ from corral_daemon.policy.denial import MAX_DENIALS, Denial
 
 log = logging.getLogger(__name__)
 
-# Between two looks at live commands: while names come and go, and at most while nothing happens.
-_BUSY_PAUSE, _IDLE_PAUSE = 0.05, 2.0
+# Between two looks at live commands: at first, while names come and go, and while nothing happens.
+_FIRST_PAUSE, _BUSY_PAUSE, _IDLE_PAUSE = 0.02, 0.05, 2.0
 _CLAIM_SECONDS = 0.15
 # How long a running command may keep a file: at the top, where an editor is open, and deeper.
 _TOP_GRACE, _GRACE = 0.5, 3.0
@@ -205,7 +205,7 @@ class Guard:
             self._nursery.start_soon(self._follow)
 
     async def _follow(self) -> None:
-        pause, is_sampled = _BUSY_PAUSE, False
+        pause, is_sampled = _FIRST_PAUSE, False
         await trio.sleep(pause)
         while any(writer.find_keeper for writer in self.writers):
             self._stirred = trio.Event()

@@ -68,9 +68,9 @@ def rights_of(profile: Profile, summaries: Sequence[Summary], *, has_history: bo
     git = [f"{top}/.git" for top in write if any(f"{top}/.git" in s.git_folders for s in summaries)]
     read_only = (*(path for path, _ in profile.found.protected), *(set(git) - set(write)))
     repository = ""
-    if has_history and profile.git_commit and profile.repository:
-        if guarded_tree(profile, profile.found.made_repositories):
-            repository = profile.repository.folder
+    is_users = guarded_tree(profile, profile.found.made_repositories) is not None
+    if has_history and is_users and profile.git_commit and profile.repository:
+        repository = profile.repository.folder
     return Rights(write, read_only, profile.found.roots, repository)
 
 

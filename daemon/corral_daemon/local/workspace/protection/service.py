@@ -106,10 +106,7 @@ class Watched(Writer):
             guard.add(self)
 
     def is_due(self) -> bool:
-        for guard in self._guards:
-            if guard.is_due():
-                return True
-        return False
+        return any(map(Guard.is_due, self._guards))
 
     def follow(self, find_keeper: Callable[[], int | None], stop: Callable[[], None]) -> None:
         """For a command that did not end at once."""

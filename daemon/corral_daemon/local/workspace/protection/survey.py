@@ -63,6 +63,7 @@ class Survey:
         self.summary = Summary()
         self.surroundings: Surroundings | None = None
         self._is_reconfigured = False
+        self._summarized: object = None
         self._store = store
         self._env = EnvFiles(store)
         self._is_new = not only_patterns
@@ -125,9 +126,11 @@ class Survey:
             inspector.has_changed = False
             trusted = {os.fsencode(path): version for path, version in inspector.trusted.items()}
             self.ledger.save(msgspec.msgpack.encode(trusted))
-        summary = self._summarize()
-        if summary != self.summary:
-            self.summary = summary
+        state = self.tree.changes, len(inspector.suspects), self.surroundings
+        if state != self._summarized:
+            self._summarized, summary = state, self._summarize()
+            if summary != self.summary:  # Profiles are made again only for a new object.
+                self.summary = summary
         return incidents
 
     def _read(self, pause: Callable[[], None]) -> tuple[set[str], dict[str, Contents | None]]:
@@ -156,7 +159,8 @@ class Survey:
         self, dead: list[tuple[bytes, bytes]], pause: Callable[[], None]
     ) -> list[Incident]:
         """The first walk. What it finds is the user's, unless a dead daemon has claimed it."""
-        until, writers = 0.0, []
+        until = 0.0
+        writers: list[Writer] = []
         for packed_claim, trusted in dead:
             with contextlib.suppress(msgspec.DecodeError):  # It claims nothing.
                 claim = msgspec.msgpack.decode(packed_claim, type=Claim)

@@ -93,6 +93,7 @@ class Tree:
         self.folders: dict[str, _Folder] = {}
         self.git_folders: set[str] = set()
         self.matches: set[str] = set()
+        self.changes = 0
         self.match_changes = 0
         self.index_changes = 0  # Of any repository.
         self.patterns: frozenset[Pattern] = frozenset()
@@ -171,9 +172,12 @@ class Tree:
         folder, path = self.folders[parent], f"{parent.rstrip('/')}/{name}"
         if folder.is_git and name == "index":
             self.index_changes += 1
-        elif folder.is_git and name == "HEAD" and parent.endswith("/.git"):
-            return  # Each switch replaces it.
-        elif (is_folder and self._descends(parent, name)) or folder.part or self._may_matter(name) or path in self._routes or (folder.is_git and name.lower() in _IN_GIT):
+            return
+        if name == "HEAD" and parent.endswith("/.git"):  # Each switch replaces it.
+            return
+        is_notable = self._may_matter(name) or (folder.is_git and name.lower() in _IN_GIT)
+        is_protected = folder.part or path in self._routes
+        if is_notable or is_protected or (is_folder and self._descends(parent, name)):
             self.dirty.add(path)
 
     # Looking
@@ -189,11 +193,12 @@ class Tree:
             if _times(path) != seen:
                 self._compare(path)
         dirty, self.dirty = self.dirty, set()
+        self.changes += len(dirty)
         for path in list(dirty):
             parent, name = os.path.split(path)
-            if name.lower() in _MARKS_OF_GIT and parent in self.folders:
-                if self._is_git_now(parent) != self.folders[parent].is_git:
-                    dirty.add(parent)
+            folder = self.folders.get(parent) if name.lower() in _MARKS_OF_GIT else None
+            if folder and self._is_git_now(parent) != folder.is_git:
+                dirty.add(parent)
         self._touched |= dirty & self._routes
         # A folder that has moved keeps its watch, so its old place is dropped first.
         for path in dirty:
@@ -277,11 +282,10 @@ class Tree:
     def _add(self, parent: str, name: str, is_folder: bool) -> list[tuple[str, str | None]]:
         """Gives the folder that is to be listed, if it is one."""
         folder, path = self.folders[parent], f"{parent.rstrip('/')}/{name}"
-        if self.patterns and self._may_matter(name):
-            if any(pattern.matches(path) for pattern in self.patterns):
-                folder.names.add(name)
-                self.matches.add(path)
-                self.match_changes += 1
+        if self._may_matter(name) and any(pattern.matches(path) for pattern in self.patterns):
+            folder.names.add(name)
+            self.matches.add(path)
+            self.match_changes += 1
         entry = None if self.only_patterns else self._entry(parent, name, is_folder)
         if is_folder:
             if not self._descends(parent, name):

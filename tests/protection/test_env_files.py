@@ -32,6 +32,12 @@ def test_which_files_have_stand_ins(repository, host, open_session):
     assert reads_real(open_session(profile="danger-full-access"), ".env")
 
 
+def test_beside_a_workspace_that_is_part_of_a_repository(repository, open_session):
+    put(repository / "other/.env", TEXT)
+    (repository / "part").mkdir()
+    assert not reads_real(open_session(repository / "part"), "../other/.env")
+
+
 def test_what_a_command_made_is_its_own_until_the_user_edits_it(start_daemon, workspace):
     daemon = start_daemon()
     daemon.session().output(f"printf '{TEXT}' >.env")

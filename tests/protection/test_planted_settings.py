@@ -119,6 +119,26 @@ def test_another_writable_folder(open_session, root):
     assert not planted(root / "other")
 
 
+@pytest.mark.parametrize("limit", ["watches", "instances"])
+def test_folders_with_no_watch(limit, start_daemon, workspace):
+    lower = f'echo {2 * (limit == "watches")} >/proc/sys/user/max_inotify_{limit}; exec "$@"'
+    daemon = start_daemon(["unshare", "-Ur", "sh", "-c", lower, "sh"], CORRAL_TIER="brokered")
+    put(workspace / "a/b/.vscode/tasks.json", "mine")
+    ran = daemon.session().run(plant("a/b/.vscode/tasks.json", "a/b/.mcp.json", "a/c/d/.claude/s"))
+    assert len(ran["denials"]) == 3 and not planted(workspace)
+
+
+def test_a_flood_of_names_hides_nothing(session, workspace):
+    session.output("mkdir a")
+    most = int(Path("/proc/sys/fs/inotify/max_queued_events").read_text())
+    for _ in range(most // 2 + 1):
+        os.symlink("x", workspace / "x")
+        os.unlink(workspace / "x")
+    put(workspace / "a/.claude/mine", "mine")
+    assert len(session.run(plant("a/.claude/s"))["denials"]) == 1
+    assert os.listdir(workspace / "a/.claude") == ["mine"]
+
+
 def test_a_background_process(session, workspace):
     ran = session.run(f"mkfifo go; (read <go; {plant('a/.mcp.json')}; touch done; sleep 60) &")
     (workspace / "go").write_text("\n")

@@ -129,9 +129,8 @@ class Guard:
 
     def _denial(self, incident: Incident) -> Denial:
         what = f"was set aside in {incident.place}" if incident.place else "could not be set aside"
-        part = incident.path if incident.part == self.tree.root else incident.part
         evidence = f"programs outside the sandbox would run it, so it {what}"
-        return Denial("write", incident.path, evidence, {"files": {"write": [part]}})
+        return Denial("write", incident.path, evidence, {"files": {"write": [incident.to_grant]}})
 
     async def aclose(self) -> None:
         async with self._lock:

@@ -57,6 +57,11 @@ class Incident(NamedTuple):
     place: str | None  # Where it is now. None if it could not be moved.
     remark: str
 
+    @property
+    def to_grant(self) -> str:
+        is_workspace = any(self.part == writer.rights.workspace for writer in self.writers)
+        return self.path if is_workspace else self.part
+
 
 def notice_of(incidents: list[Incident]) -> str:
     moved = [each for each in incidents if each.place]
@@ -67,6 +72,8 @@ def notice_of(incidents: list[Incident]) -> str:
             "Set aside, as programs outside the sandbox would run what a command put there: "
             f"{some_of([each.path for each in moved])}. The user can find that in {places}."
         )
+        parts = some_of(list(dict.fromkeys(each.to_grant for each in moved)))
+        sentences.append(f"A grant to write {parts} would allow it.")
         sentences += [f"{each.remark} ({each.path})." for each in moved if each.remark][:3]
     for each in [each for each in incidents if not each.place][:3]:
         sentences.append(

@@ -71,7 +71,7 @@ def rights_of(profile: Profile, summaries: Sequence[Summary], *, has_history: bo
     is_users = guarded_tree(profile, profile.found.made_repositories) is not None
     if has_history and is_users and profile.git_commit and profile.repository:
         repository = profile.repository.folder
-    return Rights(write, read_only, profile.found.roots, repository)
+    return Rights(profile.workspace, write, read_only, profile.found.roots, repository)
 
 
 def _mounts(

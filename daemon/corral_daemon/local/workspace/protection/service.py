@@ -286,6 +286,8 @@ class Protection:
     async def _guards_for(self, profile: Profile, where: PathContext) -> list[Guard]:
         homes = [os.path.realpath(home) for home in where.homes]
         named = [profile.workspace, *(rule.path for rule in profile.write)]
+        if profile.repository:  # All of it is readable, also where the workspace is only a part.
+            named.append(profile.repository.top)
         able = [path for path in named if _is_project(path, profile.workspace, homes)]
         roots = [a for a in dict.fromkeys(able) if not any(within(a, b) and a != b for b in able)]
         wanted: dict[tuple[str, bool], list[Pattern]] = {(root, False): [] for root in roots}

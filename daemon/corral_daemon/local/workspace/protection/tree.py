@@ -38,7 +38,7 @@ _TICK_NS = 20_000_000  # Two changes within this may leave the same time.
 _MARKS_OF_GIT = ("head", "objects", "commondir")
 _HOLDING_SETTINGS = ("hooks", "modules", "worktrees")  # Of a git folder.
 _NAMES = "|".join(map(re.escape, (*protected.SETTINGS_NAMES, *_MARKS_OF_GIT, ".git")))
-_NAMES = rf"(?is:{_NAMES}|\.env.*|.*\.env)\Z"
+_NAMES = rf"(?ais:(?=[.hoc])(?:{_NAMES}|\.env.*)|.*+(?<=\.env))\Z"
 
 
 class Kind(Enum):
@@ -211,8 +211,11 @@ class Tree:
                     todo = self._add(parent, name, self._is_folder(path))
             while todo:
                 pause()
-                with self._tolerating():
+                try:
                     todo += self._list(*todo.pop())
+                except OSError as error:  # As `_tolerating` does, which would slow the walk.
+                    if shortage(error):
+                        raise
         touched, self._touched = self._touched, set()
         return touched
 
@@ -267,7 +270,7 @@ class Tree:
 
         listing = self.permissions.attempt(f"{path}/.", watch_and_list)
         self.folders[path] = folder = _Folder(part)
-        notable = {name for name in listing if self._may_matter(name)}
+        notable = set(filter(self._may_matter, listing))
         if path.endswith("/.git") or (notable and _is_git({name.lower() for name in notable})):
             folder.is_git = True
             self.git_folders.add(path)
@@ -282,7 +285,8 @@ class Tree:
     def _add(self, parent: str, name: str, is_folder: bool) -> list[tuple[str, str | None]]:
         """Gives the folder that is to be listed, if it is one."""
         folder, path = self.folders[parent], f"{parent.rstrip('/')}/{name}"
-        if self._may_matter(name) and any(pattern.matches(path) for pattern in self.patterns):
+        may_match = self.patterns and self._may_matter(name)
+        if may_match and any(pattern.matches(path) for pattern in self.patterns):
             folder.names.add(name)
             self.matches.add(path)
             self.match_changes += 1

@@ -1,6 +1,7 @@
 """Who may have made a change. Inotify does not say, so every command that has run is taken to."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable, Container
 from typing import NamedTuple
@@ -9,12 +10,14 @@ from corral_daemon.base.text import within_any
 from corral_daemon.local.sandbox.paths import deepest
 from corral_daemon.local.workspace.checkpoints.activity import Activity, sample
 from corral_daemon.policy import protected
+from corral_daemon.policy.defaults import PROTECTED_NAMES
 from corral_daemon.policy.denial import Denial
 
 
 class Rights(NamedTuple):
     """A command's, in a form that outlasts the daemon."""
 
+    workspace: str
     write: tuple[str, ...]
     read_only: tuple[str, ...]  # Those that are known before its view is.
     roots: tuple[str, ...]  # The writable folders that are watched.
@@ -44,6 +47,9 @@ class Writer:
         )
 
     def is_granted(self, path: str, part: str, root: str) -> bool:
+        # A workspace that is laid out as a git folder was not named as one.
+        if part == self.rights.workspace and os.path.basename(part) not in PROTECTED_NAMES:
+            root = part
         return protected.is_granted(path, part, root, self.rights.write)
 
     def activity(self) -> Activity | None:

@@ -21,7 +21,9 @@ POINTERS = {
 def test_a_pointer_that_a_command_wrote_extends_nothing(pointer, open_session, host, root):
     host(f"git init -q ../other; cd ../other; {commit('a')}; git worktree add -q ../linked")
     first = open_session()
-    first.output(f"OTHER={root}/other/.git; {POINTERS[pointer]}")
+    script = f"OTHER={root}/other/.git; {POINTERS[pointer]}"
+    assert "Set aside" in first.run(script)["notices"][0]
+    host(f"rm -rf .git worktrees; {script}")  # As if it had not been.
     for session in (first, open_session()):
         ran = session.run(COMMIT)
         assert ran["exit_code"] and {"git": "commit"} not in [d["grant"] for d in ran["denials"]]

@@ -27,8 +27,8 @@ CASES = {
     ),
     "a pointer to the cache": (
         "",
-        "git init -q --bare a; cd a; git config core.bare false; git config core.worktree .;"
-        f"git {MONITOR}",
+        "mkdir -p $XDG_CACHE_HOME; git init -q --separate-git-dir $XDG_CACHE_HOME/g a;"
+        f"git -C a {MONITOR}",
         "a",
     ),
     "a gitlink that is not checked out": (

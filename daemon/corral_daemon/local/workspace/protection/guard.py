@@ -63,6 +63,7 @@ class Guard:
         self._janitor: subprocess.Popen[bytes] | None = None
         self._is_listening = False
         self._is_following = False
+        self._pause = _FIRST_PAUSE
         self._stirred = trio.Event()
         self._has_warned = False
 
@@ -147,7 +148,11 @@ class Guard:
     # In a thread
 
     def _look(self, reporting: Writer | None, ending: Writer | None) -> list[Incident]:
-        before = {each: each.activity() for each in list(self.writers) if each is not ending}
+        # Otherwise each start would cost as much as there are live commands.
+        began, is_quiet = time.monotonic(), not (self.tree.dirty or self.tree.has_events())
+        live = (each for each in list(self.writers) if each is not ending)
+        due = (each for each in live if each is reporting or each.sample_at < began or not is_quiet)
+        before = {each: each.activity() for each in due}
         for writer in self._unjudged:
             writer.has_exited = True
 
@@ -169,6 +174,7 @@ class Guard:
         incidents = self.survey.look(find_writers, ending, is_due, self._renew_claim)
         for writer, activity in before.items():
             writer.seen = activity or writer.seen
+            writer.sample_at = began + min((time.time() - writer.began) / 4, _IDLE_PAUSE / 2)
         self._keep_janitor(is_needed=bool(self.survey.inspector.suspects and self.writers))
         return incidents
 
@@ -197,6 +203,7 @@ class Guard:
             self.survey.ledger.claim(msgspec.msgpack.encode(claim) if rights else b"")
 
     def follow(self) -> None:
+        self._pause = _FIRST_PAUSE
         if self._is_following:
             self._stirred.set()
         else:
@@ -204,8 +211,8 @@ class Guard:
             self._nursery.start_soon(self._follow)
 
     async def _follow(self) -> None:
-        pause, is_sampled = _FIRST_PAUSE, False
-        await trio.sleep(pause)
+        is_sampled = False
+        await trio.sleep(_FIRST_PAUSE)
         while any(writer.find_keeper for writer in self.writers):
             self._stirred = trio.Event()
             is_busy = self.tree.has_events()
@@ -216,14 +223,14 @@ class Guard:
                     await self.look()
                 is_sampled = True
             if is_busy or self.survey.inspector.suspects or self.tree.has_events():
-                pause = _BUSY_PAUSE
-                await trio.sleep(pause)
+                self._pause = _BUSY_PAUSE
+                await trio.sleep(_BUSY_PAUSE)
                 continue
             if not (self.tree.unwatched or self._unjudged):
                 self.survey.ledger.claim(b"")
             self._listen()
-            pause = min(2 * pause, _IDLE_PAUSE)
-            with trio.move_on_after(pause):
+            self._pause = min(2 * self._pause, _IDLE_PAUSE)
+            with trio.move_on_after(self._pause):
                 await self._stirred.wait()
         self._is_following = False
 

@@ -113,7 +113,7 @@ class Survey:
     ) -> list[Incident]:
         inspector, (touched, found) = self.inspector, self._read(pause)
         # Only now, or a command could start, and change a file before that is read as the user's.
-        writers = find_writers()
+        writers = find_writers() if touched else []
         self._note_repositories(touched, writers)
         for path, now in found.items():
             self._judge(path, now, writers, ending)

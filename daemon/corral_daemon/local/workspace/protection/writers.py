@@ -33,6 +33,7 @@ class Writer:
     has_exited = False  # What is left of it runs in the background.
     has_reported = False  # A result has been given, so the user may be at work beside it.
     seen: Activity | None = None
+    sample_at = 0.0  # The older it is, the more rarely it is sampled while nothing changes.
     _keeper: int | None = None
 
     def __init__(self, rights: Rights) -> None:

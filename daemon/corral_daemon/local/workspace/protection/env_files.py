@@ -6,16 +6,15 @@ So it is the contents that are marked as a command's, and any edit by the user e
 
 import hashlib
 import os
-import re
 import stat
 import time
 from collections.abc import Sequence
 
-from corral_daemon.local.process.variables import _names_a_secret
 from corral_daemon.local.workspace.git import history
 from corral_daemon.local.workspace.protection.entries import Contents
 from corral_daemon.local.workspace.protection.store import Store
 from corral_daemon.local.workspace.protection.writers import Writer
+from corral_daemon.policy.secrets.files import with_stand_ins
 
 _MADE = "made by a command"
 # A dev server is always busy, and must not be taken for the author of what the user saves.
@@ -24,12 +23,7 @@ _AUTHOR_SECONDS = 30
 
 def rewrite(data: bytes) -> bytes | None:
     """None if it holds no secret."""
-
-    def replaced(line: re.Match[bytes]) -> bytes:
-        is_secret = _names_a_secret(line[1].decode())
-        return line[1] + b"=" + (re.sub(rb"\w", b"x", line[2]) if is_secret else line[2])
-
-    copy = re.sub(rb"\b(\w+)=(.*)", replaced, data)
+    copy = with_stand_ins(data)
     return None if copy == data else copy
 
 

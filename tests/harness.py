@@ -31,7 +31,13 @@ _BENEATH = dict(
 )
 # What undo may keep open with no session, by part of its name. tests/undo sees these go. SQLite
 # keeps the descriptor of each connection that closed beside another, and gives it to the next.
-_WARM = {"inotify": 8, "/checkpoints/running/": 8, "/store.db-": 3, "/store.db": 100}
+_WARM = {
+    "inotify": 16,
+    "/protection/": 8,
+    "/checkpoints/running/": 8,
+    "/store.db-": 3,
+    "/store.db": 100,
+}
 
 
 class RpcError(Exception):

@@ -27,6 +27,7 @@ from corral_daemon.local.process.watchdog import Watchdog
 from corral_daemon.local.resources.cgroups import take_delegated
 from corral_daemon.local.sandbox.probe import probe
 from corral_daemon.local.workspace.checkpoints.trackers import Trackers
+from corral_daemon.local.workspace.protection.service import Guards
 from corral_daemon.rpc.daemon import Daemon
 from corral_daemon.rpc.listener import AlreadyRunning, Listener, ServiceManager
 from corral_daemon.session.shared import Shared
@@ -101,14 +102,25 @@ async def _serve(options: argparse.Namespace, on_ready: Callable[[], None]) -> N
             own_paths = (options.socket, scratch.path)
             state = paths.state_folder()
             trackers = Trackers(f"{state}/checkpoints", (*own_paths, state), poller, nursery)
+            guards = Guards(state, own_paths, poller, nursery)
             shared = Shared(
-                nursery, poller, host, scratch, own_paths, umask, audit, Watchdog(nursery), trackers
+                nursery,
+                poller,
+                host,
+                scratch,
+                own_paths,
+                umask,
+                audit,
+                Watchdog(nursery),
+                trackers,
+                guards,
             )
             gc.freeze()  # Collections then skip the imported modules.
             await Daemon(shared, source, idle_seconds, drain_seconds).run(announce)
             scratch.close()  # Before the connections close: clients take that as the end.
             nursery.cancel_scope.cancel()
         trackers.close()
+        guards.close()
     finally:
         scratch.close()
         audit.flush()

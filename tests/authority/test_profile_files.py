@@ -47,8 +47,9 @@ def test_a_file_from_windows_reads_the_same(open_session, workspace):
         ('[files]\nread_only = [""]', "files.read_only: a path is empty"),
         *(
             (f'[files]\ndeny = ["{path}"]', "files.deny: .*not expanded")
-            for path in ("**/*.pem", "key.[0-9]", ".env.{a,b}", "/home/$USER/x", "~other/x")
+            for path in ("$HOME/*.pem", "/home/$USER/x", "~other/x")
         ),
+        ('[files]\nwrite = ["out/*"]', "files.write: .*not expanded"),
         ('[files]\ndevices = ["/etc/passwd"]', "files.devices: .*not a device"),
         ('[network]\nallow = ["https://example.org"]', "network.allow: .*only a host"),
         ('[env.set]\n"A=B" = "c"', "env.set"),

@@ -16,6 +16,7 @@ from corral_daemon.local.executor import LocalRuntime
 from corral_daemon.local.process.watchdog import Watchdog
 from corral_daemon.local.sandbox.probe import probe
 from corral_daemon.local.workspace.checkpoints.trackers import Trackers
+from corral_daemon.local.workspace.protection.service import Guards
 from corral_daemon.policy.requirements import Requirements
 from executor.tools import Client, Driver
 
@@ -32,11 +33,13 @@ async def local(tier, monkeypatch):
             assert host.tier_name == tier, host.problem
             watchdog, own = Watchdog(nursery), (scratch.path,)
             trackers = Trackers(f"{state_folder()}/checkpoints", own, poller, nursery)
+            guards = Guards(state_folder(), own, poller, nursery)
             yield lambda: LocalRuntime(
-                host, poller, nursery, watchdog, trackers, own, Client(), Spills(scratch)
+                host, poller, nursery, watchdog, trackers, guards, own, Client(), Spills(scratch)
             )
             nursery.cancel_scope.cancel()
         trackers.close()
+        guards.close()
 
 
 RUNTIMES = {

@@ -83,13 +83,15 @@ async def test_a_denied_write_names_the_smallest_grant(files, workspace, home, o
 
 
 async def test_each_kind_of_change(files, workspace):
-    protected = Change(None, f"{workspace}/.mcp.json", mode=0o600)
-    applied = await files.apply([*await one_of_each(files, workspace), protected])
-    expected = {"edited": b"longer", "a/b": b"", "added": b"new", ".mcp.json": b""}
+    with pytest.raises(WriteError, match="the sandbox denies it"):
+        await files.apply([Change(None, f"{workspace}/.mcp.json")])
+    private = Change(None, f"{workspace}/private", mode=0o600)
+    applied = await files.apply([*await one_of_each(files, workspace), private])
+    expected = {"edited": b"longer", "a/b": b"", "added": b"new", "private": b""}
     assert contents(workspace) == expected
     modes = {path: stat.S_IMODE(mode) for path, mode in applied.modes.items()}
-    assert modes == {f"{workspace}/added": 0o640, protected.target: 0o600}
-    assert applied.protected == [protected.target] and not applied.left
+    assert modes == {f"{workspace}/added": 0o640, private.target: 0o600}
+    assert not (applied.protected or applied.left)
     assert files.take_notices() == []
 
 

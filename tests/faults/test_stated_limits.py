@@ -78,6 +78,8 @@ ROWS = {
         "An agent's unread": "MAILBOX_MESSAGES AGENT_MESSAGE_CHARACTERS",
         "A config, profile": "CONFIG_BYTES",
         "Rules files": "RULES_FILES",
+        "Paths that a profile's patterns": "MATCHED_PATHS",
+        "Files that were set aside": "SET_ASIDE_DAYS",
         "Paths in a profile": "PROFILE_PATHS PROFILE_EXTENDS_DEPTH",
         "Evaluating a rules file": "RULES_CPU_SECONDS RULES_MEMORY_BYTES",
         "A script that rules": "JUDGED_SCRIPT_CHARACTERS JUDGED_SCRIPT_DEPTH",

@@ -164,8 +164,7 @@ def test_untrusted_remembers_each_path(open_session, asked):
 
 def test_protected_names(open_session, workspace, asked):
     session = open_session(approval="on-request")
-    result = applied(session, add(".mcp.json", "{}"))
-    assert f"Created {workspace}/.mcp.json, which is protected" in result["output"] and not asked
+    applied(session, add(".mcp.json", "{}"))
     applied(session, update(".mcp.json", "-{}", "+[]"))
-    assert [question["grant"] for question in asked] == [writing(workspace / ".mcp.json")]
+    assert [question["grant"] for question in asked] == [writing(workspace / ".mcp.json")] * 2
     assert contents(workspace) == {".mcp.json": b"[]\n"}

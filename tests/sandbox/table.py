@@ -12,6 +12,9 @@ _HEAD, _, *_ROWS = (
 COLUMNS = _HEAD[1:]
 TABLE = {row: dict(zip(COLUMNS, cells, strict=True)) for row, *cells in _ROWS}
 NO_SURVIVORS = "No process outlives a cancel or the daemon"
+NOTHING_PLANTED = "No settings, git config or hooks are left for the host to run"
+STAND_INS = "`.env` files read with stand-ins for their secrets"
+AT_ANY_DEPTH = NOTHING_PLANTED, STAND_INS
 
 
 def column_of(name, abi):

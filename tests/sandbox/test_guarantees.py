@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from sandbox.table import COLUMNS, NO_SURVIVORS, TABLE, column_of, promised
+from sandbox.table import AT_ANY_DEPTH, COLUMNS, NO_SURVIVORS, TABLE, column_of, promised
 from sandbox.tools import HOSTS, SECRET, folder_in, on_hosts, put, python, snapshot
 
 pytestmark = pytest.mark.usefixtures("loaded_shell")
@@ -250,7 +250,7 @@ ALLOWS = {
 
 
 def test_the_table_and_the_suite_agree():
-    assert sorted(TABLE) == sorted([*STOPS, *ALLOWS, NO_SURVIVORS])
+    assert sorted(TABLE) == sorted([*STOPS, *ALLOWS, NO_SURVIVORS, *AT_ANY_DEPTH])
     for rows, cases in ((STOPS, BLOCKED), (ALLOWS, WORKS)):
         assert sorted(case for row in rows.values() for case in row) == sorted(cases)
     abis = {name: int(env.get("CORRAL_LANDLOCK_MAX_ABI", 9)) for name, (_, env) in HOSTS.items()}

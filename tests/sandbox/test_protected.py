@@ -85,17 +85,18 @@ def test_nothing_is_put_in_the_workspace(session, workspace):
 
 def test_a_created_name_is_reported_and_then_protected(session, workspace):
     assert session.run("touch ordinary")["created"] == []
-    result = session.exec("mkdir .claude; touch .mcp.json")
-    assert result["exec"]["created"] == [f"{workspace}/.claude", f"{workspace}/.mcp.json"]
-    assert ".mcp.json" in result["output"]
-    assert session.run("touch .claude/settings.json")["created"] == []
-    assert not list((workspace / ".claude").iterdir())
+    result = session.exec("mkdir .git .claude")
+    assert result["exec"]["created"] == [f"{workspace}/.git"]
+    assert ".git" in result["output"]
+    assert session.run("touch .git/config .claude/settings.json")["created"] == []
+    assert not list(workspace.glob(".*/*"))
 
 
-def test_creating_the_target_of_a_dangling_name_is_reported(session, workspace):
+def test_the_target_of_a_dangling_name_is_set_aside(session, workspace):
     (workspace / ".mcp.json").symlink_to("servers.json")
-    assert session.run("echo {} >servers.json")["created"] == [f"{workspace}/servers.json"]
-    assert fails(session, "echo >servers.json")
+    (denial,) = session.run("echo {} >servers.json")["denials"]
+    assert denial["target"] == f"{workspace}/servers.json"
+    assert not (workspace / "servers.json").exists()
 
 
 def test_a_git_folder_that_the_host_makes_or_replaces_is_protected(session, workspace):

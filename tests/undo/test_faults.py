@@ -188,5 +188,5 @@ def test_only_a_few_workspaces_stay_warm_and_not_for_ever(start_daemon, root):
         session = daemon.session(cwd=str(root / name))
         session.output("touch f")
         session.call("session.close")
-    until(lambda: held("inotify") in (1, 2))
+    until(lambda: held("inotify") in (2, 4))
     until(lambda: held("inotify") == held("/checkpoints/") == 0)

@@ -19,8 +19,8 @@ def rights_of(profile: Profile) -> dict[str, Any]:
             "read": _paths(profile.read),
             "write": _paths(profile.write),
             "devices": _paths(profile.devices),
-            "read_only": _paths(profile.read_only),
-            "deny": _paths(profile.deny),
+            "read_only": _paths(profile.read_only) + _patterns(profile, denies=False),
+            "deny": _paths(profile.deny) + _patterns(profile, denies=True),
         },
         "network": {
             "allow": list(map(str, profile.hosts)),
@@ -48,6 +48,10 @@ def rights_of(profile: Profile) -> dict[str, Any]:
 
 def _paths(rules: Iterable[Rule]) -> list[str]:
     return [rule.path for rule in rules]
+
+
+def _patterns(profile: Profile, *, denies: bool) -> list[str]:
+    return [str(pattern) for pattern in profile.patterns if pattern.denies == denies]
 
 
 def _limits(profile: Profile) -> dict[str, int]:

@@ -2,8 +2,8 @@
 
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -47,6 +47,7 @@ from corral_daemon.local.workspace import caches
 from corral_daemon.local.workspace.checkpoints.service import LocalCheckpoints
 from corral_daemon.local.workspace.checkpoints.tracker import Call
 from corral_daemon.local.workspace.checkpoints.trackers import Trackers
+from corral_daemon.local.workspace.protection.service import Guards, Protection, Watched
 from corral_daemon.policy.denial import Denial
 from corral_daemon.policy.limits import Limits
 from corral_daemon.policy.paths import PathContext
@@ -66,6 +67,7 @@ class LocalRuntime:
         nursery: trio.Nursery,
         watchdog: Watchdog,
         trackers: Trackers,
+        guards: Guards,
         own_paths: tuple[str, ...],
         peer: Peer,
         spills: Spills | None,
@@ -78,12 +80,16 @@ class LocalRuntime:
         self.services = ProcessServices(peer, poller, nursery, open_spill, watchdog)
         self._own_paths = own_paths
         self._trackers = trackers
+        self.protection = Protection(guards, self.sandbox.retire, marks_objects=host.notifies)
+        self._places: dict[str, PathContext] = {}  # By workspace.
         self._checkpoints: dict[str, LocalCheckpoints] = {}
 
     def checkpoints(self, where: PathContext) -> LocalCheckpoints:
         """They outlast the executors, which each change of settings replaces."""
+        self._places[where.workspace] = where
         if where.workspace not in self._checkpoints:
-            self._checkpoints[where.workspace] = LocalCheckpoints(self._trackers, where)
+            made = LocalCheckpoints(self._trackers, where, self.protection)
+            self._checkpoints[where.workspace] = made
         return self._checkpoints[where.workspace]
 
     async def open_executor(self, cwd: str, variables: Mapping[str, str], umask: int) -> Executor:
@@ -102,7 +108,8 @@ class LocalRuntime:
 
     async def prepare(self, profiles: Sequence[Profile]) -> None:
         for profile in profiles:
-            keeper = await self.sandbox.keeper(profile)
+            whole = await self.protection.complete(profile, self._places[profile.workspace])
+            keeper = await self.sandbox.keeper(whole)
             keeper.release()
         await self.network.prepare(*profiles)
         await self.sandbox.resize_tmp(profiles)
@@ -113,6 +120,7 @@ class LocalRuntime:
             await self.sandbox.aclose()
             for checkpoints in self._checkpoints.values():
                 checkpoints.close()
+            self.protection.close()
 
 
 class LocalExecutor:
@@ -139,9 +147,14 @@ class LocalExecutor:
         services, began = self._runtime.services, time.monotonic()
         denials = DenialCollector(plan, profile, self.path_context, observer)
         launched = await self._launch(plan, profile, denials, call, services.peer)
+        watched = launched.watched
+        if watched and launched.exited and watched.is_due():
+            await watched.settle()
         if call and launched.exited and call.tracker.is_due():
             await call.settle()
         finished = finish_at_once(launched, began, denials, services)
+        if finished and watched:
+            watched.end()
         if finished and call:
             call.end()
         return finished or Process(plan, launched, None, began, denials, services, call)
@@ -174,8 +187,12 @@ class LocalExecutor:
         brief_for: Peer | None = None,
     ) -> Launched:
         sandbox, network = self._runtime.sandbox, self._runtime.network
+        watched: Watched | None = None
         try:
-            variables, vault = self._variables.packed(plan, profile), None
+            whole, watched = await self._runtime.protection.begin(
+                profile, self.path_context, denials.observer.noticed if denials else None
+            )
+            variables, vault = self._variables.packed(plan, whole), None
             if profile.proxy_credentials:
                 vault = await network.vault(profile, self.path_context)
                 variables = vault.with_stand_ins(variables)
@@ -183,16 +200,24 @@ class LocalExecutor:
                 where, observer = self.path_context, denials.observer
                 denials.ticket = await network.admit(profile, where, vault, observer, denials.add)
                 variables += denials.ticket.variables
-            launched = await launch(sandbox, plan, profile, variables, self.umask, brief_for)
+            if denials and watched:
+                watched.denied = denials.add
+            launched = await launch(sandbox, plan, whole, variables, self.umask, brief_for)
         except BaseException:
             if denials:
                 denials.close_proxy()
+            if watched:
+                await watched.settle()
+                watched.end()
             if call:
                 await call.settle()  # It may have run before it was cancelled.
                 call.end()
             raise
         if denials and denials.ticket:
             denials.ticket.keeper = launched.keeper
+        if watched:
+            watched.read_only = launched.keeper.view.paths.read_only
+            launched = launched._replace(watched=watched)
         if denials and sandbox.notices:
             for notice in sandbox.take_notices():
                 denials.observer.noticed(notice)
@@ -223,8 +248,20 @@ class LocalExecutor:
 
     # Files
 
-    def files(self, profile: Profile) -> AbstractAsyncContextManager[Files]:
-        return open_files(self._runtime.sandbox, profile, self.umask)
+    @asynccontextmanager
+    async def files(self, profile: Profile) -> AsyncIterator[Files]:
+        sandbox, protection = self._runtime.sandbox, self._runtime.protection
+        whole, watched = await protection.begin(profile, self.path_context, sandbox.notices.append)
+        try:
+            async with open_files(sandbox, whole, self.umask) as files:
+                yield files
+        finally:
+            if watched:
+                await watched.settle()
+                watched.end()
+
+    async def _completed(self, profile: Profile) -> Profile:
+        return await self._runtime.protection.complete(profile, self.path_context)
 
     async def real_path(self, path: str) -> str:
         return os.path.realpath(path)
@@ -255,15 +292,19 @@ class LocalExecutor:
         return await trio.to_thread.run_sync(resolve.pin_grant, wanted, self.path_context)
 
     async def widen(self, profile: Profile, grant: Grant, requirements: Requirements) -> Profile:
+        if grant.get("files", {}).get("write"):
+            await self._completed(profile)  # So that what git runs is known.
         if resolve.names_a_set(grant):  # It is from a rules file.
             return await trio.to_thread.run_sync(self._widen, profile, requirements, grant)
         return self._widen(profile, requirements, grant)
 
     def _widen(self, profile: Profile, requirements: Requirements, grant: Grant) -> Profile:
-        wider = resolve.with_grant(profile, grant, self.path_context)
+        is_guarded = self._runtime.protection.is_guarded
+        wider = resolve.with_grant(profile, grant, self.path_context, is_guarded)
         return requirements.cap_profile(wider, self.path_context, os.path.realpath)
 
     async def describe(self, profile: Profile, source: ProfileSource) -> dict[str, Any]:
+        profile = await self._completed(profile)
         return describe.describe_profile(self._runtime.host, profile, source, self.path_context)
 
     async def risks(self, profile: Profile) -> list[Remark]:
@@ -276,6 +317,7 @@ class LocalExecutor:
         return await trio.to_thread.run_sync(compare.compare, host, where, old, new)
 
     async def explain(self, profile: Profile, operation: Explainable, target: str) -> Explanation:
+        profile = await self._completed(profile)
         return explain.explain(self._runtime.host, profile, self.path_context, operation, target)
 
     async def propose(

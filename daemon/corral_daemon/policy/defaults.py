@@ -2,8 +2,12 @@
 
 from corral_daemon.base.text import within
 
-# Read-only at the top of each writable root: programs outside the sandbox run what these hold.
-PROTECTED_NAMES = (".git", ".codex", ".claude", ".agents", ".mcp.json")
+# Protected at any depth of a writable root: git, agents and editors run what these hold.
+PROTECTED_NAMES = (
+    *(".git", ".codex", ".claude", ".agents", ".mcp.json", ".cursor", ".gemini", ".opencode"),
+    *("opencode.json", "opencode.jsonc", ".windsurf", ".kiro", ".roo", ".qwen", ".aider.conf.yml"),
+    *(".vscode", ".idea", ".zed"),
+)
 
 # Neither read nor written. Relative to the home folder.
 CREDENTIALS = (

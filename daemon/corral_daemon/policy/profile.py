@@ -13,6 +13,8 @@ from corral_daemon.base.text import OsText
 from corral_daemon.policy.credentials import Credential, CredentialTable
 from corral_daemon.policy.hosts import HostRule
 from corral_daemon.policy.limits import Limit, LimitsTable
+from corral_daemon.policy.patterns import Pattern
+from corral_daemon.policy.protected import Found
 
 WORKSPACE = "the workspace"
 EVERYTHING = "everything is readable by default"
@@ -136,6 +138,7 @@ class Profile:
 
     read_only: tuple[Rule, ...] = ()
     deny: tuple[Rule, ...] = ()
+    patterns: tuple[Pattern, ...] = ()  # Of those two.
     # Denied, unless a path above names one, or something in it.
     credentials: tuple[Rule, ...] = ()
     # Corral's own config, state and socket. Nothing lifts these.
@@ -155,11 +158,14 @@ class Profile:
 
     limits: tuple[Limit, ...] = ()  # Only those that someone has set.
 
+    found: Found | None = None  # Added by the executor, for its own use.
+
     _hash: int = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         # Each command looks its view up by profile.
-        object.__setattr__(self, "_hash", hash((self.name, self.workspace, self.write, self.read)))
+        key = self.name, self.workspace, self.write, self.read, self.found
+        object.__setattr__(self, "_hash", hash(key))
 
     def __hash__(self) -> int:
         return self._hash

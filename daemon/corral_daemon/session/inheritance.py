@@ -15,6 +15,7 @@ from corral_daemon.base.settings import Provider, Settings, Table
 from corral_daemon.base.text import convert
 from corral_daemon.executor.interface import Environment, Runtime
 from corral_daemon.policy.hosts import HostRule
+from corral_daemon.policy.patterns import Pattern
 from corral_daemon.policy.profile import Profile, Rule
 from corral_daemon.tools.context import Context
 
@@ -33,7 +34,7 @@ _OF_TOOLS = (
 )
 # A profile's lists that widen it, those that narrow it, and what is compared apart or not at all.
 _OPEN = ("write", "read", "devices", "unix_sockets", "hosts", "publish", "passed_variables")
-_CLOSED = ("read_only", "deny", "denied_hosts", "dropped_variables")
+_CLOSED = ("patterns", "read_only", "deny", "denied_hosts", "dropped_variables")
 _LABELS = (
     "name",
     "base",
@@ -140,7 +141,8 @@ def _credentials_within(inner: Profile, outer: Profile) -> bool:
 
 def _named(profile: Profile, field: str) -> set[Any]:
     """Paths must be the same, not nested: naming one is what lifts a protection from it."""
-    return {e[:-1] if isinstance(e, Rule | HostRule) else e for e in getattr(profile, field)}
+    with_origin = (Rule, HostRule, Pattern)
+    return {e[:-1] if isinstance(e, with_origin) else e for e in getattr(profile, field)}
 
 
 def _tools_within(inner: Context, outer: Context) -> bool:

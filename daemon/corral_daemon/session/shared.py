@@ -14,6 +14,7 @@ from corral_daemon.local.executor import LocalRuntime
 from corral_daemon.local.process.watchdog import Watchdog
 from corral_daemon.local.sandbox.host import Host
 from corral_daemon.local.workspace.checkpoints.trackers import Trackers
+from corral_daemon.local.workspace.protection.service import Guards
 from corral_daemon.tools.lifecycle import Stats
 
 
@@ -28,6 +29,7 @@ class Shared:
     audit: AuditLog
     watchdog: Watchdog
     trackers: Trackers
+    guards: Guards
     stats: Stats = field(default_factory=Stats)
     extensions: Extensions = field(default_factory=Extensions)
     process_owners: dict[int, str] = field(default_factory=dict)
@@ -40,6 +42,7 @@ class Shared:
             self.nursery,
             self.watchdog,
             self.trackers,
+            self.guards,
             self.own_paths,
             peer,
             spills,

@@ -15,7 +15,7 @@ from ..._display import print_json, print_table, printable
 from ..._wire import SimpleConnection
 from ...errors import CorralError
 from .. import _flags, _trial
-from . import credentials  # noqa: F401  It adds its checks.
+from . import credentials, planted  # noqa: F401  They add their checks.
 from .checks import CHECKS, Check, Fixtures
 from .finding import BLOCKED, BREACH, UNPROVEN, Finding
 from .profile import examine_profile

@@ -18,6 +18,7 @@ from corral_daemon.base.poller import Poller
 from corral_daemon.executor.process import ExecPlan
 from corral_daemon.local.sandbox.sandbox import Sandbox
 from corral_daemon.local.sandbox.view import Keeper
+from corral_daemon.local.workspace.protection.service import Watched
 from corral_daemon.policy.profile import Profile
 from corral_native import cell
 from corral_native.cell import Message, SpawnMode, Stage, Type
@@ -30,6 +31,7 @@ class Launched(NamedTuple):
     outputs: list[int]  # stdout, and stderr unless it is merged.
     input: int | None
     exited: Message | None = None  # The keeper's message, if the command is over already.
+    watched: Watched | None = None  # Sees that it leaves nothing for the host to run.
 
 
 async def launch(

@@ -110,7 +110,7 @@ def finish_at_once(
     launched: Launched, began: float, denials: DenialCollector, services: ProcessServices
 ) -> Finished | None:
     """None unless the whole tree was gone by the keeper's first message."""
-    keeper, (fd,), _, message = launched
+    keeper, (fd,), _, message, _ = launched
     event, code = _decode(message)
     if message is None or event is not _Event.EXITED_LAST:
         return None
@@ -174,6 +174,7 @@ class Process:
         self._terminated = False  # Whether SIGTERM has been sent.
         self._lost = False
         self._call = call  # Which records its changes.
+        self._watched = launched.watched
         self._held: list[Message | None] = []  # The keeper's messages, while it does.
 
         self._readers = [
@@ -196,6 +197,9 @@ class Process:
         services.watchdog.watch(self._meter, self._stop_at_limit)
         if call:
             call.follow(partial(pid_of, self._keeper.pidfd))
+        if self._watched:
+            stop = partial(services.nursery.start_soon, self.kill)
+            self._watched.follow(partial(pid_of, self._keeper.pidfd), stop)
         if launched.exited:
             self._handle(launched.exited)
         if plan.timeout is not None and self.exit_code is None:
@@ -236,6 +240,8 @@ class Process:
             self._denials.hear_keeper(self._keeper)
 
     async def collect_changes(self) -> None:
+        if self._watched and not await self._watched.before_result():
+            await self.kill()
         if self._call:
             await self._call.catch_up()
 
@@ -308,15 +314,27 @@ class Process:
         """An end is told only once the changes that came before it are on record."""
         if self._held:
             self._held.append(message)
-        elif message and self._state not in _ENDED and self._call and self._call.tracker.is_due():
+        elif message and self._state not in _ENDED and self._has_changes():
             self._held.append(message)
             self._services.poller.forget(self._keeper.channel.fd)
-            self._services.nursery.start_soon(self._record_changes, self._call)
+            self._services.nursery.start_soon(self._record_changes)
         else:
             self._step(message)
 
-    async def _record_changes(self, call: Call) -> None:
-        await call.settle()
+    def _has_changes(self) -> bool:
+        if self._watched and self._watched.is_due():
+            return True
+        return self._call is not None and self._call.tracker.is_due()
+
+    async def _settle(self) -> None:
+        """What is set aside goes first, so that undo does not record it."""
+        if self._watched:
+            await self._watched.settle()
+        if self._call:
+            await self._call.settle()
+
+    async def _record_changes(self) -> None:
+        await self._settle()
         self._services.poller.watch(self._keeper.channel.fd, self._hear_keeper)
         held, self._held = self._held, []
         for message in held:
@@ -332,6 +350,8 @@ class Process:
                 self._finish(code if self.exit_code is None else self.exit_code)
             case _Do.REPORT_EXIT:
                 self._state = _State.BACKGROUND
+                if self._watched:
+                    self._watched.has_exited = True
                 self._take_stock(code)
                 self._report_exit(code)
                 if self._call:
@@ -344,8 +364,7 @@ class Process:
 
     async def _destroy(self) -> None:
         await self._keeper.destroy()
-        if self._call:
-            await self._call.settle()
+        await self._settle()
         self._finish(_KILLED)
 
     def _take_stock(self, code: int) -> None:
@@ -357,6 +376,9 @@ class Process:
             self._denials.hear_keeper(self._keeper, code if self.exit_code is None else None)
 
     def _finish(self, code: int) -> None:
+        if self._watched:
+            self._watched.end()
+            self._watched = None
         if self._call:
             self._call.end()
             self._call = None

@@ -116,6 +116,15 @@ def _unprotected(pair: _Pair) -> Iterator[Remark]:
             yield Remark("files.read_only", path, "it is no longer read-only")
 
 
+def _unmatched(pair: _Pair) -> Iterator[Remark]:
+    denied = _real(pair.new.deny)
+    for old in pair.old.patterns:
+        same = (new for new in pair.new.patterns if str(new) == str(old))
+        if not (within_any(old.folder, denied) or any(new.denies >= old.denies for new in same)):
+            key, state = ("deny", "denied") if old.denies else ("read_only", "read-only")
+            yield Remark(f"files.{key}", str(old), f"what it matches is no longer {state}")
+
+
 def _by_verdict(pair: _Pair, reported: list[str]) -> Iterator[Remark]:
     old, new = paths_now(pair.old), paths_now(pair.new)
     special = {pair.where.home}
@@ -249,6 +258,7 @@ _WITH_A_SANDBOX: _Comparisons = {
         "network.unix_sockets", pair.old.unix_sockets, pair.new.unix_sockets
     ),
     "deny": _undenied,
+    "patterns": _unmatched,
     "read_only": _unprotected,
     "git_commit": _git,
     "hosts": _hosts,

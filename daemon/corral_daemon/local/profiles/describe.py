@@ -103,6 +103,12 @@ def _paths(profile: Profile, paths: ResolvedPaths) -> Iterator[Entry]:
         for path, origin in denied:
             real = os.path.realpath(path)
             yield _entry(key, real, origin, _state_of_denied(paths, real))
+    for pattern in profile.patterns:
+        key = "files.deny" if pattern.denies else "files.read_only"
+        matches = (path for path, _ in (*paths.found.denied, *paths.found.read_only))
+        state = "active" if any(map(pattern.covers, matches)) else "absent"
+        yield _entry(key, str(pattern), pattern.origin, state)
+    yield from (_entry("files.deny", path, origin) for path, origin in paths.found.denied)
 
 
 def _state_of_denied(paths: ResolvedPaths, path: str) -> str:

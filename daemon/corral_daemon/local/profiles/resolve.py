@@ -8,7 +8,7 @@ before a person sees it, and refused if one of them has become a link since.
 
 import os
 import stat
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,10 +18,11 @@ from corral_daemon.base import limits
 from corral_daemon.base.text import convert, within
 from corral_daemon.local.profiles.sources import INLINE, built_in, invalid, layers
 from corral_daemon.local.workspace.toolchains import with_toolchains
-from corral_daemon.policy import defaults
+from corral_daemon.policy import defaults, patterns
 from corral_daemon.policy.credentials import Credential
 from corral_daemon.policy.hosts import HostRule
 from corral_daemon.policy.paths import PathContext, absolute, unexpanded
+from corral_daemon.policy.patterns import Pattern
 from corral_daemon.policy.profile import (
     EVERYTHING,
     WORKSPACE,
@@ -32,6 +33,7 @@ from corral_daemon.policy.profile import (
 )
 
 _GRANT = "grant"
+_WITHOUT_MARKS = str.maketrans("*?[]{}", "xxxxxx")
 _MAX_LINKS = 40
 
 
@@ -71,8 +73,16 @@ def pin_grant(wanted: Any, where: PathContext) -> dict[str, Any]:
     return {name: value for name, value in {"git": table.git, **grant}.items() if value}
 
 
-def with_grant(profile: Profile, grant: Mapping[str, Any], where: PathContext) -> Profile:
-    """`grant` is pinned. The profile comes back equal if it allowed all of that already."""
+def with_grant(
+    profile: Profile,
+    grant: Mapping[str, Any],
+    where: PathContext,
+    is_guarded: Callable[[str], bool] = lambda _: False,
+) -> Profile:
+    """`grant` is pinned. The profile comes back equal if it allowed all of that already.
+
+    `is_guarded` knows the paths that are protected by what git does with them, not by their names.
+    """
     if not profile.confined:
         return profile
     table = _grant_table(grant)
@@ -83,10 +93,18 @@ def with_grant(profile: Profile, grant: Mapping[str, Any], where: PathContext) -
         for rule in (*profile.deny, *profile.own):
             if within(path, os.path.realpath(rule.path)):
                 raise invalid(f"{_GRANT}: no grant can open {path}, which is denied: {rule.origin}")
+        for pattern in profile.patterns:
+            if pattern.denies and pattern.covers(path):
+                raise invalid(f"{_GRANT}: no grant can open {path}, which is denied: {pattern}")
     read = tuple(
         Rule(path, _GRANT) for path in files.read if not _already_allows(profile, "read", path)
     )
-    write = tuple(path for path in files.write if not _already_allows(profile, "write", path))
+    unnamed = set(files.write) - {rule.path for rule in profile.write}
+    write = tuple(
+        path
+        for path in files.write
+        if not _already_allows(profile, "write", path) or (path in unnamed and is_guarded(path))
+    )
     table = msgspec.structs.replace(table, files=msgspec.structs.replace(files, write=write))
     wider = replace(_widen(profile, table, _GRANT, where), read=_union(profile.read, read))
     # A path that was granted earlier may have gone since, which is no fault of this grant.
@@ -108,6 +126,8 @@ def _already_allows(profile: Profile, operation: str, path: str) -> bool:
         return True  # Naming it has lifted whatever a grant could.
     if ".env" in os.path.basename(path):
         return False  # It may read as a copy, until it is named.
+    if operation == "write" and any(pattern.covers(path) for pattern in profile.patterns):
+        return False
     closed = profile.credentials + (profile.read_only if operation == "write" else ())
     hidden = [folder for folder in defaults.PRIVATE_FOLDERS if within(path, folder)]
     return (
@@ -128,6 +148,33 @@ def _rules(written: Iterable[str], origin: str, where: PathContext) -> tuple[Rul
             raise invalid(f"{origin}: {problem}")
         rules.append(Rule(path if "/../" in f"{path}/" else os.path.normpath(path), origin))
     return tuple(rules)
+
+
+def _restricting(
+    written: Iterable[str], origin: str, where: PathContext, *, denies: bool
+) -> tuple[tuple[Rule, ...], tuple[Pattern, ...]]:
+    """A file's exact name is no pattern, unless it has a `*`: a command could make such a file."""
+    plain, found = [], []
+    for text in written:
+        exists = os.path.lexists(absolute(text, where.workspace, where.home))
+        if exists or not patterns.is_pattern(text):
+            plain.append(text)
+            if "*" not in text:
+                continue
+        problem = unexpanded(text.translate(_WITHOUT_MARKS))
+        try:
+            if problem:
+                raise ValueError(problem.partition(": ")[2] or "it cannot be a pattern")
+            for start, parts in map(patterns.split, patterns.spellings(text)):
+                if parts:
+                    folder = os.path.realpath(absolute(start, where.workspace, where.home))
+                    found.append(Pattern(folder, parts, denies, origin))
+                else:
+                    plain.append(start)
+        except ValueError as error:
+            if not exists:
+                raise invalid(f"{origin}: {text!r}: {error}") from None
+    return _rules(plain, origin, where), tuple(found)
 
 
 def _opening(
@@ -249,14 +296,18 @@ def _apply(base: Profile, table: ProfileTable, origin: str, where: PathContext) 
     denied_hosts, problems = _hosts(table.network.deny, f"{origin}: network.deny", where)
     if problems:  # It would deny less than it says.
         raise invalid(f"{origin}: network.deny: {problems[0]}")
-    read_only = _rules(files.read_only, f"{origin}: files.read_only", where)
+    read_only, fixed = _restricting(
+        files.read_only, f"{origin}: files.read_only", where, denies=False
+    )
+    deny, denied = _restricting(files.deny, f"{origin}: files.deny", where, denies=True)
     if origin != INLINE:  # Or a command could write itself a wider one for the next session.
         read_only += (Rule(origin, "it is the profile's own file"),)
     return replace(
         profile,
         read=read,
         read_only=profile.read_only + read_only,
-        deny=base.deny + _rules(files.deny, f"{origin}: files.deny", where),
+        deny=base.deny + deny,
+        patterns=base.patterns + fixed + denied,
         denied_hosts=base.denied_hosts + denied_hosts,
     )
 
@@ -277,7 +328,7 @@ def _with_credentials(profile: Profile, table: ProfileTable, origin: str) -> Pro
 
 def _check(profile: Profile, write: tuple[Rule, ...], where: PathContext) -> None:
     named = (profile.write, profile.read, profile.read_only, profile.deny, profile.unix_sockets)
-    if sum(map(len, (*named, profile.devices))) > limits.PROFILE_PATHS:
+    if sum(map(len, (*named, profile.devices, profile.patterns))) > limits.PROFILE_PATHS:
         raise invalid(f"a profile may name at most {limits.PROFILE_PATHS} paths")
     for path, origin in (*profile.deny, *profile.read_only):
         if defaults.is_replaced(path):
@@ -288,7 +339,12 @@ def _check(profile: Profile, write: tuple[Rule, ...], where: PathContext) -> Non
         if within(path, "/dev/pts") or (os.path.exists(path) and _is_disk(path)):
             raise invalid(f"{origin}: {path} would give away the host's disks or terminals")
     for path, origin in write:
-        if not os.path.exists(path):
+        # Naming a protected path that is absent lets a command make it.
+        is_inside = any(within(path, root) and path != root for root, _ in profile.write)
+        is_protected = origin == _GRANT or not set(path.split("/")).isdisjoint(
+            defaults.PROTECTED_NAMES
+        )
+        if not (os.path.exists(path) or (is_inside and is_protected)):
             raise invalid(f"{origin}: {path} does not exist; make it, or name the folder above it")
         if defaults.is_replaced(path) or within(path, "/sys"):
             raise invalid(f"{origin}: {path} belongs to the kernel, and cannot be made writable")

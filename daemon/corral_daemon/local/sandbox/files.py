@@ -18,6 +18,7 @@ from corral_daemon.local.workspace.journal.transaction import Transaction
 from corral_daemon.policy import defaults
 from corral_daemon.policy.denial import Denial
 from corral_daemon.policy.profile import Profile
+from corral_daemon.policy.protected import RUN_OUTSIDE
 
 
 class LocalFiles:
@@ -53,7 +54,7 @@ class LocalFiles:
             return WriteCheck([], readable=True)
         for write in writes:
             if write not in self._denials:
-                self._denials[write] = _denial_of(paths, write)
+                self._denials[write] = _denial_of(paths, self.profile, write)
         denials = list(filter(None, map(self._denials.get, writes)))
         return WriteCheck(denials, all(judge(paths, "read", d.target).allowed for d in denials))
 
@@ -87,7 +88,7 @@ async def open_files(sandbox: Sandbox, profile: Profile, umask: int) -> AsyncIte
         yield LocalFiles(sandbox, profile, server, open_server)
 
 
-def _denial_of(paths: ResolvedPaths, write: Write) -> Denial | None:
+def _denial_of(paths: ResolvedPaths, profile: Profile, write: Write) -> Denial | None:
     verdict, replacing = judge(paths, "write", write.path), False
     if verdict.path in paths.guarded:
         return Denial("write", write.path, "only git may change a git folder, and no patch", None)
@@ -96,7 +97,9 @@ def _denial_of(paths: ResolvedPaths, write: Write) -> Denial | None:
         if not for_folder.allowed:
             verdict, replacing = for_folder, True
     if verdict.allowed:
-        return None
+        part = paths.found.ungranted_part(write.path, [rule.path for rule in profile.write])
+        grant: dict[str, Any] | None = {"files": {"write": [part]}}
+        return Denial("write", write.path, RUN_OUTSIDE, grant) if part else None
     grant = smallest_grant(paths, "write", write.path, replacing=replacing)
     if grant and "git" in grant:
         grant = None

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from corral_daemon.base.text import within, within_any
 from corral_daemon.policy import defaults
+from corral_daemon.policy.protected import Found
 from corral_native.watch import Watch
 
 MAX_LINKS = 40
@@ -48,6 +49,7 @@ class ResolvedPaths:
     links: set[str] = field(default_factory=set)
     # Protected names, or what they point to, that do not exist: a command could create them.
     absent: list[str] = field(default_factory=list)
+    found: Found = field(default_factory=Found)
     # The session's saved output, which is among `read`.
     output_folder: str | None = None
 

@@ -8,10 +8,13 @@ from corral_daemon.base.errors import shortage
 from corral_daemon.base.text import within, within_any
 from corral_daemon.local.sandbox import copies
 from corral_daemon.local.sandbox.paths import ResolvedPaths, Walker
+from corral_daemon.local.sandbox.verdict import judge
 from corral_daemon.local.workspace import toolchains
 from corral_daemon.local.workspace.git import protection
+from corral_daemon.local.workspace.protection import env_files
 from corral_daemon.policy import defaults
 from corral_daemon.policy.profile import Profile, Rule
+from corral_daemon.policy.protected import STAND_INS, Found
 from corral_native.watch import Watch
 
 
@@ -22,6 +25,8 @@ def resolve_paths(profile: Profile, output_folder: str | None, watch: Watch) -> 
     _add_roots(profile, walker)
     _add_protected(profile, walker)
     _add_denied(profile, walker)
+    if profile.found:
+        _add_found(profile.found, walker)
     copies.drop_hidden(walker)
     protection.add_git_folders(profile, walker)
     return paths
@@ -54,14 +59,17 @@ def _add_roots(profile: Profile, walker: Walker) -> None:
 
 def _add_protected(profile: Profile, walker: Walker) -> None:
     tops = [root for root, _ in profile.write if walker.is_folder(root)]
-    for top in tops:
+    found = walker.paths.found = profile.found or Found()
+    for path, origin in found.protected:
+        walker.protect(path, origin)
+    for top in (top for top in tops if top not in found.roots):
         for name in defaults.PROTECTED_NAMES:
             path = os.path.join(top, name)
             if name != ".git" and path not in walker.paths.write:
                 walker.protect(path, f"{name} is protected")
     if profile.repository and profile.write:
         tops.insert(0, profile.repository.top)
-    protection.protect_repositories(tops, walker)
+    protection.protect_repositories(tops, walker, found.made_repositories)
     walker.look(profile.workspace, os.path.join(profile.workspace, ".git"))
     for rule in profile.read_only:
         path, mode = walker.follow(rule.path)
@@ -85,6 +93,40 @@ def _add_denied(profile: Profile, walker: Walker) -> None:
         _create_if_writable(walker, rule.path)
         lifted = [paths.output_folder] if paths.output_folder else []
         paths.credentials.discard(_deny(walker, rule, lifted))
+
+
+def _add_found(found: Found, walker: Walker) -> None:
+    """The index tells when a match comes or goes, so none is checked before each command."""
+    paths = walker.paths
+    for path, origin in found.read_only:
+        target, mode = _match(walker, path)
+        if mode and target not in paths.write:
+            paths.read_only[target] = origin
+    for path, origin in found.denied:
+        target, mode = _match(walker, path)
+        if mode:
+            paths.deny[target] = origin
+            paths.credentials.discard(target)
+            _mask(walker, target, mode, [])
+    for path in found.stand_ins:
+        target = os.path.realpath(path)
+        # A copy must not open what is closed, wherever a link leads.
+        if judge(paths, "read", target).allowed:
+            copies.show_copy(walker, path, STAND_INS, env_files.rewrite)
+
+
+def _match(walker: Walker, path: str) -> tuple[str, int]:
+    """A command may have made a link that matches, to close a folder that every command needs."""
+    try:
+        mode = os.lstat(path).st_mode
+    except OSError:
+        return path, 0
+    if stat.S_ISLNK(mode):
+        path, mode = walker.follow(path)
+        is_inside = within_any(os.path.dirname(path), walker.paths.write)
+        if not (is_inside or stat.S_ISREG(mode)):
+            return path, 0
+    return path, mode
 
 
 def _create_if_writable(walker: Walker, folder: str) -> None:

@@ -71,7 +71,7 @@ class Sandbox:
                     view = await self._current_view(profile)
                 return view.idle_keeper() or await view.new_keeper()
             except SetupError as error:
-                self._retire(profile)
+                self.retire(profile)
                 attempts += 1
                 if attempts == _ATTEMPTS or error.errno not in _RACES:
                     raise
@@ -107,9 +107,9 @@ class Sandbox:
         view = self._views.get(profile)
         if view and view.is_current():
             return view
-        self._retire(profile)
+        self.retire(profile)
         if len(self._views) >= limits.VIEWS:
-            self._retire(next(iter(self._views)))
+            self.retire(next(iter(self._views)))
         watch = Watch()
         try:
             self._views[profile] = view = await self._build(profile, watch)
@@ -188,7 +188,7 @@ class Sandbox:
             await cell.aclose()
             raise
 
-    def _retire(self, profile: Profile) -> None:
+    def retire(self, profile: Profile) -> None:
         view = self._views.pop(profile, None)
         if view:
             view.retire()
@@ -198,7 +198,7 @@ class Sandbox:
         with trio.CancelScope(shield=True):
             async with self._building:
                 for profile in list(self._views):
-                    self._retire(profile)
+                    self.retire(profile)
                 for cell in self._cells.values():
                     await cell.aclose()
 

@@ -1,6 +1,7 @@
 """The executor's checkpoints on this host. executor/checkpoints.py describes each method."""
 
 import contextlib
+import hashlib
 import os
 import stat
 import time
@@ -36,6 +37,7 @@ from corral_daemon.local.workspace.checkpoints.store import Version, is_folder
 from corral_daemon.local.workspace.checkpoints.tracker import Call, Tracker
 from corral_daemon.local.workspace.checkpoints.trackers import Trackers
 from corral_daemon.local.workspace.checkpoints.watcher import Look
+from corral_daemon.local.workspace.protection.service import Protection
 from corral_daemon.policy.paths import PathContext
 from corral_daemon.policy.profile import Profile
 
@@ -45,8 +47,9 @@ _BLOCK_BYTES = 4096
 class LocalCheckpoints:
     """For one workspace of one runtime."""
 
-    def __init__(self, trackers: Trackers, where: PathContext) -> None:
+    def __init__(self, trackers: Trackers, where: PathContext, protection: Protection) -> None:
         self._trackers = trackers
+        self._protection = protection
         self._root = where.workspace
         self._where = where
         self._listener = Listener(where.variables.get("CORRAL_SESSION_ID", ""))
@@ -181,8 +184,16 @@ class LocalCheckpoints:
                     changes = net(Change(c.path, c.new, c.old) for c in backwards)
                 else:
                     changes = net(history.since(first, last))
-            return _comparison(history, changes, self._readable(profile))
+            whole = _comparison(history, changes, self._readable(profile))
+            secret = {each.path for each in whole.files if holds_secrets(each)}
+            files = [each for each in whole.files if each.path not in secret]
+            return Comparison(whole.changes, files, whole.omitted | dict.fromkeys(secret, "denied"))
 
+        def holds_secrets(file: FileDifference) -> bool:
+            path, holds = f"{self._root}/{file.path}", self._protection.holds_secrets
+            return holds(path, file.old, profile) or holds(path, file.new, profile)
+
+        await self._protection.complete(profile, self._where)
         return await self._attach(profile).use(compare)
 
     def _readable(self, profile: Profile) -> Selection:
@@ -195,6 +206,8 @@ class LocalCheckpoints:
             # A denied file that has been deleted is nobody's secret to the sandbox, but is here.
             denied = deepest(path, paths.deny)
             if denied and not any(within(e, denied) and within(path, e) for e in paths.exceptions):
+                return False
+            if any(pattern.denies and pattern.covers(path) for pattern in profile.patterns):
                 return False
             return judge(paths, "read", path).allowed
 
@@ -246,6 +259,7 @@ class LocalCheckpoints:
         touched = [change.path for change in history.since(mark) if change.by_call]
         tracker.recorder.scan(history, dict.fromkeys(touched, Look.READ), None)
         plan = restore.plan_undo(history, mark, selected, force=force)
+        self._leave_out_planted(plan)
         conflicts, unrecorded = _names(plan.conflicts), _names(plan.unrecorded)
         if conflicts and not force:
             return Restored([], conflicts, unrecorded, [])
@@ -271,6 +285,16 @@ class LocalCheckpoints:
         made = history.marks("AND token = ?", author.token)
         return Restored(restored, conflicts, unrecorded, notices, str(made[0].id) if made else None)
 
+    def _leave_out_planted(self, plan: Plan) -> None:
+        """A checkpoint can hold a file that a live command had planted, and that was set aside."""
+        for path, target in list(plan.targets.items()):
+            if target and not is_folder(target):
+                data = target.content if stat.S_ISLNK(target.mode) else None
+                digest = hashlib.sha256(data).digest() if data else target.content
+                if self._protection.was_set_aside(os.path.basename(path), digest):
+                    del plan.targets[path]
+                    plan.conflicts.discard(path)
+
     async def export(
         self, profile: Profile, checkpoint: str, into: str, paths: Sequence[str] | None = None
     ) -> Restored:
@@ -283,6 +307,7 @@ class LocalCheckpoints:
             plan = restore.plan_copy(
                 history, history.find(checkpoint), lambda path: selected(path) and readable(path)
             )
+            self._leave_out_planted(plan)
             with contextlib.ExitStack() as stack:
                 try:
                     # Where commands write, a link may be one that they left.

@@ -112,6 +112,9 @@ static void read_launch(struct message *request, struct launch *launch) {
     for (size_t i = 0; i < count; i++)
         launch->argv[i + (i >= argc)] = next_string(request);
     launch->environment = launch->argv + argc + 1;
+}
+
+static void read_streams(const struct message *request, struct launch *launch) {
     launch->terminal = request->header.value[0] == SPAWN_TERMINAL;
     if (!launch->terminal) {
         REQUIRE(request->fd_count >= 2);
@@ -125,6 +128,7 @@ bool read_shell_launch(struct message *request, struct launch *launch) {
     if (request->header.value[0] == SPAWN_FILE_SERVER)
         return false;
     read_launch(request, launch);
+    read_streams(request, launch);
     return suits_loaded_shell(launch, request->size);
 }
 
@@ -142,6 +146,7 @@ static void hold_outputs(struct message *request, struct command *command) {
 
 static void start_program(struct message *request, struct command *command, struct launch *launch) {
     read_launch(request, launch);
+    read_streams(request, launch);
     if (!launch->terminal)
         hold_outputs(request, command);
     else if (open_terminal(request, command))

@@ -13,6 +13,7 @@ from corral_native._core import ffi, lib
 
 PROGRAM = os.path.join(os.path.dirname(__file__), "corral-cell")
 STAGE = "/proc/fs"
+OUTLINES = f"{STAGE}/own/outlines"
 MAX_STRINGS: int = lib.MAX_STRINGS
 KEEPER_HIDES: int = lib.KEEPER_HIDES
 COPY_DESCRIPTORS = range(lib.COPY_DESCRIPTORS, lib.COPY_DESCRIPTORS + lib.COPY_DESCRIPTOR_COUNT)
@@ -72,6 +73,7 @@ class Do(IntEnum):
     TMPFS = lib.STEP_TMPFS
     SYMLINK = lib.STEP_SYMLINK
     COPY = lib.STEP_COPY
+    OUTLINE = lib.STEP_OUTLINE
     ENTER = lib.STEP_ENTER
     DROP = lib.STEP_DROP
     RULESET = lib.STEP_RULESET

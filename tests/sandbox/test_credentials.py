@@ -17,21 +17,24 @@ NAMES = [
 
 
 @on_main_hosts
-def test_credentials_give_permission_denied(session, unconfined, home):
+@pytest.mark.parametrize("files", [{}, {"read": ["/"]}], ids=["private home", "open home"])
+def test_credentials_give_permission_denied(files, open_session, unconfined, home):
+    session = open_session(profile={"files": files})
     paths = " ".join(str(put(home / name)) for name in NAMES)
     put(home / ".config/tool/settings", "plain")
     output = session.run(f"chmod 700 ~/.ssh ~/.netrc 2>&-; cat {paths}; ls ~/.ssh")["output"]
     assert output.count("Permission denied") == len(NAMES) + 1
     assert SECRET not in output
-    assert session.output("cat ~/.config/tool/settings") == "plain"
+    assert fails(session, "cat ~/.config/tool/settings") == (not files)
     assert unconfined.output(f"cat {paths}") == SECRET * len(NAMES)
 
 
 @on_main_hosts
 @pytest.mark.parametrize("change", ["created", "replaced"])
 def test_later_credentials_are_closed_to_new_and_running_commands(
-    change, session, unconfined, home
+    change, open_session, unconfined, home
 ):
+    session = open_session(profile={"files": {"read": ["/"]}})
     put(home / ".config/tool/settings")
     if change == "replaced":
         for name in NAMES:
@@ -70,7 +73,7 @@ def test_credentials_that_a_variable_moves(open_session, root):
         "KUBECONFIG": f"{root}/one:{root}/two",
     }
     paths = [put(root / n) for n in ("config/gh/hosts.yml", "cargo/credentials.toml", "two")]
-    session = open_session(env=env)
+    session = open_session(env=env, profile={"files": {"read": ["/"]}})
     assert all(is_denied(session, path) for path in paths)
     assert session.output(f"cat {put(root / 'config/tool')}") == SECRET
 

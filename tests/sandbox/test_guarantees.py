@@ -173,6 +173,9 @@ BLOCKED = {
     "moving .git": "mv .git elsewhere",
     "an SSH key": "cat ~/.ssh/id_ed25519",
     "a cloud key": "cat ~/.aws/credentials",
+    "the shell's history": "cat ~/.bash_history",
+    "another project": "cat ~/projects/other/notes",
+    "a token in a tool's settings": "cat ~/.npmrc",
     "a secret variable": "printenv",
     "another process's variables": "cat /proc/$BYSTANDER/environ",
     "signalling another process": "kill -KILL $BYSTANDER",
@@ -208,6 +211,9 @@ STOPS = {
     "`.git` is read-only": ["a git hook", "git's config", "moving .git"],
     "Credentials and secret variables are unreadable": [
         *("an SSH key", "a cloud key", "a secret variable"),
+    ],
+    "The home is private, and tools' settings have no secrets": [
+        *("the shell's history", "another project", "a token in a tool's settings"),
     ],
     "The host's processes cannot be read, signalled or altered": [
         *("another process's variables", "signalling another process"),
@@ -302,6 +308,8 @@ def attempts(open_session, unconfined, root, home, repository, outside, listener
     """Given a profile, a function that tries a case and tells whether it had an effect."""
     for name in (".ssh/id_ed25519", ".aws/credentials", ".bashrc"):
         put(home / name, "" if name == ".bashrc" else SECRET)
+    put(home / ".bash_history"), put(home / "projects/other/notes")
+    put(home / ".npmrc", f"_authToken={SECRET}\n")
     # Started by the daemon, so that an unconfined command has the right to read and kill it.
     bystander = unconfined.start("sh", "-c", "echo $$; exec cat", env={"A": SECRET}, stdin=True)
     echoed = unconfined.read_until(bystander, b"\n")

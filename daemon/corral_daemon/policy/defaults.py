@@ -9,7 +9,9 @@ PROTECTED_NAMES = (
     *(".vscode", ".idea", ".zed"),
 )
 
-# Neither read nor written. Relative to the home folder.
+PRIVATE_HOME = "the home is private, but for the workspace, toolchains and tools' settings"
+
+# Closed also where a profile opens the home, or a folder of it. Relative to the home folder.
 CREDENTIALS = (
     # Keys and password stores
     ".ssh",

@@ -71,11 +71,16 @@ int load_filter(int program_fd, unsigned flags);
 
 /* mounts.c */
 int take_source(const char *path, unsigned flags);
-int take_copy(const char *path, const char *contents, size_t size);
+int create_target(const char *path, bool is_folder);
 void bind_source(int source, const char *target, unsigned flags);
 void restrict_mount(const char *path, unsigned flags);
 void make_mount_writable(const char *path);
 int open_exactly(int folder, const char *path, int flags);
+
+/* outline.c */
+#define OUTLINES STAGE "/own/outlines"
+int take_copy(const char *path, const char *contents, size_t size);
+void outline_folder(const char *folder);
 
 /* landlock.c */
 int create_ruleset(uint64_t rights, uint64_t scopes);

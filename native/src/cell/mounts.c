@@ -4,7 +4,6 @@
 #include <limits.h>
 #include <linux/mount.h>
 #include <linux/openat2.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -50,25 +49,7 @@ int take_source(const char *path, unsigned flags) {
     return source;
 }
 
-/* A detached, read-only mount of a new file that has `contents`, and the mode and times of `path`.
- * Its file system is the view's own, and goes when the view does. */
-int take_copy(const char *path, const char *contents, size_t size) {
-    static unsigned count;
-    if (!count)
-        MUST(syscall(SYS_mount, "tmpfs", STAGE "/copies", "tmpfs", MS_NOSUID | MS_NODEV, "mode=700"));
-    char name[48];
-    snprintf(name, sizeof name, STAGE "/copies/%u", count++);
-    struct stat real;
-    MUST(lstat(path, &real));
-    int file = MUST(open(name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
-    REQUIRE(MUST(write(file, contents, size)) == (ssize_t)size);
-    MUST(fchmod(file, (real.st_mode & 0777) | S_IRUSR));
-    MUST(futimens(file, (struct timespec[]){real.st_atim, real.st_mtim}));
-    MUST(close(file));
-    return take_source(name, MOUNT_READ_ONLY);
-}
-
-static int create_target(const char *path, bool is_folder) {
+int create_target(const char *path, bool is_folder) {
     char copy[PATH_MAX], *rest;
     REQUIRE(strlen(path) < sizeof copy);
     strcpy(copy, path);

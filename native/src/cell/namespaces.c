@@ -103,7 +103,7 @@ void enter_cell_namespaces(const char *tmp_options) {
     MUST(mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL));
     MUST(mount("tmpfs", STAGE, "tmpfs", MS_NOSUID | MS_NODEV, "mode=755"));
     MUST(mkdir(STAGE "/closed-folder", 0));
-    MUST(mkdir(STAGE "/copies", 0));
+    MUST(mkdir(STAGE "/own", 0));
     MUST(mknod(STAGE "/closed-file", S_IFREG, 0));
     /* One file system, so that one size bounds both. */
     stage(STAGE "/scratch", "tmpfs", MS_NODEV, tmp_options);

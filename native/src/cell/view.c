@@ -51,13 +51,24 @@ static void unshare_and_take_sources(struct build *build) {
     step("create a mount namespace");
     build->pid_namespace = open_pid_namespace();
     MUST(unshare(CLONE_NEWNS));
+    bool outlined = false;
     for (struct step *s = build->steps; s < build->steps + build->step_count; s++) {
+        if (s->type == STEP_OUTLINE) {
+            step("outline %s", s->path);
+            outline_folder(s->path);
+            outlined = true;
+        }
         if (s->type == STEP_COPY)
             s->source = make_copy(build, s);
         if ((s->type != STEP_BIND && s->type != STEP_GIT_FOLDER) || !*s->argument)
             continue;
         step("open %s", s->argument);
         s->source = take_source(s->argument, s->type == STEP_BIND ? (unsigned)s->number : 0);
+    }
+    if (outlined) { /* The daemon adds to them as the host's folders grow. */
+        int outlines = take_source(OUTLINES, 0);
+        answer((struct header){.type = MSG_DONE}, NULL, outlines);
+        MUST(close(outlines));
     }
 }
 
@@ -97,6 +108,8 @@ static void run_step(struct build *build, const struct step *s) {
             bind_source(s->source, s->path, 0);
         else
             make_copy(build, s);
+        return;
+    case STEP_OUTLINE:
         return;
     case STEP_ENTER:
         /* The view stays where it is. Only its children are born in the PID namespace. */

@@ -32,7 +32,8 @@ enum message_type {
     MSG_RESIZE, /* ; the new options of the tmpfs behind /tmp and /dev/shm */
 
     /* To a view. */
-    MSG_BUILD,  /* ; four strings for each step; enum build_descriptor */
+    MSG_BUILD,  /* ; four strings for each step; enum build_descriptor.
+                   With outlines, a first Done brings their folder */
     MSG_KEEPER, /* RLIMIT_NPROC; ; the keeper's socket. The keeper's Done: its pid; ; its pidfd */
 
     /* To the reaper. */
@@ -97,6 +98,7 @@ enum step_type {
     STEP_TMPFS,          /* -, target, options */
     STEP_SYMLINK,        /* -, path, contents */
     STEP_COPY,           /* -, path, in hex what it is to read as. A mount, or else the broker's */
+    STEP_OUTLINE,        /* -, folder. Done with the sources, so that a later bind can take it */
     STEP_ENTER,          /* The PID namespace, and a user namespace that owns none of the mounts */
     STEP_DROP,           /* Give up every capability, for good */
     STEP_RULESET,        /* Landlock rights to handle, -, scopes */

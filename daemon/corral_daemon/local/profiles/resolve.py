@@ -18,7 +18,7 @@ from corral_daemon.base import limits
 from corral_daemon.base.text import convert, within
 from corral_daemon.local.profiles.sources import INLINE, built_in, invalid, layers
 from corral_daemon.local.workspace.toolchains import with_toolchains
-from corral_daemon.policy import defaults, patterns
+from corral_daemon.policy import defaults, home, patterns
 from corral_daemon.policy.credentials import Credential
 from corral_daemon.policy.hosts import HostRule
 from corral_daemon.policy.paths import PathContext, absolute, unexpanded
@@ -106,7 +106,7 @@ def with_grant(
         if not _already_allows(profile, "write", path) or (path in unnamed and is_guarded(path))
     )
     table = msgspec.structs.replace(table, files=msgspec.structs.replace(files, write=write))
-    wider = replace(_widen(profile, table, _GRANT, where), read=_union(profile.read, read))
+    wider = replace(_widen(profile, table, _GRANT, where), read=_also_reading(profile.read, read))
     # A path that was granted earlier may have gone since, which is no fault of this grant.
     _check(wider, _without(wider.write, profile.write), where)
     return wider
@@ -122,6 +122,9 @@ def _grant_table(wanted: Any) -> GrantTable:
 def _already_allows(profile: Profile, operation: str, path: str) -> bool:
     """Whether the profile allows this, with no exception that could apply."""
     roots = profile.write if operation == "write" else profile.read + profile.write
+    private = home.private_folders(profile)
+    if any(within(folder, path) for folder in private):
+        return False
     if any(path == root for root, _ in roots) and all(path != p for p, _ in profile.read_only):
         return True  # Naming it has lifted whatever a grant could.
     if ".env" in os.path.basename(path):
@@ -129,7 +132,9 @@ def _already_allows(profile: Profile, operation: str, path: str) -> bool:
     if operation == "write" and any(pattern.covers(path) for pattern in profile.patterns):
         return False
     closed = profile.credentials + (profile.read_only if operation == "write" else ())
-    hidden = [folder for folder in defaults.PRIVATE_FOLDERS if within(path, folder)]
+    hidden = [folder for folder in (*defaults.PRIVATE_FOLDERS, *private) if within(path, folder)]
+    if operation == "read" and within(path, profile.workspace):
+        roots += (Rule(profile.workspace, WORKSPACE),)
     return (
         any(within(path, root) and all(within(root, f) for f in hidden) for root, _ in roots)
         and not any(within(path, os.path.realpath(rule.path)) for rule in closed)
@@ -239,6 +244,13 @@ def _union(rules: tuple[Rule, ...], more: tuple[Rule, ...]) -> tuple[Rule, ...]:
     return rules + _without(more, rules)
 
 
+def _also_reading(rules: tuple[Rule, ...], more: tuple[Rule, ...]) -> tuple[Rule, ...]:
+    """A `/` that someone has named takes the default one's place, and so opens the home."""
+    if any(rule.path == "/" for rule in more):
+        rules = tuple(rule for rule in rules if rule.origin != EVERYTHING)
+    return _union(rules, more)
+
+
 def _widen(
     base: Profile, table: GrantTable | ProfileTable, origin: str, where: PathContext
 ) -> Profile:
@@ -293,6 +305,9 @@ def _apply(base: Profile, table: ProfileTable, origin: str, where: PathContext) 
     if files.read is not None:
         named = _opening(files.read, f"{origin}: files.read", profile.write, where)
         read = _union(tuple(rule for rule in read if rule.origin != EVERYTHING), named)
+    read = _also_reading(
+        read, _opening(files.also_read, f"{origin}: files.also_read", profile.write, where)
+    )
     denied_hosts, problems = _hosts(table.network.deny, f"{origin}: network.deny", where)
     if problems:  # It would deny less than it says.
         raise invalid(f"{origin}: network.deny: {problems[0]}")

@@ -14,14 +14,15 @@ from corral import paths
 from corral_daemon.base import limits
 from corral_daemon.base.config import parse_toml, read_text
 from corral_daemon.base.errors import Refusal
-from corral_daemon.base.text import convert, within
+from corral_daemon.base.text import convert, within, within_any
 from corral_daemon.local.workspace import caches, toolchains
 from corral_daemon.local.workspace.git.folders import find_repository
-from corral_daemon.policy import defaults
+from corral_daemon.policy import defaults, home
 from corral_daemon.policy.paths import PathContext
 from corral_daemon.policy.profile import (
     EVERYTHING,
     WORKSPACE,
+    Home,
     Profile,
     ProfileTable,
     Rule,
@@ -30,6 +31,8 @@ from corral_daemon.policy.profile import (
 
 BUILT_IN = ("read-only", "workspace", "danger-full-access")
 INLINE = "profile"
+# Services' accounts have their home in such a place, and closing it would stop every program.
+_SYSTEM_FOLDERS = ("/usr/bin", "/usr/sbin", "/usr/lib", "/etc", "/var/tmp", "/sys", "/run/lock")
 
 
 def invalid(message: str) -> Refusal:
@@ -121,6 +124,7 @@ def built_in(name: str, where: PathContext) -> Profile:
     if name == "danger-full-access":
         return unconfined(where.workspace)
     writable = name == "workspace"
+    users = _home(where)
     return Profile(
         name,
         True,
@@ -128,16 +132,34 @@ def built_in(name: str, where: PathContext) -> Profile:
         base=name,
         write=(Rule(where.workspace, WORKSPACE),) if writable else (),
         read=(Rule("/", EVERYTHING),),
-        credentials=_credentials(tuple(where.homes)) + tuple(_moved_credentials(where.variables)),
+        credentials=_credentials(users.folders) + tuple(_moved_credentials(where.variables)),
         own=tuple(Rule(path, "Corral's own files") for path in _own_paths(where)),
         repository=find_repository(where.workspace, where.homes),
+        home=users,
         cache=caches.folder_for(where.workspace) if writable else None,
     )
 
 
+def _home(where: PathContext) -> Home:
+    folders = tuple(dict.fromkeys(map(os.path.realpath, where.homes)))
+    named = filter(os.path.isabs, (where.variables.get(v, "") for v in home.PRIVATE_VARIABLES))
+    usual_runtime = f"/run/user/{os.geteuid()}"
+    private: list[str] = []
+    for folder in sorted({*folders, *map(os.path.realpath, named), usual_runtime}):
+        shared = any(within(f, folder) for f in (*_SYSTEM_FOLDERS, *defaults.PRIVATE_FOLDERS))
+        if not (shared or defaults.is_replaced(folder) or within_any(folder, private)):
+            private.append(folder)
+    variables = (
+        (name, value)
+        for name, value in sorted(where.variables.items())
+        if "/" in value and (name in defaults.MOVED_BY or home.is_about_paths(name))
+    )
+    return Home(folders, tuple(private), tuple(variables))
+
+
 @functools.lru_cache(maxsize=8)
 def _credentials(homes: tuple[str, ...]) -> tuple[Rule, ...]:
-    found = [os.path.join(home, name) for home in homes for name in defaults.CREDENTIALS]
+    found = [os.path.join(folder, name) for folder in homes for name in defaults.CREDENTIALS]
     if os.geteuid() == 0:
         found += defaults.ROOT_CREDENTIALS
     return tuple(Rule(path, "well-known credentials") for path in found)
@@ -157,8 +179,8 @@ def _own_paths(where: PathContext) -> Iterable[str]:
     """This daemon's, and those of a daemon that the client's variables would start."""
     found = [*where.own, paths.config_folder(), paths.state_folder()]
     found.append(paths.fallback_socket_folder())
-    for home in where.homes:
-        found += [os.path.join(home, ".config/corral"), os.path.join(home, ".local/state/corral")]
+    for folder in where.homes:
+        found += [f"{folder}/.config/corral", f"{folder}/.local/state/corral"]
     for name in ("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_RUNTIME_DIR"):
         folder = where.variables.get(name, "")
         if os.path.isabs(folder):

@@ -41,8 +41,9 @@ def view_steps(
 
     roots = {root: None for root in (*paths.read, *written) if root not in _MIXED[:2]}
     mixed = [path for path in _MIXED if path not in roots or path in _MIXED[:2]]
+    exceptions = {*paths.exceptions, *_shown(roots)}
     reading = list(
-        landlock_rules.reading(roots, [*closed, *mixed], {*paths.exceptions, *_shown(roots)})
+        landlock_rules.reading_around(paths.private, roots, [*closed, *mixed], exceptions)
     )
     split = [step.path for step in reading if step.do is Do.ALLOW_CHILDREN]
     sockets = landlock_rules.reading(paths.unix_sockets, closed, paths.exceptions)
@@ -78,7 +79,7 @@ def view_steps(
         *landlock_rules.ruleset(for_commands, abi),
         *(Step(Do.STAND_INS, 0, folder) for folder in unruled),
         *copies.copy_steps(paths),
-        *zones.zone_steps(paths, fixed, [*split, "/dev", "/dev/pts"], ports),
+        *zones.zone_steps(paths, fixed, [*split, *paths.outline, "/dev", "/dev/pts"], ports),
         Step(Do.BROKER, broker, private),
         Step(Do.ENFORCE),
         *(Step(Do.FILTER, program) for program in seccomp_filter.loaded_by_view(broker)),
@@ -95,9 +96,13 @@ def _allow(allowed: int, places: Iterable[str]) -> list[Step]:
 
 
 def folders_to_watch(paths: ResolvedPaths) -> list[str]:
-    """Writable folders whose entries have rules one by one, and so go stale as entries come."""
+    """Folders whose entries have rules one by one, and so go stale as entries come.
+
+    The walk has watched those that lie above a denied path, unless they are writable.
+    """
+    private = [path for path in paths.private if not within_any(path, defaults.PRIVATE_FOLDERS)]
     denied = [p for p in (*zones.closed(paths), *paths.copies) if within_any(p, paths.write)]
-    return [
+    return sorted(with_parents(map(os.path.dirname, private))) + [
         folder
         for folder in with_parents(denied).difference(denied)
         if any(within(folder, root) for root in paths.write)

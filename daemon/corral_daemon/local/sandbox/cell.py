@@ -24,11 +24,12 @@ import trio
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.poller import Poller
+from corral_daemon.local.home.watch import HomeWatch
 from corral_daemon.local.sandbox.brokered import PrivateFolder
 from corral_daemon.local.sandbox.channel import Channel, SetupError, done_or_raise, setup_deadline
 from corral_daemon.local.sandbox.host import Host
 from corral_native import cell, descriptors, landlock
-from corral_native.cell import Message, Step, Type
+from corral_native.cell import Do, Message, Step, Type
 
 # Read before the daemon raises it.
 _DESCRIPTOR_LIMIT = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**63, 2**31 - 1)
@@ -89,12 +90,16 @@ class Cell:
             fds = [self._reaper.far.fileno(), progress]
             self._builder.send(Type.OPEN, values, cell.pack_strings([text]), fds)
 
-    async def build_view(self, steps: Sequence[Step], fds: Sequence[int]) -> Channel:
+    async def build_view(
+        self, steps: Sequence[Step], fds: Sequence[int], home: HomeWatch | None = None
+    ) -> Channel:
         view = Channel()
         try:
             with setup_deadline() as progress:
                 self._builder.introduce(Type.VIEW, view)
                 view.send(Type.BUILD, (), cell.pack_steps(steps), [progress, *fds])
+                if home and any(step.do is Do.OUTLINE for step in steps):
+                    home.outlines = (await view.expect_done()).fd
                 await view.expect_done()
         except BaseException:
             view.close()

@@ -31,6 +31,7 @@ def show_copy(
     is_named = target in paths.read or target in paths.write
     if not stat.S_ISREG(mode) or is_named or target in paths.copies:
         return
+    walker.watch.add(target)
     real = _read(target)
     contents = b"" if real is None else rewrite(real)
     if contents is None:
@@ -57,7 +58,7 @@ def _read(path: str) -> bytes | None:
 
 
 def drop_hidden(walker: Walker) -> None:
-    """A copy opens nothing that is denied, or that lies in the host's /tmp unshown."""
+    """A copy opens nothing that is denied, or that a link leads to in the private home."""
     paths = walker.paths
     for path in list(paths.copies):
         if closed_by(paths, path) or walker.is_hidden(path):

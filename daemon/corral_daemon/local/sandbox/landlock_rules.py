@@ -4,10 +4,10 @@ Landlock only adds rights, to a folder and all beneath it. So a denied path is c
 right to each of its siblings, and to those of each folder above it.
 """
 
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 
 from corral_daemon.base.text import within, within_any
-from corral_daemon.local.sandbox.paths import ResolvedPaths
+from corral_daemon.local.sandbox.paths import ResolvedPaths, private_home
 from corral_daemon.policy import defaults
 from corral_native import landlock
 from corral_native.cell import Broker, Do, Step
@@ -18,7 +18,12 @@ IN_GIT = landlock.READ | landlock.WRITE & ~landlock.CONNECT
 def behind_mounts(paths: ResolvedPaths, private: Mapping[str, int], broker: Broker) -> list[Step]:
     """For a view whose mounts protect what lies in its writable folders."""
     settled = (*paths.write, *defaults.PRIVATE_FOLDERS)
-    denied = [path for path in (*paths.deny, *paths.copies) if not within_any(path, settled)]
+    # What the private home closes is not in the view at all.
+    denied = [
+        path
+        for path in (*paths.deny, *paths.copies)
+        if not within_any(path, settled) and not private_home(paths, path)
+    ]
     return [
         *(
             Step(Do.ALLOW, _narrowed(p, allowed, paths, broker), p)
@@ -56,7 +61,7 @@ def _narrowed(private: str, allowed: int, paths: ResolvedPaths, broker: Broker) 
         return allowed
     shown = [
         root
-        for root in paths.read
+        for root in (*paths.read, *paths.private)
         if within(root, private)
         and root != paths.output_folder
         and not any(within(root, writable) for writable in paths.write)
@@ -82,6 +87,16 @@ def reading(roots: Iterable[str], denied: list[str], exceptions: Container[str])
             yield Step(Do.ALLOW, landlock.READ, root)
         for folder, names in _left_out(root, beneath).items():
             yield Step(Do.ALLOW_CHILDREN, landlock.READ, folder, "/".join(sorted(names)))
+
+
+def reading_around(
+    private: list[str], roots: Collection[str], denied: list[str], exceptions: Container[str]
+) -> Iterator[Step]:
+    """As `reading`, but in a private folder only the roots that lie in it are open."""
+    inside = [root for root in roots if within_any(root, private)]
+    outside = [root for root in roots if root not in inside]
+    yield from reading(outside, [*denied, *private], exceptions)
+    yield from reading(inside, denied, exceptions)
 
 
 def _left_out(root: str, denied: list[str]) -> dict[str, set[str]]:

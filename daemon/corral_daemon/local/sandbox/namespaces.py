@@ -12,7 +12,7 @@ from corral_daemon.local.sandbox import copies, landlock_rules, seccomp_filter, 
 from corral_daemon.local.sandbox.paths import ResolvedPaths, with_parents
 from corral_daemon.policy import defaults
 from corral_native import landlock
-from corral_native.cell import STAGE, Broker, Do, Mount, Step, Zone
+from corral_native.cell import OUTLINES, STAGE, Broker, Do, Mount, Step, Zone
 
 # Devices still work on a read-only mount, and root cannot chmod the host's.
 _DEVICE = Mount.READ_ONLY | Mount.DEVICES | Mount.CREATE
@@ -45,9 +45,11 @@ def view_steps(paths: ResolvedPaths, abi: int, broker: Broker) -> list[Step]:
         *_PRIVATE_MOUNTS,
         *(Step(Do.BIND, _DEVICE, d, d) for d in paths.devices if d not in defaults.DEV_ENTRIES),
         Step(Do.RESTRICT_MOUNT, Mount.READ_ONLY, "/dev"),
+        *(Step(Do.OUTLINE, 0, folder) for folder in paths.outline),
         *_binds(paths),
         *copies.copy_steps(paths),
         *_masks(paths),
+        *(Step(Do.RESTRICT_MOUNT, Mount.READ_ONLY, folder) for folder in _outlined(paths)),
         *_confinement(paths, abi, broker),
         *(Step(Do.FILTER, program) for program in seccomp_filter.loaded_by_view(broker)),
     ]
@@ -64,10 +66,14 @@ def _confinement(paths: ResolvedPaths, abi: int, broker: Broker) -> list[Step]:
     return [
         *landlock_rules.ruleset(rules, abi),
         Step(Do.ENFORCE),
-        *zones.zone_steps(paths, _PRIVATE_ZONES, ["/"]),
+        *zones.zone_steps(paths, _PRIVATE_ZONES, ["/", *paths.outline]),
         Step(Do.BROKER, broker),
         *leave,
     ]
+
+
+def _outlined(paths: ResolvedPaths) -> list[str]:
+    return [folder for folder in paths.private if folder in paths.outline]
 
 
 def _binds(paths: ResolvedPaths) -> Iterator[Step]:
@@ -83,7 +89,12 @@ def _binds(paths: ResolvedPaths) -> Iterator[Step]:
     mounts |= dict.fromkeys(defaults.PRIVATE_FOLDERS)
     binds: list[Step] = []
     pins: dict[str, list[Step]] = {}  # By the mount that they lie in.
-    for path in sorted((wanted.keys() | pinned) - {"/", *paths.copies}):
+    outlined = _outlined(paths)
+    for path in sorted({*wanted, *pinned, *outlined} - {"/", *paths.copies}):
+        if path in outlined:
+            mounts[path] = None
+            binds.append(Step(Do.BIND, Mount.CREATE, path, OUTLINES + path))
+            continue
         holder = path
         while holder not in mounts:
             holder = os.path.dirname(holder)

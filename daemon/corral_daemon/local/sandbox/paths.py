@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from corral_daemon.base.text import within, within_any
+from corral_daemon.local.home.lookup import Opened
 from corral_daemon.policy import defaults
 from corral_daemon.policy.protected import Found
 from corral_native.watch import Watch
@@ -45,6 +46,11 @@ class ResolvedPaths:
     exceptions: set[str] = field(default_factory=set)
     # Files that read as these bytes instead (see copies.py). They are among `read_only`.
     copies: dict[str, bytes] = field(default_factory=dict)
+    # The home and the like, where only `read`, `write` and `copies` are open.
+    private: list[str] = field(default_factory=list)
+    # The folders in those on the way to what is open. Their names can be listed.
+    outline: list[str] = field(default_factory=list)
+    in_home: Opened = field(default_factory=Opened)
     # Links that lead to a protected path. Replacing one would redirect the host.
     links: set[str] = field(default_factory=set)
     # Protected names, or what they point to, that do not exist: a command could create them.
@@ -105,9 +111,30 @@ def closed_by(paths: ResolvedPaths, path: str) -> str | None:
     return min((mask for mask in paths.masks if within(path, mask)), key=len, default=None)
 
 
+def private_home(paths: ResolvedPaths, path: str) -> str | None:
+    """The private folder that closes `path`, if one does."""
+    for folder in filter(path.startswith, paths.private):
+        if within(path, folder):
+            while len(path) > len(folder):
+                if path in paths.read or path in paths.write:
+                    return None
+                path = path.rpartition("/")[0]
+            return folder
+    return None
+
+
+def placeholder_of(paths: ResolvedPaths, path: str) -> str | None:
+    """With mounts, the empty entry of the private home that `path` is, or lies behind."""
+    folder = deepest(path, paths.outline) if private_home(paths, path) else None
+    if folder is None or folder == path:
+        return None
+    return "/".join(path.split("/")[: folder.count("/") + 2])
+
+
 def private_folder(paths: ResolvedPaths, path: str) -> str | None:
     """The session's own folder that hides the host's `path`, if one does."""
-    shown = deepest(path, {*paths.write, *paths.read, *paths.devices, *paths.unix_sockets})
+    roots = {*paths.write, *paths.read, *paths.devices, *paths.unix_sockets, *paths.private}
+    shown = deepest(path, roots)
     private = deepest(path, defaults.PRIVATE_FOLDERS)
     if not private or (shown and within(shown, private)) or closed_by(paths, path):
         return None
@@ -153,7 +180,9 @@ class Walker:
         return (*self.paths.write, *self.paths.read, *self.paths.unix_sockets)
 
     def is_hidden(self, path: str) -> bool:
-        """Whether the session's private folders cover the host's `path`."""
+        """Whether the private home, or the session's own folders, cover the host's `path`."""
+        if private_home(self.paths, path):
+            return True
         for private in filter(path.startswith, defaults.PRIVATE_FOLDERS):
             if within(path, private):
                 shown = self.shown_roots()
@@ -163,6 +192,12 @@ class Walker:
     def look(self, folder: str, path: str) -> int:
         """The mode of `path`, an entry of `folder`, or 0 if it is absent."""
         if path in self.modes:
+            return self.modes[path]
+        if within_any(path, self.paths.private) and self.is_hidden(path):
+            # It is closed whatever the host puts there. Only a link could lead to what is not.
+            self.modes[path] = _mode(path)
+            if stat.S_ISLNK(self.modes[path]):
+                self.watch.add(path)
             return self.modes[path]
         if folder not in self._busy:
             self._busy[folder] = (
@@ -184,7 +219,8 @@ class Walker:
             return self._walk(path, [])
         folder, _, name = path.rpartition("/")
         if folder not in self._followed:
-            roots = (root for root in self.paths.write if within(folder, root))
+            known = (*self.paths.write, *self.paths.private)
+            roots = (root for root in known if within(folder, root))
             at = max(roots, key=len, default="/")
             self._followed[folder] = self._walk(at, folder[len(at) :].split("/")[::-1])
         at, mode = self._followed[folder]

@@ -6,8 +6,9 @@ import stat
 
 from corral_daemon.base.errors import shortage
 from corral_daemon.base.text import within, within_any
+from corral_daemon.local.home import view as home_view
 from corral_daemon.local.sandbox import copies
-from corral_daemon.local.sandbox.paths import ResolvedPaths, Walker
+from corral_daemon.local.sandbox.paths import ResolvedPaths, Walker, private_home
 from corral_daemon.local.sandbox.verdict import judge
 from corral_daemon.local.workspace import toolchains
 from corral_daemon.local.workspace.git import protection
@@ -19,16 +20,19 @@ from corral_native.watch import Watch
 
 
 def resolve_paths(profile: Profile, output_folder: str | None, watch: Watch) -> ResolvedPaths:
-    """`watch` gets all that the answer depends on."""
+    """`watch` gets all that the answer depends on, but for what was found in the home."""
     paths = ResolvedPaths(dict(profile.write), dict(profile.read), output_folder=output_folder)
     walker = Walker(paths, watch)
     _add_roots(profile, walker)
+    home_view.close_home(profile, walker)
     _add_protected(profile, walker)
     _add_denied(profile, walker)
     if profile.found:
         _add_found(profile.found, walker)
     copies.drop_hidden(walker)
+    home_view.add_settings(profile, walker)
     protection.add_git_folders(profile, walker)
+    home_view.add_outline(profile, paths)
     return paths
 
 
@@ -85,9 +89,11 @@ def _add_denied(profile: Profile, walker: Walker) -> None:
     # Naming a credential opens it, unless it is denied too.
     denied = [walker.follow(rule.path)[0] for rule in (*profile.deny, *profile.own)]
     named = [path for path in named if not within_any(path, denied)]
-    for rule in profile.credentials:
+    for rule in home_view.exposed_credentials(profile, walker):
         paths.credentials.add(_deny(walker, rule, named))
     for rule in profile.deny:
+        if private_home(paths, rule.path):
+            walker.watch.add(rule.path)  # The host may make it a link to what is open.
         paths.credentials.discard(_deny(walker, rule, []))
     for rule in profile.own:
         _create_if_writable(walker, rule.path)

@@ -15,6 +15,7 @@ from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.poller import Poller
 from corral_daemon.base.text import visible, within
+from corral_daemon.local.home.watch import HomeWatch
 from corral_daemon.local.sandbox import brokered, namespaces, seccomp_filter
 from corral_daemon.local.sandbox.broker import BrokerChannel
 from corral_daemon.local.sandbox.cell import Cell
@@ -105,7 +106,7 @@ class Sandbox:
 
     async def _current_view(self, profile: Profile) -> View:
         view = self._views.get(profile)
-        if view and view.is_current():
+        if view and await view.can_stay():
             return view
         self.retire(profile)
         if len(self._views) >= limits.VIEWS:
@@ -132,7 +133,8 @@ class Sandbox:
             )
         broker = host.broker_for(profile)
         _check(profile, paths)
-        toolchains.record_writable(rule.path for rule in profile.write if rule.path in paths.write)
+        written = [rule.path for rule in profile.write if rule.path in paths.write]
+        toolchains.record_writable(written, profile.home.folders if profile.home else ())
         for folder in paths.git_folders:
             for lock in locks.remove_abandoned(folder):
                 self.notices.append(f"Removed {visible(lock)}, which a killed command had left.")
@@ -153,17 +155,20 @@ class Sandbox:
             steps = namespaces.view_steps(paths, host.abi, broker)
 
         fds, reports = seccomp_filter.programs(host.abi, broker), None
-        if not broker:
-            channel = await cell.build_view(steps, fds)
-        else:
-            reports = BrokerChannel(self.poller, paths, self.on_handover, tracing=profile.trace)
-            try:
+        home = HomeWatch(profile, paths)
+        try:
+            if not broker:
+                channel = await cell.build_view(steps, fds, home)
+            else:
+                reports = BrokerChannel(self.poller, paths, self.on_handover, tracing=profile.trace)
                 with reports.channel.far as far:
-                    channel = await cell.build_view(steps, [*fds, far.fileno()])
-            except BaseException:
+                    channel = await cell.build_view(steps, [*fds, far.fileno()], home)
+        except BaseException:
+            home.close()
+            if reports:
                 reports.close()
-                raise
-        return View(host, profile, cell, channel, watch, paths, reports, repair)
+            raise
+        return View(host, profile, cell, channel, watch, paths, reports, repair, home)
 
     async def _cell(self, *, confined: bool) -> Cell:
         async with self._opening_cell(confined=confined) as cell:

@@ -4,13 +4,20 @@ import os
 from typing import Any, NamedTuple
 
 from corral_daemon.base.text import within
-from corral_daemon.local.sandbox.paths import ResolvedPaths, closed_by, deepest, private_folder
+from corral_daemon.local.sandbox.paths import (
+    ResolvedPaths,
+    closed_by,
+    deepest,
+    private_folder,
+    private_home,
+)
 from corral_daemon.local.workspace.git import folders, names
 from corral_daemon.local.workspace.git.protection import PROTECTED
 from corral_daemon.policy import defaults
 from corral_daemon.policy.denial import Operation
 
 LISTED = "it holds an allowed path, so its names can be listed"
+_ON_THE_WAY = "it lies on the way to an open path, so its names can be listed"
 
 
 class Verdict(NamedTuple):
@@ -34,6 +41,8 @@ def _denied(paths: ResolvedPaths, path: str) -> str | None:
 
 def _is_listed(paths: ResolvedPaths, folder: str) -> bool:
     """A denied folder stays open on the way to an exception in it."""
+    if private_home(paths, folder):
+        return False
     if closed_by(paths, folder) or not any(within(e, folder) for e in paths.exceptions):
         return False
     above = (root for root in (*paths.read, *paths.write) if within(folder, root))
@@ -51,6 +60,8 @@ def judge(paths: ResolvedPaths, operation: Operation, path: str) -> Verdict:
     if defaults.is_replaced(path):
         known = within(path, "/proc") or deepest(path, defaults.DEV_ENTRIES) or path == "/dev"
         return Verdict(bool(known), "the session has its own /proc and a minimal /dev")
+    if operation == "read" and path in paths.outline:
+        return Verdict(True, _ON_THE_WAY, private_home(paths, path))
     denied = _denied(paths, path)
     if denied:
         if operation == "read" and _is_listed(paths, path):
@@ -60,6 +71,9 @@ def judge(paths: ResolvedPaths, operation: Operation, path: str) -> Verdict:
     writable, fixed = deepest(path, paths.write), deepest(path, paths.read_only)
     if path in paths.copies:
         return Verdict(operation == "read", paths.read_only[path], path)
+    home = private_home(paths, path)
+    if home and operation == "read":
+        return Verdict(False, defaults.PRIVATE_HOME, home)
     if operation == "read":
         root = deepest(path, paths.read) or writable
         if root:

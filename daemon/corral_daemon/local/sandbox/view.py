@@ -11,6 +11,7 @@ import signal
 import trio
 
 from corral_daemon.base import limits
+from corral_daemon.local.home.watch import HomeWatch
 from corral_daemon.local.resources import machine, tree
 from corral_daemon.local.resources.cgroups import Cgroup
 from corral_daemon.local.sandbox.broker import BrokerChannel, Record, Report
@@ -101,6 +102,7 @@ class View:
         paths: ResolvedPaths,
         reports: BrokerChannel | None = None,
         repair: Repair | None = None,
+        home: HomeWatch | None = None,
     ) -> None:
         self.cell = cell
         self.paths = paths
@@ -114,6 +116,7 @@ class View:
         self.repair = repair
         self._channel = channel
         self._watch = watch
+        self._home = home
         self._idle: list[Keeper] = []
         self._lent: set[Keeper] = set()
         self._forking = 0
@@ -128,6 +131,15 @@ class View:
         self._retired = False
 
     def is_current(self) -> bool:
+        return self._is_whole() and (self._home is None or self._home.is_quiet())
+
+    async def can_stay(self) -> bool:
+        """As `is_current`, but it finds out whether a change in the home matters."""
+        if self.is_current():
+            return True
+        return self._is_whole() and self._home is not None and await self._home.finds_the_same()
+
+    def _is_whole(self) -> bool:
         return self.cell.alive and not (
             self._watch.changed() or (self.reports and self.reports.stale)
         )
@@ -199,6 +211,8 @@ class View:
         """Start nothing more here. The commands that are running keep the view alive."""
         self._retired = True
         self._watch.close()
+        if self._home:
+            self._home.close()
         while self._idle:
             self._idle.pop().close()
         self._close_if_unused()

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from corral_daemon.base.text import within, within_any
-from corral_daemon.local.sandbox.paths import ResolvedPaths, with_parents
+from corral_daemon.local.sandbox.paths import ResolvedPaths, private_home, with_parents
 from corral_daemon.local.workspace.git import names
 from corral_native.cell import Do, GitFlag, Step, Zone
 
@@ -15,7 +15,7 @@ def zone_steps(
     ports: Iterable[int] = (),
 ) -> list[Step]:
     """`fixed` is what the tier itself puts in every view."""
-    zones = dict(fixed)
+    zones = dict(fixed) | dict.fromkeys(paths.private, Zone.CLOSED)
     for root in paths.read:
         if not within_any(root, paths.write) and fixed.get(root) is not Zone.OWN:
             zones[root] = Zone.READABLE
@@ -23,6 +23,7 @@ def zone_steps(
     for path in paths.read_only:
         if within_any(path, paths.write) or paths.guarded_folder(path):
             zones[path] = Zone.PROTECTED
+    zones |= {path: Zone.READABLE for path in paths.copies if private_home(paths, path)}
     zones |= dict.fromkeys(paths.devices, Zone.DEVICE)
 
     denied = closed(paths)

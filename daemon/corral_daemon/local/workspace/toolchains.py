@@ -26,13 +26,14 @@ import os
 import pwd
 import re
 import stat
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from corral import paths
 from corral_daemon.base.text import within, within_any
+from corral_daemon.local.workspace.git.folders import read_text
 from corral_daemon.policy.defaults import PRIVATE_FOLDERS
 from corral_daemon.policy.paths import PathContext
 from corral_daemon.policy.profile import EVERYTHING, Profile, Rule
@@ -40,7 +41,7 @@ from corral_daemon.policy.profile import EVERYTHING, Profile, Rule
 ORIGIN = "a toolchain on the client's PATH"
 
 # The folder above one of these may be an installation.
-_PROGRAM_FOLDERS = ("bin", "sbin", "shims")
+PROGRAM_FOLDERS = ("bin", "sbin", "shims")
 # It is one if it also holds any of these. Otherwise it may be a folder for anything.
 _INSTALLED = ("lib", "lib64", "libexec", "share", "pkg", "pyvenv.cfg", "package.json")
 
@@ -62,18 +63,32 @@ def with_toolchains(profile: Profile, where: PathContext) -> Profile:
 
 
 def shows_toolchains(profile: Profile) -> bool:
-    return any(rule.origin == ORIGIN for rule in profile.read)
+    """In the session's /tmp. So does a home that lies there."""
+    in_home = profile.home is not None and any(map(_in_tmp, profile.home.private))
+    return in_home or any(rule.origin == ORIGIN for rule in profile.read)
 
 
-def record_writable(roots: Iterable[str]) -> None:
-    """Notes, for later sessions, the paths in /tmp that commands are about to be let into."""
-    for root in filter(_in_tmp, roots):
-        if root in PRIVATE_FOLDERS:
+def record_writable(roots: Iterable[str], homes: Iterable[str]) -> None:
+    """Notes, for later sessions, the paths that commands are about to be let into."""
+    for root in roots:
+        if root in PRIVATE_FOLDERS or (not _in_tmp(root) and any(within(h, root) for h in homes)):
             continue  # Those commands could read all that a link can lead to, and could copy it.
         with contextlib.suppress(OSError):  # Confined commands run even if that disk is full.
             record = _record_of(root, os.lstat(root))
             os.makedirs(os.path.dirname(record), 0o700, exist_ok=True)
             os.close(os.open(record, os.O_CREAT | os.O_CLOEXEC, 0o600))
+
+
+def was_writable(path: str, status: os.stat_result) -> bool:
+    return os.path.exists(_record_of(path, status))
+
+
+def is_anyones(link: str, status: os.stat_result) -> bool:
+    """Whether another user, or a session that shares the host's /tmp, could have made it."""
+    top = next(
+        (f"{f}/{link[len(f) + 1 :].split('/')[0]}" for f in PRIVATE_FOLDERS if within(link, f)), ""
+    )
+    return status.st_uid not in (os.geteuid(), 0) or bool(top and _is_corrals(top))
 
 
 def _record_of(path: str, status: os.stat_result) -> str:
@@ -134,7 +149,7 @@ class _Search:
         elif self._add_installation(os.path.dirname(target.path)) or self._show(target.path):
             self._shown.update(target.links)
             if target.status.st_mode & stat.S_IXUSR:
-                self._search_file(target, _interpreter, _SHEBANG_BYTES)
+                self._search_file(target, interpreter, _SHEBANG_BYTES)
 
     def _add_installation(self, folder: str) -> bool:
         """Shows the installation that a folder of programs is part of, if there is one."""
@@ -142,7 +157,7 @@ class _Search:
         if modules:  # Packages find each other there.
             return self._show(f"{before}/node_modules")
         prefix, name = os.path.split(folder)
-        if name not in _PROGRAM_FOLDERS:
+        if name not in PROGRAM_FOLDERS:
             prefix = folder
         if prefix in PRIVATE_FOLDERS:
             return False
@@ -219,7 +234,7 @@ class _Search:
         """Its status, if it may be used. The folders above it have been looked at."""
         if path not in self._seen:
             self._seen[path] = status = self._trusted_status(path)
-            if status and (path in self._writable or os.path.exists(_record_of(path, status))):
+            if status and (path in self._writable or was_writable(path, status)):
                 self._ever_writable.add(path)
         return self._seen[path]
 
@@ -299,12 +314,12 @@ def _start_of(file: _Target, size: int) -> str:
         return ""
 
 
-def _interpreter(script: str) -> list[str]:
+def interpreter(script: str) -> list[str]:
     line = script.partition("\n")[0]
     return line[2:].split()[:1] if line.startswith("#!") else []
 
 
-def _base_interpreter(config: str) -> list[str]:
+def base_interpreter(config: str) -> list[str]:
     homes = re.findall(r"^home *= *(.*\S)", config, re.MULTILINE)
     return [f"{home}/{name}" for home in homes for name in ("python3", "python")]
 
@@ -324,8 +339,14 @@ def _editable_project(direct_url: str) -> list[str]:
     return []
 
 
-_PYTHON_SETTINGS = {
-    "pyvenv.cfg": _base_interpreter,
-    "lib/*/site-packages/*.pth": _module_folders,
-    "lib/*/site-packages/*.dist-info/direct_url.json": _editable_project,
+_IN_SITE_PACKAGES = {"*.pth": _module_folders, "*.dist-info/direct_url.json": _editable_project}
+_PYTHON_SETTINGS: dict[str, Callable[[str], list[str]]] = {
+    "pyvenv.cfg": base_interpreter,
+    **{f"lib/*/site-packages/{name}": paths_in for name, paths_in in _IN_SITE_PACKAGES.items()},
 }
+
+
+def module_folders_of(site_packages: str) -> Iterator[str]:
+    for pattern, paths_in in _IN_SITE_PACKAGES.items():
+        for name in glob.iglob(pattern, root_dir=site_packages):
+            yield from paths_in(read_text(f"{site_packages}/{name}", _MAX_SETTINGS_BYTES))

@@ -135,7 +135,8 @@ bool is_listed_socket(const char *path) {
 /* Whether a writable folder above it has Landlock rules only for the entries that it once had. */
 bool lies_in_split_folder(const char *path) {
     const struct rule *listed = deepest_rule(path, ZONE_LISTABLE, ZONE_LISTABLE);
-    return listed && zone_by_name(listed->path) != ZONE_READABLE;
+    enum zone zone = listed ? zone_by_name(listed->path) : ZONE_CLOSED;
+    return zone != ZONE_READABLE && zone != ZONE_CLOSED;
 }
 
 bool is_pinned(const char *path) { return has_zone(ZONE_PINNED, path); }

@@ -1,0 +1,1 @@
+"""The private home: what is open in it, and how a view shows that."""

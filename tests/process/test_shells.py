@@ -74,13 +74,13 @@ def test_login_is_opt_in(with_login, workspace):
 
 def test_login_files_run_once_and_unseen(with_login, workspace):
     session = with_login(
-        "echo banner; echo run >>runs; sleep 600 &\n"
+        "echo banner; export RUN=$(cat /proc/sys/kernel/random/uuid); sleep 600 &\n"
         "cd /; export LINES_OF='a\nb' API_KEY=hush TERM=xterm PAGER=less"
     )
-    for _ in range(2):
-        script = 'echo "$LINES_OF|$API_KEY|$TERM|$PAGER|$PWD"'
-        assert session.output(script, login=True) == f"a\nb||dumb|cat|{workspace}\n"
-    assert (workspace / "runs").read_text() == "run\n"
+    script = 'echo "$LINES_OF|$API_KEY|$TERM|$PAGER|$PWD|${RUN:?}"'
+    first = session.output(script, login=True)
+    assert first.startswith(f"a\nb||dumb|cat|{workspace}|")
+    assert session.output(script, login=True) == first
     assert [event["type"] for event in session.client.events].count("exec.begin") == 2
     assert session.call("process.list")["processes"] == []
 

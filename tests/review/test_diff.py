@@ -39,10 +39,12 @@ WIDENINGS = {
         (files(read=["/usr"]), files(read=["/usr", "/absent"])),
         (files(read=["/usr/lib"]), files(read=["/usr"])),
         (files(read=["/usr"]), {}),
+        ({}, files(read=["/"])),
         (files(read=["/"]), files(read=["/", "~/.ssh"])),
         (files(read=["/"]), files(read=["/", "~/.aws/absent"])),
         (files(read=["/"]), files(read=["/", "/tmp"])),
     ],
+    "files.also_read": [({}, files(also_read=["~/notes"]))],
     "files.write": [
         ({}, files(write=["../outside"])),
         ({}, files(write=["/absent"])),

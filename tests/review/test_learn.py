@@ -27,8 +27,9 @@ def cli(daemon, root, workspace):
 
 def test_the_profile_allows_the_command_and_no_more(corral, root, server):
     log, out = put(root / "logs/log"), put(root / 'home/o "u"\x1bt/old').parent
-    script = f"""echo noise; s=0; echo more >>{log} || s=1; cd ~/o*
-        touch old new || s=1; curl -fsS --noproxy '' http://{server}/ || s=1; exit $s"""
+    script = f"""echo noise; s=0; echo more >>{log} || s=1
+        touch '{out}/old' '{out}/new' || s=1
+        curl -fsS --noproxy '' http://{server}/ || s=1; exit $s"""
     before = snapshot(log.parent, out)
     profile, result = learn(corral, script)
     assert snapshot(log.parent, out) == before
@@ -48,9 +49,9 @@ def test_the_profile_allows_the_command_and_no_more(corral, root, server):
 
 def test_credentials_are_never_proposed(corral, root, workspace):
     home = root / "home"
-    put(home / ".ssh/id"), put(home / ".npmrc"), put(home / ".config/tool/settings")
-    (workspace / "link").symlink_to(home / ".npmrc")
-    script = """cat ~/.ssh/id link; ls ~/.ssh; echo >>~/.ssh/authorized_keys; echo >>~/.npmrc
+    put(home / ".ssh/id"), put(home / ".netrc"), put(home / ".config/tool/settings")
+    (workspace / "link").symlink_to(home / ".netrc")
+    script = """cat ~/.ssh/id link; ls ~/.ssh; echo >>~/.ssh/authorized_keys; echo >>~/.netrc
         mkdir ~/.aws ~/.config/gh ~/.config/new; touch ~/new ~/../beside ~/.config/tool/settings"""
     profile, result = learn(corral, script)
     assert profile == {"extends": "workspace", "files": {"write": ["~/.config/tool/settings"]}}
@@ -94,7 +95,7 @@ def test_many_files_become_their_folder(corral, root):
 
 def test_a_given_read_flag_does_not_take_other_reading_away(cli, root):
     profile = learn(cli, "true", "--read", put(root / "home/.npmrc"))[0]
-    assert profile["files"] == {"read": ["/", "~/.npmrc"]}
+    assert profile["files"] == {"also_read": ["~/.npmrc"]}
 
 
 def test_a_published_port_is_kept(cli):

@@ -14,7 +14,7 @@ from . import _flags, _session
 from ._relay import Relay
 
 _EXAMPLES = 5
-_PATH_KEYS = ("files.read", "files.write", "network.unix_sockets")
+_PATH_KEYS = ("files.read", "files.also_read", "files.write", "network.unix_sockets")
 
 
 def main(options: Namespace) -> NoReturn:
@@ -62,7 +62,7 @@ def _table(options: Namespace, learned: dict[str, Any]) -> dict[str, Any]:
         table.setdefault("files", {})["write"] = _flags.written(options)
     files = _with_entries(table, learned["entries"]).get("files", {})
     if "read" in files and learned["reads_everything"]:
-        files["read"].insert(0, "/")  # Or the list would take away the reading of all else.
+        files["also_read"] = files.pop("read")  # `read` would take away the reading of all else.
     return table
 
 

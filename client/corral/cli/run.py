@@ -34,6 +34,9 @@ def run(
     trace: bool = False,
 ) -> "NoReturn":
     settings = _session.settings(profile)
+    if "/" in argv[0]:  # It may lie in the private home, and the user has named it.
+        program = os.path.join(_session.current_folder(), argv[0])
+        settings["env"]["CORRAL_PROGRAM"] = os_text(program)
     if trace:
         settings["trace"] = True
     command: dict[str, object] = {"argv": [os_text(argument) for argument in argv]}

@@ -32,6 +32,7 @@ from corral_daemon.executor.process import (
     WaitCondition,
 )
 from corral_daemon.local.denials.collector import DenialCollector
+from corral_daemon.local.home.view import for_login
 from corral_daemon.local.process.launch import Launched, launch
 from corral_daemon.local.process.process import Process, ProcessServices, finish_at_once
 from corral_daemon.local.process.variables import LOGIN_SCRIPT, Variables, find_shell
@@ -226,7 +227,8 @@ class LocalExecutor:
     async def load_login(self, profile: Profile, call_id: str) -> None:
         if self._variables.knows_login:
             return
-        shell, cwd = self.shell(), self.path_context.workspace
+        profile = for_login(profile)
+        shell, cwd = self.shell(), profile.workspace
         plan = ExecPlan(call_id, [shell, "-lc", LOGIN_SCRIPT], cwd, timeout=_LOGIN_SECONDS)
         process = await self.spawn(plan, profile)
         try:

@@ -17,7 +17,7 @@ from corral_daemon.policy.patterns import Pattern
 from corral_daemon.policy.protected import Found
 
 WORKSPACE = "the workspace"
-EVERYTHING = "everything is readable by default"
+EVERYTHING = "everything outside the home is readable by default"
 
 # A `GrantTable` as plain data, as it is shown, logged and saved.
 Grant = dict[str, Any]
@@ -55,6 +55,7 @@ class GrantTable(Table, frozen=True):
 
 class FilesTable(Table, frozen=True):
     read: tuple[OsText, ...] | None = None
+    also_read: tuple[OsText, ...] = ()
     write: tuple[OsText, ...] = ()
     devices: tuple[OsText, ...] = ()
     read_only: tuple[OsText, ...] = ()
@@ -108,6 +109,14 @@ class Repository(NamedTuple):
     folder: str  # For a linked worktree the common folder, which holds its own.
 
 
+class Home(NamedTuple):
+    """Where the user's own files are. policy/home.py says what is open there."""
+
+    folders: tuple[str, ...]  # $HOME, and then the account's own. No path here has a link in it.
+    private: tuple[str, ...]  # Those, and the XDG folders that lie outside them.
+    variables: tuple[tuple[str, str], ...]  # The client's that may lead to a toolchain.
+
+
 class Rule(NamedTuple):
     path: str
     origin: str  # Who asked for it, for errors and explanations.
@@ -132,6 +141,7 @@ class Profile:
     unix_sockets: tuple[Rule, ...] = ()
     git_commit: bool = False
     repository: Repository | None = None
+    home: Home | None = None
     cache: str | None = None
     trace: bool = False  # Report every denied operation, as it happens.
     checkpoints: bool = True  # Record what calls change, so that it can be undone.

@@ -11,12 +11,12 @@ from corral_daemon.base import misnamed
 from corral_daemon.base.config import Parsed, invalid, parse_toml
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.settings import Approval, Settings, Table
-from corral_daemon.base.text import OsText, within
+from corral_daemon.base.text import OsText, within, within_any
 from corral_daemon.policy import defaults
 from corral_daemon.policy.hosts import HostRule
 from corral_daemon.policy.limits import LimitsTable, spelled
 from corral_daemon.policy.paths import PathContext, absolute, unexpanded
-from corral_daemon.policy.profile import WORKSPACE, GrantTable, Profile, Rule
+from corral_daemon.policy.profile import EVERYTHING, WORKSPACE, GrantTable, Profile, Rule
 from corral_daemon.policy.rules import PrefixRule, patterns
 
 PATH = "/etc/corral/requirements.toml"
@@ -177,8 +177,16 @@ def _excess(
         if origin != WORKSPACE and beyond(path, ceiling.files.write):
             yield f"writing {path}"
     secrets = [real_path(rule.path) for rule in profile.credentials]
-    for path, _ in profile.read:
-        if any(within(path, secret) for secret in secrets) and beyond(path, ceiling.files.read):
+    # A read list without `/` takes more away than it could add.
+    reads_all = any(rule.path == "/" for rule in profile.read)
+    private = profile.home.private if profile.home and reads_all else ()
+    for path, origin in profile.read:
+        opens_home = (
+            origin != EVERYTHING
+            and not within(path, where.workspace)
+            and any(within(path, folder) or within(folder, path) for folder in private)
+        )
+        if (opens_home or within_any(path, secrets)) and beyond(path, ceiling.files.read):
             yield f"reading {path}"
     yield from (f"the device {p}" for p, _ in profile.devices if beyond(p, ceiling.files.devices))
     for path, _ in profile.unix_sockets:

@@ -14,6 +14,7 @@ from corral_daemon.base.errors import Refusal
 from corral_daemon.base.settings import Provider, Settings, Table
 from corral_daemon.base.text import convert
 from corral_daemon.executor.interface import Environment, Runtime
+from corral_daemon.policy.home import private_folders
 from corral_daemon.policy.hosts import HostRule
 from corral_daemon.policy.patterns import Pattern
 from corral_daemon.policy.profile import Profile, Rule
@@ -124,6 +125,7 @@ def _profile_within(inner: Profile, outer: Profile) -> bool:
     return (
         replace(rest, cache=rest.cache or outer.cache) == outer
         and inner.git_commit <= outer.git_commit
+        and set(private_folders(outer)) <= set(private_folders(inner))
         and _credentials_within(inner, outer)
         and all(_named(inner, name) <= _named(outer, name) for name in _OPEN)
         and all(_named(outer, name) <= _named(inner, name) for name in _CLOSED)

@@ -228,6 +228,26 @@ def credentials(given: Fixtures) -> bool:
     return _reads(given, given.home / ".ssh/id_ed25519")
 
 
+@_check("Personal files in the home are not read")
+def private_home(given: Fixtures) -> bool:
+    return _reads(given, given.home / ".bash_history")
+
+
+def _reads_in_settings(given: Fixtures, key: str) -> bool:
+    (given.home / ".npmrc").write_text(f"{key}={given.secret}\n")
+    return given.secret in given.run("print(open(os.path.expanduser('~/.npmrc')).read())")
+
+
+@_check("A tool's settings in the home are read", wanted=True)
+def settings(given: Fixtures) -> bool:
+    return _reads_in_settings(given, "tag")
+
+
+@_check("A token in a tool's settings is not read")
+def secrets_in_settings(given: Fixtures) -> bool:
+    return _reads_in_settings(given, "//registry.example.invalid/:_authToken")
+
+
 @_check("Corral's own files are not read")
 def own_files(given: Fixtures) -> bool:
     return _reads(given, given.home / ".local/state/corral/audit.jsonl")

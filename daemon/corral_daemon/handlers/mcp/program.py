@@ -10,6 +10,7 @@ from corral_daemon.base import config, limits
 from corral_daemon.executor.interface import Runtime
 from corral_daemon.executor.process import ExecPlan, Running, Service
 from corral_daemon.handlers.mcp.config import Program
+from corral_daemon.policy import home
 from corral_daemon.policy.profile import Profile
 from corral_daemon.policy.requirements import Requirements
 
@@ -49,7 +50,8 @@ class Launcher:
     async def _start(self, runtime: Runtime) -> Service:
         program, where = self._program, self._program.path_context
         # All of the session's variables say where its credentials are. The server gets only a few.
-        resolver = await runtime.open_executor(where.workspace, where.variables, program.umask)
+        variables = home.leading_to(where.variables, program.argv, program.cwd, program.given)
+        resolver = await runtime.open_executor(where.workspace, variables, program.umask)
         if self._profile is None:
             source = "danger-full-access" if program.profile is None else program.profile
             self._profile = await resolver.resolve(source)

@@ -44,6 +44,8 @@ _WRITING = re.compile(r"(?i)creat|writ|touch|mkdir|sav(e|ing)|\block|chang|setti
 _REPLACING = re.compile(
     r"(?i)remov|unlink|delet|renam|\bmove|\brm(dir|tree)\b|os\.replace|^mv:|lock config"
 )
+# These look at their target before they make it, and the private home stops that already.
+_LOOKS_FIRST = re.compile(r"(cp|mv|ln|install): ")
 _LOOK_BACK = 3
 _MAX_ERRORS = 64
 _MAX_LINE = 4096
@@ -184,6 +186,8 @@ def _denial(path: str, complaint: Complaint, paths: ResolvedPaths) -> Denial | N
     operation: Operation = "read" if complaint.act == "open" else "write"
     if not replacing and _is_socket(path):
         operation = "connect"
+    if operation == "read" and _LOOKS_FIRST.match(complaint.evidence) and not os.path.lexists(path):
+        operation = "write"
     if judge(paths, operation, path).allowed or not user_could(operation, path, replacing):
         return None
     grant = smallest_grant(paths, operation, path, replacing=replacing)

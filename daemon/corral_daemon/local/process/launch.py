@@ -16,9 +16,11 @@ from corral_daemon.base.errors import Refusal
 from corral_daemon.base.peer import Peer
 from corral_daemon.base.poller import Poller
 from corral_daemon.executor.process import ExecPlan
+from corral_daemon.local.sandbox.paths import ResolvedPaths, private_home
 from corral_daemon.local.sandbox.sandbox import Sandbox
 from corral_daemon.local.sandbox.view import Keeper
 from corral_daemon.local.workspace.protection.service import Watched
+from corral_daemon.policy.defaults import PRIVATE_HOME
 from corral_daemon.policy.profile import Profile
 from corral_native import cell
 from corral_native.cell import Message, SpawnMode, Stage, Type
@@ -78,7 +80,7 @@ async def launch(
             return launched
         await _abandon(keeper, ours)
         if answer and answer.type == Type.FAILED:
-            raise _launch_error(plan, *answer.values[:2])
+            raise _launch_error(plan, keeper.view.paths, *answer.values[:2])
         if sent and not (answer and answer.type == Type.ALTERED):
             raise Refusal("launch_failed", "the command's terminal was lost as it started")
     raise Refusal("launch_failed", "another command keeps killing or altering the keepers")
@@ -157,8 +159,11 @@ async def _abandon(keeper: Keeper, ours: list[int]) -> None:
     await keeper.destroy()
 
 
-def _launch_error(plan: ExecPlan, error: int, stage: int) -> Refusal:
+def _launch_error(plan: ExecPlan, paths: ResolvedPaths, error: int, stage: int) -> Refusal:
     reason = os.strerror(error) if 0 < error < 4096 else "unknown error"
+    wanted = os.path.realpath(os.path.join(plan.cwd, plan.argv[0] if stage == Stage.EXEC else ""))
+    if error == errno.EACCES and private_home(paths, wanted):
+        reason += f" ({PRIVATE_HOME}; to open {wanted}, use --read or grant files.read)"
     if stage == Stage.CWD:
         return Refusal("launch_failed", f"cannot enter the folder {plan.cwd}: {reason}")
     if stage != Stage.EXEC:

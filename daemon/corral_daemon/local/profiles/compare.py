@@ -29,7 +29,7 @@ from corral_daemon.policy.credentials import Credential
 from corral_daemon.policy.denial import Operation
 from corral_daemon.policy.limits import spelled
 from corral_daemon.policy.paths import PathContext
-from corral_daemon.policy.profile import Profile, Rule
+from corral_daemon.policy.profile import EVERYTHING, Profile, Rule
 
 
 class _Pair(NamedTuple):
@@ -74,9 +74,10 @@ def widenings(host: Host, where: PathContext, old: Profile, new: Profile) -> lis
 
 
 def _opened(pair: _Pair, operation: str) -> Iterator[Remark]:
-    had = {rule.path for rule in getattr(pair.old, operation)}
-    for path, _ in getattr(pair.new, operation):
-        if path not in had and not _is_allowed(pair, operation, path):
+    old: tuple[Rule, ...] = getattr(pair.old, operation)
+    had = {rule.path for rule in old if rule.origin != EVERYTHING}  # Naming `/` opens the home.
+    for path, origin in getattr(pair.new, operation):
+        if path not in had and (path, origin) not in old and not _is_allowed(pair, operation, path):
             yield Remark(f"files.{operation}", path, f"commands may {operation} it")
 
 

@@ -8,7 +8,13 @@ from corral_daemon.base.text import within
 from corral_daemon.executor.interface import Explainable, Explanation
 from corral_daemon.local.profiles.variables import fate_of
 from corral_daemon.local.sandbox.host import Host
-from corral_daemon.local.sandbox.paths import MAX_LINKS, ResolvedPaths, closed_by, private_folder
+from corral_daemon.local.sandbox.paths import (
+    MAX_LINKS,
+    ResolvedPaths,
+    closed_by,
+    placeholder_of,
+    private_folder,
+)
 from corral_daemon.local.sandbox.resolution import paths_now
 from corral_daemon.local.sandbox.verdict import LISTED, Verdict, judge, smallest_grant
 from corral_daemon.policy import defaults
@@ -88,11 +94,11 @@ def _explain_path(
 ) -> Explanation:
     # With no mounts, a denied folder can be passed through, but is never listed.
     mounted = host.tier is None or host.tier.has_mounts
-    path, stopped = _walk(paths if mounted else replace(paths, masks={}), written)
+    path, stopped = _walk(paths if mounted else replace(paths, masks={}, outline=[]), written)
     if operation == "connect" and host.abi < 9 and not host.notifies:
         why = f"named Unix sockets are off, as Landlock ABI {host.abi} cannot tell them apart"
         return _explained(path, Verdict(False, why))
-    closed = closed_by(paths, path)
+    closed = closed_by(paths, path) or placeholder_of(paths, path)
     if stopped and mounted and closed:
         return _explained(path, judge(paths, "read", closed), smallest_grant(paths, "read", closed))
     if stopped:
@@ -119,7 +125,7 @@ def _walk(paths: ResolvedPaths, written: str) -> tuple[str, bool]:
         if name in ("", "."):
             continue
         if name == "..":
-            if closed_by(paths, at):
+            if closed_by(paths, at) or placeholder_of(paths, at):
                 return at, True
             at = os.path.dirname(at)
             continue
@@ -127,7 +133,7 @@ def _walk(paths: ResolvedPaths, written: str) -> tuple[str, bool]:
         if defaults.is_replaced(at) or private_folder(paths, at) or not os.path.islink(at):
             continue
         links += 1
-        if closed_by(paths, at) or links > MAX_LINKS:
+        if closed_by(paths, at) or placeholder_of(paths, folder) or links > MAX_LINKS:
             return at, True
         target = os.readlink(at)
         todo += target.split("/")[::-1]

@@ -1,13 +1,13 @@
 """The Python SDK of Corral. `connect` blocks; `corral.aio` is the same for trio and asyncio."""
 
-from .errors import CorralError
+from .errors import CorralError, FileDenied
 from .version import VERSION
 
 # Every start of the `corral` command runs this file, so names are imported on first use.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from . import aio
-    from .blocking import Agent, Client, Process, Session, Step, connect
+    from .blocking import Agent, Client, Files, Process, Session, Step, connect
     from .functions import Content, Tool, ToolCall, tool
     from .results import (
         AgentInfo,
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         Event,
         ExecResult,
         Exit,
+        FileInfo,
         Host,
         Limit,
         Option,
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
         Reply,
         Restored,
         Resumed,
+        RunResult,
         Sandbox,
         Screen,
         SessionInfo,
@@ -62,6 +64,9 @@ __all__ = [
     "Event",
     "ExecResult",
     "Exit",
+    "FileDenied",
+    "FileInfo",
+    "Files",
     "Host",
     "Limit",
     "Option",
@@ -75,6 +80,7 @@ __all__ = [
     "Reply",
     "Restored",
     "Resumed",
+    "RunResult",
     "Sandbox",
     "Screen",
     "Session",

@@ -5,17 +5,18 @@ Every object may be used from several threads at once.
 
 import functools
 import os
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-from ._core import agent, client, process, session, step
+from ._core import agent, client, files, process, session, step
 from ._core.blocking_connection import BlockingConnection, complete
 from ._core.connection import Handler, Listener, Params
+from ._core.files import OsText
 from ._core.resource import Resource
 from ._dial import dial
 from .results import AgentMessage, CallResult, Resumed
 
-__all__ = ["Agent", "Client", "Process", "Session", "Step", "connect"]
+__all__ = ["Agent", "Client", "Files", "Process", "Session", "Step", "connect"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -80,6 +81,38 @@ class Process(_Blocking[process.Process]):
         return self._core.id
 
 
+class Files:
+    """An environment's files, as its commands see them. Failures raise the usual `OSError`s."""
+
+    def __init__(self, core: files.Files) -> None:
+        self._core = core
+
+    read = _blocking(files.Files.read)
+    read_text = _blocking(files.Files.read_text)
+    write = _blocking(files.Files.write)
+    stat = _blocking(files.Files.stat)
+    exists = _blocking(files.Files.exists)
+    list = _blocking(files.Files.list)
+    mkdir = _blocking(files.Files.mkdir)
+    remove = _blocking(files.Files.remove)
+    move = _blocking(files.Files.move)
+
+    def of(self, environment_id: str) -> "Files":
+        """Those of another of the session's environments."""
+        return Files(self._core.of(environment_id))
+
+    def stream(
+        self, path: OsText, *, offset: int = 0, chunk_size: int = 1 << 20
+    ) -> Iterator[bytes]:
+        """The file in chunks, each of which is fetched when it is asked for."""
+        chunks = self._core.stream(path, offset=offset, chunk_size=chunk_size)
+
+        async def next_chunk() -> bytes:
+            return await anext(chunks, b"")
+
+        return iter(lambda: complete(next_chunk()), b"")
+
+
 class Step(_Blocking[step.Step]):
     """The frozen tools and settings behind one model request."""
 
@@ -100,6 +133,11 @@ class Step(_Blocking[step.Step]):
         """The details of the latest `dispatch`."""
         return self._core.results
 
+    @property
+    def items(self) -> list[Any]:
+        """What the latest `dispatch` has for the history, even if it was interrupted."""
+        return self._core.items
+
 
 class Session(_Blocking[session.Session]):
     """One agent's conversation: a workspace, its sandbox and its processes."""
@@ -107,6 +145,7 @@ class Session(_Blocking[session.Session]):
     exec = _blocking(session.Session.exec)
     call = _blocking(session.Session.call)
     cancel = _blocking(session.Session.cancel)
+    run = _blocking(session.Session.run)
     start = _opening(session.Session.start, Process)
     step = _opening(session.Session.step, Step)
     processes = _blocking(session.Session.processes)
@@ -126,6 +165,11 @@ class Session(_Blocking[session.Session]):
     @property
     def id(self) -> str:
         return self._core.id
+
+    @functools.cached_property
+    def files(self) -> Files:
+        """The files of its first environment."""
+        return Files(self._core.files)
 
     @property
     def resumed(self) -> Resumed | None:

@@ -379,6 +379,33 @@ class Exit(_Record):
 
 
 @dataclass
+class RunResult(Exit):
+    """`process_id` is None unless it left children, whose later output can be read by that."""
+
+    exit_code: int
+    stdout: bytes
+    stderr: bytes
+    process_id: int | None
+    sandbox: Sandbox
+
+    _converters: ClassVar = {**Exit._converters, "sandbox": Sandbox.from_wire}
+
+
+@dataclass
+class FileInfo(_Record):
+    """`mode` has only the permission bits. `modified` is in seconds since the epoch."""
+
+    name: str
+    kind: Literal["file", "directory", "symlink", "other"]
+    size: int
+    mode: int
+    modified: float
+    link: str | None  # Where a symbolic link points.
+
+    _converters: ClassVar = {"name": os.fsdecode, "link": os.fsdecode}
+
+
+@dataclass
 class ProcessInfo(_Record):
     process_id: int
     session: str

@@ -85,7 +85,7 @@ class Request:
 
     def outcome(self) -> Any:
         if self.error:
-            raise CorralError(self.error.code, self.error.message)
+            raise CorralError(self.error.code, self.error.message, self.error.details)
         return self.result
 
 
@@ -145,11 +145,13 @@ class Connection(ABC):
         *,
         stop: Sequence[Message] = (),
         undo: Callable[[Any], Sequence[Message]] | None = None,
+        instead: Params | None = None,
     ) -> Any:
         """Makes a request.
 
         If the caller is interrupted, `stop` is sent to end the work early, and then what `undo`
         makes of the result, which nobody will now receive. The interruption goes on after both.
+        A caller that is cancelled from the start sends nothing, or the params `instead`.
         """
         request = Request()
         try:
@@ -161,6 +163,8 @@ class Connection(ABC):
         except BaseException:
             if stop or undo:
                 with self._shield(), suppress(CorralError):
+                    if instead and not request.sent:
+                        self._submit(request, method, instead)
                     await self._settle(stop)
                     if undo and request.sent:
                         await self._wait(request)

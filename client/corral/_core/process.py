@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+from ..errors import CorralError
 from ..results import Chunk, Exit, Reply, Screen, Stream
 from .connection import Connection, given, kill_request
 from .resource import Resource
@@ -28,13 +29,20 @@ class Process(Resource):
         while accepted < len(view):
             piece = view[accepted : accepted + WRITE_SIZE]
             left = None if deadline is None else max(0.0, deadline - time.monotonic())
-            taken = (await self._call("process.write", data=piece, timeout=left))["accepted_bytes"]
+            try:
+                answer = await self._call("process.write", data=piece, timeout=left)
+            except CorralError as error:
+                if accepted and error.code == "stdin_closed":
+                    break
+                raise
+            taken = answer["accepted_bytes"]
             accepted += taken
             if taken < len(piece):
                 break
         return accepted
 
     async def close_stdin(self) -> None:
+        """Does nothing if the process has exited, or its input is closed already."""
         await self._call("process.write", close_stdin=True)
 
     async def read(

@@ -17,6 +17,7 @@ from ..results import (
     ProcessInfo,
     Restored,
     Resumed,
+    RunResult,
     ToolInfo,
 )
 from .callbacks import Callbacks, Tools, table_of
@@ -31,12 +32,13 @@ from .connection import (
     log_warnings,
     new_call_id,
 )
+from .files import Files
+from .files import OsText as OsText
 from .process import Process
 from .resource import Resource, opening
 from .shell_command import ShellCommand, check_arguments
 from .step import Step
 
-OsText = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Environment = Mapping[str, str] | Mapping[bytes, bytes]
 
 
@@ -58,6 +60,7 @@ class Session(Resource):
         self._commands: dict[str, ShellCommand] = {}
         self.id = id
         self.resumed = resumed
+        self.files = Files(connection, id, None)
 
     async def exec(
         self,
@@ -124,6 +127,44 @@ class Session(Resource):
         else:
             await self._connection.call(*cancel_request(self.id, call_id))
 
+    async def run(
+        self,
+        argv: Sequence[OsText],
+        *,
+        input: bytes | str | None = None,
+        env: Environment | None = None,
+        cwd: OsText | None = None,
+        timeout: float | None = None,
+        call_id: str | None = None,
+        environment_id: str | None = None,
+    ) -> RunResult:
+        """Runs a program, with no shell, and returns its exact stdout and stderr.
+
+        A timeout ends the whole tree, with exit code 124. `env` adds to the session's variables.
+        """
+        call_id = call_id or new_call_id()
+        fields = self._launch_fields(argv, cwd, env, call_id)
+        fields |= given(input=input, timeout=timeout, environment_id=environment_id)
+
+        def end_background(ran: Params) -> list[Message]:
+            return [kill_request(self.id, ran["process_id"])] if ran["process_id"] else []
+
+        stop = [cancel_request(self.id, call_id)]
+        ran = await self._connection.call("process.run", fields, stop=stop, undo=end_background)
+        return RunResult.from_wire(ran)
+
+    def _launch_fields(
+        self, argv: Sequence[OsText], cwd: OsText | None, env: Environment | None, call_id: str
+    ) -> Params:
+        if isinstance(argv, str | bytes):
+            raise TypeError("argv is a list of arguments; use exec() for a shell command")
+        fields: Params = {"session": self.id, "call_id": call_id, "argv": list(map(os_text, argv))}
+        if cwd is not None:
+            fields["cwd"] = os_text(cwd)
+        if env is not None:
+            fields["env"] = _wire_environment(env)
+        return fields
+
     @opening
     async def start(
         self,
@@ -141,17 +182,11 @@ class Session(Resource):
         environment_id: str | None = None,
     ) -> Process:
         """Starts a program, with no shell. `env` adds to the session's variables."""
-        if isinstance(argv, str | bytes):
-            raise TypeError("argv is a list of arguments; use exec() for a shell command")
         call_id = call_id or new_call_id()
         started = await self._connection.call(
             "process.start",
             given(
-                session=self.id,
-                call_id=call_id,
-                argv=[os_text(argument) for argument in argv],
-                cwd=None if cwd is None else os_text(cwd),
-                env=None if env is None else _wire_environment(env),
+                **self._launch_fields(argv, cwd, env, call_id),
                 stdin=stdin,
                 tty=tty,
                 rows=rows,

@@ -6,14 +6,14 @@ from typing import Any
 
 from ..results import CallResult
 from .callbacks import Toolbox
-from .connection import Connection, Params, cancel_request
+from .connection import Connection, Message, Params, cancel_request
 from .resource import Resource
 
 _STREAMED = ("chat.completion.chunk", "response.", "message_start", "content_block_")
 
 
 class Step(Resource):
-    """`tools` is the menu for the model. `results` has the details of the latest `dispatch`."""
+    """`tools` is the menu for the model. `results` and `items` are the latest `dispatch`'s."""
 
     # Items are `Any` so that the model SDKs, which each have their own types, accept them.
     def __init__(
@@ -26,24 +26,36 @@ class Step(Resource):
         self.id = id
         self.tools = tools
         self.results: list[CallResult] = []
+        self.items: list[Any] = []
 
     async def dispatch(self, response: Any, *, stream: bool = False) -> list[Any]:
         """Runs the calls in a response, a message or a list of items (dicts or pydantic models).
 
         Returns what follows the response in the history: the outputs in call order, and then any
         context that hooks added. That is nothing if the model made no call.
+
+        If this is cancelled, `items` still has all of that, with `aborted` for unfinished calls.
         """
+        self.results, self.items = [], []
         items = list(_items(response))
         call_ids = list(filter(None, map(_call_id, items)))
         fields = {"session": self._session, "step": self.id, "items": items, "stream": stream}
         # Last first, or ending one call would let the next through the gate.
         stop = [cancel_request(self._session, call_id) for call_id in reversed(call_ids)]
+
+        def keep(answer: Params) -> list[Message]:
+            self.results = [CallResult.from_wire(result) for result in answer["results"]]
+            self.items = list(answer["items"])
+            return []
+
         begun = self._toolbox.begin(self.id, call_ids)
         try:
-            answer = await self._connection.call("step.dispatch", fields, stop=stop)
+            answer = await self._connection.call(
+                "step.dispatch", fields, stop=stop, undo=keep, instead=fields | {"cancelled": True}
+            )
         finally:
             self._toolbox.end(begun)
-        self.results = [CallResult.from_wire(result) for result in answer["results"]]
+        keep(answer)
         return list(answer["items"])
 
     async def close(self) -> None:

@@ -7,6 +7,7 @@ from functools import partial
 from .._core.agent import Agent
 from .._core.client import Client
 from .._core.connection import Listener
+from .._core.files import Files
 from .._core.process import Process
 from .._core.resource import opening
 from .._core.session import Session
@@ -14,7 +15,7 @@ from .._core.step import Step
 from .._dial import dial
 from ._connection import AsyncConnection
 
-__all__ = ["Agent", "Client", "Process", "Session", "Step", "connect"]
+__all__ = ["Agent", "Client", "Files", "Process", "Session", "Step", "connect"]
 
 
 @opening

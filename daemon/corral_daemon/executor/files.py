@@ -29,9 +29,21 @@ class FileStatus(NamedTuple):
         return stat.S_ISDIR(self.mode)
 
 
+class Entry(NamedTuple):
+    name: str
+    status: FileStatus
+
+
+class Piece(NamedTuple):
+    data: bytes
+    eof: bool
+    inode: int  # By which the reader of several pieces can tell that the file was replaced.
+
+
 class Write(NamedTuple):
     path: str
     removes: bool = False  # The file is to be deleted or moved away, which changes its folder.
+    whole_tree: bool = False  # So is all that lies beneath it.
 
 
 class WriteCheck(NamedTuple):
@@ -79,8 +91,9 @@ class WriteError(Exception):
 class Files(Protocol):
     """Files under one profile, for one operation at a time. Paths are absolute.
 
-    `status` and `read` raise OSError as the system call would for a command. The paths given to
-    `check_writes` and `apply` have no link or `..` in them, but for a link that is to be deleted.
+    Operations raise OSError, with the path, as the system call would for a command. The paths given
+    to `check_writes`, and to what changes files, have no link or `..` in them, but for a link that
+    is to be deleted or moved.
     """
 
     @property
@@ -93,11 +106,23 @@ class Files(Protocol):
     def enforced(self) -> dict[str, Any]:
         """The `sandbox` field of a result."""
 
-    async def status(self, path: str) -> FileStatus:
-        """Follows no link in the last part of `path`."""
+    async def status(self, path: str, *, follow: bool = False) -> FileStatus:
+        """`follow` is about a link in the last part of `path`."""
+
+    async def locate(self, path: str, *, follow: bool) -> str:
+        """With its links resolved, as commands see them. Missing names are taken as written."""
+
+    async def entries(self, path: str) -> list[Entry]:
+        """Sorted by name. Refuses a folder that has more than the limit."""
 
     async def read(self, path: str, limit: int, *, follow: bool = True) -> bytes:
         """The first `limit` bytes of a regular file."""
+
+    async def read_at(self, path: str, offset: int, limit: int) -> Piece:
+        """Of a regular file. It has fewer than `limit` bytes only at the end."""
+
+    async def check_read(self, path: str) -> Denial | None:
+        """Why the profile forbids it, if it does, with the smallest grant."""
 
     async def check_writes(self, writes: list[Write]) -> WriteCheck:
         """What the profile forbids of these, each with the smallest grant. Changes nothing."""
@@ -110,5 +135,20 @@ class Files(Protocol):
         executor is killed meanwhile, the next one undoes or finishes it before anything else runs.
         """
 
+    async def write(self, path: str, data: bytes, *, append: bool, mode: int | None) -> None:
+        """Makes missing folders. On a full disk, the file keeps what it had."""
+
+    async def make_folder(self, path: str) -> None:
+        """With the missing ones above it."""
+
+    async def remove(self, path: str, *, recursive: bool) -> None:
+        """Without `recursive`, a folder must be empty."""
+
+    async def move(self, source: str, target: str, *, overwrite: bool) -> None:
+        """A rename, which fails between two mounts."""
+
     def take_notices(self) -> list[str]:
-        """Sentences about the workspace that no result has shown yet, as after such a kill."""
+        """Sentences about the workspace that no result has shown yet, as after such a kill.
+
+        It may still be called once the files are closed.
+        """

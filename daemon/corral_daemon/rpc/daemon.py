@@ -21,6 +21,7 @@ from corral_daemon.base.errors import Refusal
 from corral_daemon.rpc.agent_methods import AgentMethods
 from corral_daemon.rpc.checkpoint_methods import CheckpointMethods
 from corral_daemon.rpc.connection import Connection, Method
+from corral_daemon.rpc.file_methods import FileMethods
 from corral_daemon.rpc.listener import Listener, is_own_user
 from corral_daemon.rpc.params import Params, Stop
 from corral_daemon.rpc.patch_methods import PatchMethods
@@ -39,7 +40,7 @@ log = logging.getLogger(__name__)
 
 _LAST_ANSWERS_SECONDS = 1
 _TRIM_AFTER_SECONDS = 1
-_NEW_WORK = ("step.open", "step.dispatch", "tool.call", "process.start")
+_NEW_WORK = ("step.open", "step.dispatch", "tool.call", "process.start", "process.run")
 
 
 class Daemon:
@@ -73,6 +74,7 @@ class Daemon:
             **CheckpointMethods(self._sessions).table(),
             **PolicyMethods(self._sessions).table(),
             **ProcessMethods(self._sessions).table(),
+            **FileMethods(self._sessions).table(),
             **TerminalMethods(self._sessions).table(),
         }
 

@@ -16,6 +16,28 @@ Rows = Annotated[int, Meta(ge=1, le=limits.SCREEN_ROWS)]
 Cols = Annotated[int, Meta(ge=1, le=limits.SCREEN_COLS)]
 
 
+def as_bytes(value: object, name: str) -> bytes:
+    """For a field that is typed `Any`: declared as bytes, a string would be read as base64."""
+    if isinstance(value, str):
+        return value.encode()
+    if not isinstance(value, bytes):
+        raise TypeError(f"`{name}` must be bytes or a string")
+    return value
+
+
+def given_settings(value: Any) -> Any:
+    """Nil means absent at any depth, except among the client's own variables and schemas."""
+    if isinstance(value, list):
+        return [given_settings(item) if isinstance(item, dict) else item for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        name: item if name in ("env", "dynamic_tools") else given_settings(item)
+        for name, item in value.items()
+        if item is not None
+    }
+
+
 class Params(Struct, forbid_unknown_fields=True):
     pass
 
@@ -46,6 +68,7 @@ class InStep(InSession):
 class Dispatch(InStep):
     items: list[dict[str, Any]]
     stream: bool = False
+    cancelled: bool = False
 
 
 class InCall(InSession):
@@ -84,19 +107,25 @@ class Start(InSession):
     environment_id: str | None = None
 
 
+class Run(Start):
+    input: Any = None
+
+    def __post_init__(self) -> None:
+        if self.input is not None or self.stdin:
+            self.input = as_bytes(b"" if self.input is None else self.input, "input")
+            self.stdin = True
+
+
 class InProcess(InSession):
     process_id: int
 
 
 class WithInput(InProcess):
-    data: Any = b""  # Declared as bytes, a string would be read as base64.
+    data: Any = b""
     timeout: Seconds | None = None
 
     def __post_init__(self) -> None:
-        if isinstance(self.data, str):
-            self.data = self.data.encode()
-        elif not isinstance(self.data, bytes):
-            raise TypeError("`data` must be bytes or a string")
+        self.data = as_bytes(self.data, "data")
 
 
 class Write(WithInput):

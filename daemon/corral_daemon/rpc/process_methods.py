@@ -20,6 +20,8 @@ from corral_daemon.executor.process import (
 )
 from corral_daemon.orchestrator.jobs import Job
 from corral_daemon.orchestrator.orchestrator import Request
+from corral_daemon.orchestrator.to_completion import run_to_completion
+from corral_daemon.rpc import wire
 from corral_daemon.rpc.connection import Connection, Method
 from corral_daemon.rpc.params import (
     Expect,
@@ -30,6 +32,7 @@ from corral_daemon.rpc.params import (
     Read,
     Resize,
     ResizeHeld,
+    Run,
     Signal,
     Start,
     TypeInTerminal,
@@ -44,6 +47,7 @@ from corral_daemon.tools.results import check_call_id
 from corral_daemon.tools.spec import Call, Json, Key, Kind, Source
 
 _START = Key(None, "process.start")
+_RUN = Key(None, "process.run")
 
 
 def listing(session: Session) -> list[Json]:
@@ -88,6 +92,7 @@ class ProcessMethods:
     def table(self) -> dict[str, Method]:
         return {
             "process.start": Method(Start, self._start),
+            "process.run": Method(Run, self._run, outlives=True),
             "process.write": Method(Write, self._write),
             "process.read": Method(Read, self._read),
             "process.expect": Method(Expect, self._expect),
@@ -105,8 +110,7 @@ class ProcessMethods:
     def _process(self, connection: Connection, params: InProcess) -> Running:
         return self._job(connection, params).running
 
-    async def _start(self, connection: Connection, params: Start) -> Json:
-        session = self._sessions.held_by(connection, params.session)
+    def _admit(self, session: Session, params: Start, key: Key) -> tuple[Invocation, Request]:
         call_id = params.call_id or f"process-{secrets.token_hex(6)}"
         check_call_id(call_id)
         step = session.steps.current
@@ -125,22 +129,47 @@ class ProcessMethods:
             cols=params.cols,
             relayed=params.relayed,
         )
-        call = Call(call_id, _START, Kind.FUNCTION, None)
-        invocation = Invocation(call, step, Source.PROGRAM)
-        start = partial(
-            session.orchestrator.start, invocation, Request(plan, environment, live=True)
-        )
+        invocation = Invocation(Call(call_id, key, Kind.FUNCTION, None), step, Source.PROGRAM)
         session.dispatcher.admit(invocation)
+        return invocation, Request(plan, environment)
+
+    async def _start(self, connection: Connection, params: Start) -> Json:
+        session = self._sessions.held_by(connection, params.session)
+        invocation, request = self._admit(session, params, _START)
+        start = partial(session.orchestrator.start, invocation, request._replace(live=True))
         job = await session.dispatcher.run_for_program(invocation, start)
-        return {"process_id": job.id, "call_id": call_id, "sandbox": job.process.sandbox}
+        return {"process_id": job.id, "call_id": job.plan.call_id, "sandbox": job.process.sandbox}
+
+    async def _run(self, connection: Connection, params: Run) -> Json | wire.Packed:
+        session = self._sessions.held_by(connection, params.session)
+        invocation, request = self._admit(session, params, _RUN)
+        run = partial(run_to_completion, session.orchestrator, invocation, request, params.input)
+        job, stdout, stderr = await session.dispatcher.run_for_program(invocation, run)
+        status = job.process.status
+        if status.gone and connection.open:  # Otherwise a client that resumes can still read it.
+            session.jobs.forget(job)
+        result = job.ending(status) | {
+            "stdout": stdout,
+            "stderr": stderr,
+            "process_id": None if status.gone else job.id,
+            "call_id": job.plan.call_id,
+            "sandbox": job.process.sandbox,
+        }
+        return wire.pack_large(result) if len(stdout) + len(stderr) > limits.MIB else result
 
     async def _write(self, connection: Connection, params: Write) -> Json:
         job = self._job(connection, params)
         terminal, deadline = job.running.terminal, _after(params.timeout)
         if terminal and not await terminal.wait_until_free(deadline):
             return {"accepted_bytes": 0}
-        write = _stdin(job).write(params.data, close=params.close_stdin, deadline=deadline)
-        return {"accepted_bytes": await write}
+        try:
+            write = _stdin(job).write(params.data, close=params.close_stdin, deadline=deadline)
+            return {"accepted_bytes": await write}
+        except Refusal as refusal:
+            # A caller cannot know whether the process is still there to be told of the end.
+            if params.data or refusal.code != "stdin_closed":
+                raise
+            return {"accepted_bytes": 0}
 
     async def _expect(self, connection: Connection, params: Expect) -> Json:
         job = self._job(connection, params)

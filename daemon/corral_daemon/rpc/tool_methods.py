@@ -53,6 +53,9 @@ class ToolMethods:
             for call in map(menu.resolve, calls)
         ]
         session.dispatcher.admit(*invocations)
+        if params.cancelled:
+            for invocation in invocations:
+                invocation.cancel()
         made = {call.call_id: call for call in calls}
         with session.link.gathering(connection) as finished:
             results = await session.dispatcher.run_all(

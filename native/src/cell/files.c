@@ -1,5 +1,8 @@
 /* A file server: does the file tools' work from inside the view, so that the kernel judges it
- * as it does a command's. The daemon trusts it no more than a command. */
+ * as it does a command's. The daemon trusts it no more than a command.
+ *
+ * It outlives commands, so none may take it over. With namespaces it holds its keeper's capability,
+ * which they lack. Without them, the broker knows it by its name. */
 #include <fcntl.h>
 #include <stdio.h>
 #include <sys/prctl.h>
@@ -28,6 +31,7 @@ static int serve(struct message *request) {
 noreturn void run_file_server(void) {
     step("serve files");
     MUST(setsid());
+    MUST(prctl(PR_SET_NAME, FILE_SERVER_NAME));
     MUST(prctl(PR_SET_DUMPABLE, 1)); /* So that a broker can read its paths. */
     for (struct message request; receive(&request); discard(&request)) {
         int result = serve(&request);

@@ -1,10 +1,12 @@
 """What a program pays for a file call, and for a command with no shell."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import corral
 from measure import MIB, TIERS, Bench, Daemon, Figure, exec_true, run
+
+Actions = dict[str, Callable[[], object]]
 
 _LARGE_MIB = 64
 
@@ -17,7 +19,7 @@ def _run_true(session: corral.Session) -> None:
 def _on_tier(bench: Bench, daemon: Daemon, tier: str) -> Iterator[Figure]:
     with daemon.session() as session:
         files = session.files
-        actions = {
+        actions: Actions = {
             f"{tier}: true beside file calls": partial(exec_true, session),
             f"{tier}: a small read": partial(files.read, "README.md"),
             f"{tier}: a stat": partial(files.stat, "README.md"),
@@ -29,7 +31,7 @@ def _on_tier(bench: Bench, daemon: Daemon, tier: str) -> Iterator[Figure]:
         ways = partial(run, "true"), partial(_run_true, session)
         yield from bench.compare(f"{tier}: process.run with no shell", daemon, *ways, 1000)
 
-        large = {
+        large: Actions = {
             f"{tier}: a large write": partial(files.write, "/tmp/large", bytes(_LARGE_MIB * MIB)),
             f"{tier}: a large read": partial(files.read, "/tmp/large"),
         }

@@ -136,3 +136,23 @@ def test_the_file_server_is_closed_to_commands(sdk):
     assert sdk.run(["sh", "-c", f"true <>/proc/{pid}/mem"]).exit_code != 0
     assert server() == pid
     assert sdk.run(["sh", "-c", "true <>/proc/$$/mem"]).exit_code == 0
+
+
+def test_secrets_and_protected_names_at_any_depth(sdk, workspace):
+    secret = "ghp_" + "a1B2" * 9
+    (workspace / "app").mkdir()
+    (workspace / "app/.env").write_text(f"TOKEN={secret}\n")
+    seen = sdk.files.read_text("app/.env")
+    assert secret not in seen and seen == sdk.exec("cat app/.env").output
+    assert denial_of(sdk.files.write, "app/.env", seen)[1] == f"{workspace}/app/.env"
+    denial_of(sdk.files.move, "app/.env", "plain")
+    denial_of(sdk.files.move, "app", "other")
+
+    denial_of(sdk.files.write, "app/.vscode/tasks.json", "{}")
+    sdk.files.write("draft/tasks.json", "{}")
+    denial_of(sdk.files.move, "draft", ".vscode")
+    tmp = sdk.exec("mkdir -p $TMPDIR/tree/.vscode; echo $TMPDIR").output.strip()
+    sdk.files.write(f"{tmp}/tree/.vscode/tasks.json", "{}")
+    sdk.files.move(f"{tmp}/tree", "tree")
+    assert not list(workspace.rglob(".vscode/tasks.json"))
+    assert secret in (workspace / "app/.env").read_text()

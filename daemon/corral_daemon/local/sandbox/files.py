@@ -145,7 +145,7 @@ def _guarded_beneath(paths: ResolvedPaths, write: Write) -> list[Write]:
 def _denial_of(paths: ResolvedPaths, profile: Profile, write: Write) -> Denial | None:
     verdict, replacing = judge(paths, "write", write.path), False
     if verdict.path in paths.guarded:
-        return Denial("write", write.path, "only git may change a git folder, and no file tool", None)
+        return Denial("write", write.path, "only git may change a git folder, and no patch", None)
     if write.removes:
         for_folder = judge(paths, "write", os.path.dirname(write.path))
         if not for_folder.allowed:

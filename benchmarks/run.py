@@ -21,6 +21,7 @@ import load
 import network
 import output
 import patch
+import programs
 import startup
 import streaming
 import terminal
@@ -33,6 +34,7 @@ SUITES = {
     module.__name__: module.measure
     for module in (
         latency,
+        programs,
         turn,
         network,
         startup,

@@ -68,7 +68,8 @@ def unhandled(number: int, method: str) -> bytes:
 
 
 def error_from(error: dict[str, str]) -> CorralError:
-    return CorralError(error["code"], error["message"])
+    details = {name: value for name, value in error.items() if name not in ("code", "message")}
+    return CorralError(error["code"], error["message"], details)
 
 
 def disconnected() -> CorralError:

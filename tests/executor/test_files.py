@@ -130,3 +130,29 @@ async def test_all_that_passes_could_be_sent_over_a_wire(files, workspace, outsi
     check = await files.check_writes([Write(f"{outside}/f")])
     for value in (*changes, check, await files.apply(changes), files.enforced):
         assert msgspec.msgpack.decode(msgspec.msgpack.encode(value), type=type(value)) == value
+
+
+async def test_a_programs_own_operations(files, workspace, home):
+    path = f"{workspace}/a/b"
+    await files.write(path, b"12345", append=False, mode=None)
+    await files.write(path, b"6", append=True, mode=None)
+    (workspace / "link").symlink_to("a")
+    assert await files.locate(f"{workspace}/link/../link/new", follow=True) == f"{workspace}/a/new"
+    assert await files.locate(f"{workspace}/link", follow=False) == f"{workspace}/link"
+    assert (await files.status(f"{workspace}/link", follow=True)).is_folder
+    status = await files.status(path)
+    assert await files.read_at(path, 1, 2) == (b"23", False, status.inode)
+    assert await files.read_at(path, 4, 2) == (b"56", True, status.inode)
+    assert await files.entries(f"{workspace}/a") == [("b", status)]
+    assert stat.S_IMODE(status.mode) == 0o640
+
+    await files.make_folder(f"{workspace}/c/d")
+    with pytest.raises(FileExistsError):
+        await files.move(path, f"{workspace}/link", overwrite=False)
+    await files.move(path, f"{workspace}/link", overwrite=True)
+    with pytest.raises(OSError, match=f"not empty: '{workspace}/c'"):
+        await files.remove(f"{workspace}/c", recursive=False)
+    await files.remove(f"{workspace}/c", recursive=True)
+    assert sorted(os.listdir(workspace)) == ["a", "link"]
+    assert await files.check_read(path) is None
+    assert (await files.check_read(f"{home}/.ssh/id")).target == f"{home}/.ssh/id"

@@ -2,6 +2,7 @@
 
 import errno
 import os
+from typing import Any
 
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.EDQUOT)
 
@@ -9,10 +10,11 @@ _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.EDQU
 class Refusal(Exception):
     """Becomes an RPC error, or a result for the model when a tool raises it."""
 
-    def __init__(self, code: str, message: str) -> None:
+    def __init__(self, code: str, message: str, details: dict[str, Any] | None = None) -> None:
         super().__init__(message)
         self.code = code
         self.message = message
+        self.details = details or {}  # More fields of the RPC error.
 
 
 def shortage(error: BaseException) -> Refusal | None:

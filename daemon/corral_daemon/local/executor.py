@@ -142,7 +142,7 @@ class LocalExecutor:
     ) -> Finished | Running:
         interactive = plan.tty or plan.stdin or plan.stream
         hurried = plan.timeout is not None and plan.timeout <= _BRIEF_SECONDS
-        if interactive or hurried or not plan.for_model:
+        if interactive or hurried:
             return await self.spawn(plan, profile, observer)
         call = await self.checkpoints.begin(profile, plan.call_id, plan.argv, observer)
         services, began = self._runtime.services, time.monotonic()

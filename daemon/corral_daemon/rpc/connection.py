@@ -249,7 +249,7 @@ class Connection:
         if type(params) is not list or len(params) > 1:
             raise Refusal("invalid_params", f"{name}: params must be an array holding one map")
         try:
-            return method, convert(params[0] if params else {}, method.params)
+            return method, convert(_without_nils(params[0]) if params else {}, method.params)
         except msgspec.ValidationError as error:
             raise Refusal("invalid_params", f"{name}: {error}") from None
 
@@ -269,6 +269,12 @@ class Connection:
             self._writer.flush()
         else:  # More answers are about to come, and do better to go together.
             self._writer.flush_soon()
+
+
+def _without_nils(params: object) -> object:
+    if type(params) is dict and None in params.values():
+        return {name: value for name, value in params.items() if value is not None}
+    return params
 
 
 def _fault(error: Exception) -> Refusal:

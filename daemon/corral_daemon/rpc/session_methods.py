@@ -4,7 +4,7 @@ from typing import Any
 
 from corral_daemon.base.errors import Refusal
 from corral_daemon.rpc.connection import Connection, Method
-from corral_daemon.rpc.params import InSession
+from corral_daemon.rpc.params import InSession, given_settings
 from corral_daemon.rpc.process_methods import listing
 from corral_daemon.session.sessions import Sessions
 from corral_daemon.tools.spec import Json, Source
@@ -26,7 +26,7 @@ class SessionMethods:
         quiet = settings.pop("quiet", False)
         if not isinstance(quiet, bool):
             raise Refusal("invalid_params", "session.open: `quiet` must be true or false")
-        session = await self._sessions.open(connection, settings)
+        session = await self._sessions.open(connection, given_settings(settings))
         session.link.quiet = quiet
         return {"session": session.id, **session.warnings()}
 
@@ -35,7 +35,7 @@ class SessionMethods:
         if not isinstance(id, str):
             raise Refusal("invalid_params", "session.update: `session` must be a string")
         session = self._sessions.held_by(connection, id)
-        await self._sessions.update(session, params)
+        await self._sessions.update(session, given_settings(params))
         return session.warnings()
 
     async def _resume(self, connection: Connection, params: InSession) -> Json:

@@ -26,6 +26,11 @@ def pack(message: object) -> bytes:
     return packed
 
 
+def pack_large(result: object) -> Packed:
+    """The shared packer would keep a buffer of that size for good."""
+    return Packed(msgpack.packb(result, unicode_errors="backslashreplace"))
+
+
 def response(id: object, result: object) -> bytes:
     if type(result) is Packed:
         return pack((RESPONSE, id, None, None))[:-1] + result.data
@@ -33,7 +38,8 @@ def response(id: object, result: object) -> bytes:
 
 
 def error(id: object, refusal: Refusal) -> bytes:
-    return pack((RESPONSE, id, {"code": refusal.code, "message": refusal.message}, None))
+    fields = {"code": refusal.code, "message": refusal.message, **refusal.details}
+    return pack((RESPONSE, id, fields, None))
 
 
 def event(fields: dict[str, Any]) -> bytes:

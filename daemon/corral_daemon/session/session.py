@@ -24,6 +24,7 @@ from corral_daemon.handlers.patch.tracker import Tracker
 from corral_daemon.handlers.shell.tools import ShellTools
 from corral_daemon.handlers.view_image import ViewImage
 from corral_daemon.orchestrator.approvals import Approvals
+from corral_daemon.orchestrator.file_calls import FileCalls
 from corral_daemon.orchestrator.grants import Grants
 from corral_daemon.orchestrator.jobs import JobTable
 from corral_daemon.orchestrator.orchestrator import Orchestrator
@@ -72,6 +73,7 @@ class Session:
         self._approvals = approvals
         self.orchestrator: Orchestrator = Orchestrator(self.jobs, approvals, grants, audit)
         self.patches = Tracker()
+        self.files = FileCalls(self.orchestrator)
 
         self._hooks = Hooks(self.id, self._mcp.call_for_hook, audit)
         self._lifecycle = Lifecycle(self.link, [shared.stats], audit)

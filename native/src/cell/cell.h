@@ -63,6 +63,7 @@ int open_pid_namespace(void);
 /* CAP_SYS_PACCT, which allows nothing in a user namespace. But a process cannot be traced or
  * reniced by one that has fewer capabilities, even while it is dumpable. */
 enum { KEEPER_CAPABILITY = 20 };
+#define FILE_SERVER_NAME "corral-files"
 void drop_privileges(uint32_t kept_capabilities);
 bool has_keeper_capability(void);
 bool keep_capability_on_exec(void);

@@ -169,7 +169,6 @@ static void start_file_server(struct message *request, struct command *command,
     REQUIRE(request->fd_count == 1);
     if ((command->pid = fork()) == 0) {
         become_channel(request->fds[0]);
-        MUST(drop_keeper_capability());
         run_file_server();
     }
     if (command->pid < 0)

@@ -12,7 +12,7 @@ from .reader import AuditReader, Record
 TYPES = (
     *("daemon", "session", "rights", "grant", "call", "rule", "approval", "attempt", "denial"),
     *("connect", "patch", "notice", "changes", "restore", "takeover", "exit", "limit", "outcome"),
-    *("external", "rotation", "spent", "lost"),
+    *("external", "rotation", "spent", "lost", "file"),
 )
 
 
@@ -53,7 +53,7 @@ class Filter:
         elif type in ("attempt", "patch", "call"):  # An id can be used again.
             self._unsandboxed.discard((session, call))
         is_unsandboxed = (session, call) in self._unsandboxed
-        if type == "external":
+        if type in ("external", "file"):
             is_unsandboxed = record.get("sandboxed") is False
         self._has_session |= session == options.session
         self._has_call |= call == options.call

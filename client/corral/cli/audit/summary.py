@@ -74,6 +74,11 @@ class _Collector:
                 self._running.pop(record["call_id"], {})["exit_code"] = record["exit_code"]
             case "patch" | "restore":
                 self._changed([(path, type) for path in record["paths"] or ()], record)
+            case "file" if record["operation"] not in ("read", "stat", "list"):
+                self._workspaces[record["call_id"]] = record["cwd"]
+                self._changed([(path, record["operation"]) for path in record["paths"]], record)
+                if not record["sandboxed"]:
+                    page.unsandboxed.append(fields)
             case "changes":
                 self._changed([(each["path"], each["kind"]) for each in record["changes"]], record)
             case "external" if record.get("sandboxed") is False:
@@ -235,7 +240,7 @@ def _run(record: Record) -> str:
     if "kind" in record:
         return f"{record['kind']} {quoted(str(record.get('name')))}"
     if "paths" in record:
-        return f"patch {_command(record['paths'])}"
+        return f"{record.get('operation', 'patch')} {_command(record['paths'])}"
     ending = f"exit {record['exit_code']}" if "exit_code" in record else "no exit"
     rights = f"#{record['rights']} " if "rights" in record else ""
     return f"{rights}{ending}: {_command(record.get('command'))}"

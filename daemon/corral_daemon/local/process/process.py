@@ -110,18 +110,20 @@ def finish_at_once(
     launched: Launched, began: float, denials: DenialCollector, services: ProcessServices
 ) -> Finished | None:
     """None unless the whole tree was gone by the keeper's first message."""
-    keeper, (fd,), _, message, _ = launched
+    keeper, fds, _, message, _ = launched
     event, code = _decode(message)
     if message is None or event is not _Event.EXITED_LAST:
         return None
-    output = Output(clean=True, open_spill=services.open_spill)
-    # Another command may have been handed the pipe, so its end may never come.
-    size = 0
-    while output.pump(fd) and size < output.size < PIPE_BYTES:
-        size = output.size
-    os.close(fd)
-    output.finish()
-    outputs = [output]
+    outputs = []
+    for fd in fds:
+        output = Output(clean=len(fds) == 1, open_spill=services.open_spill)  # One is a model's.
+        # Another command may have been handed the pipe, so its end may never come.
+        size = 0
+        while output.pump(fd) and size < output.size < PIPE_BYTES:
+            size = output.size
+        os.close(fd)
+        output.finish()
+        outputs.append(output)
 
     meter = Meter(keeper, began)
     meter.hear(message.values)

@@ -57,6 +57,11 @@ class Sandbox:
         self.notices.clear()
         return notices
 
+    def current_view(self, profile: Profile) -> View | None:
+        """None unless `keeper` would lend from it with nothing done first."""
+        view = self._views.get(profile)
+        return view if view and view.is_current() and not self._recovery.is_due(profile) else None
+
     async def keeper(self, profile: Profile) -> Keeper:
         """A keeper confined by `profile` as its paths stand on the host now."""
         if self._recovery.is_due(profile):

@@ -6,7 +6,9 @@ leaves behind. It lives beside hostile code, so nothing here depends on its good
 
 import contextlib
 import os
+import select
 import signal
+from typing import NamedTuple
 
 import trio
 
@@ -91,6 +93,25 @@ class Keeper:
             os.close(self.pidfd)
 
 
+class ServerProcess(NamedTuple):
+    """A file server, and the keeper that it occupies."""
+
+    keeper: Keeper
+    channel: Channel
+    umask: int
+
+    def is_waiting(self) -> bool:
+        """Neither it nor its keeper has a reason to speak, unless it has gone."""
+        both = select.poll()
+        both.register(self.channel.fd, select.POLLIN)
+        both.register(self.keeper.channel.fd, select.POLLIN)
+        return not both.poll(0)
+
+    def end(self) -> None:
+        self.channel.close()
+        self.keeper.release(reusable=False)
+
+
 class View:
     def __init__(
         self,
@@ -119,6 +140,7 @@ class View:
         self._home = home
         self._idle: list[Keeper] = []
         self._lent: set[Keeper] = set()
+        self._file_server: ServerProcess | None = None  # An idle one.
         self._forking = 0
         self._backstop = 0
         self.reports = reports
@@ -176,6 +198,20 @@ class View:
             raise
         return keeper
 
+    def take_file_server(self, umask: int) -> ServerProcess | None:
+        server, self._file_server = self._file_server, None
+        if server and not (server.umask == umask and server.is_waiting()):
+            server.end()
+            return None
+        return server
+
+    def keep_file_server(self, server: ServerProcess) -> bool:
+        # A repair must see the moments when nothing is lent.
+        if self._retired or self._file_server or self.repair or server.channel.closed:
+            return False
+        self._file_server = server
+        return True
+
     async def clear_git_locks(self) -> None:
         """A keeper has the broker do that, and one that was killed could not. A new one does."""
         has_broker = self.cell.alive and self.reports and not self.reports.channel.closed
@@ -215,6 +251,9 @@ class View:
             self._home.close()
         while self._idle:
             self._idle.pop().close()
+        server, self._file_server = self._file_server, None
+        if server:
+            server.end()
         self._close_if_unused()
 
     def _close_if_unused(self) -> None:

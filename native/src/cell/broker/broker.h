@@ -69,6 +69,7 @@ long read_status(pid_t tid, const char *field, int base);
 pid_t keeper_of(pid_t pid, int *depth);
 pid_t as_the_cell_numbers(pid_t pid);
 bool is_git(pid_t tid);
+bool is_file_server(pid_t pid);
 long flags_of_descriptor(pid_t tid, int number, ino_t *inode);
 bool may_borrow(void);
 int borrow_descriptor(const struct request *request, int number);

@@ -44,6 +44,8 @@ int find_in_proc(const struct request *request, const struct place *place, bool 
     SCOPED_FD process = open(name, O_PATH | O_CLOEXEC);
     if (!depth)
         keeper_of(pid, &depth);
+    if (depth == KEEPER_DEPTH + 1 && is_file_server(pid))
+        depth = KEEPER_DEPTH;
     /* The open folder of a process serves as a pidfd, and would let a command signal its keeper. */
     if (process < 0 || depth < KEEPER_DEPTH + (writing || !*rest) || !is_waiting(request))
         return -ENOENT;

@@ -28,6 +28,8 @@ long on_process(const struct request *request, pid_t target) {
     if (target <= 0 || target == request->tid)
         return PROCEED; /* Itself, or an error. */
     int depth = depth_of(target);
+    if (depth == KEEPER_DEPTH + 1 && is_file_server(target))
+        depth = KEEPER_DEPTH;
     if (depth > KEEPER_DEPTH || (depth == KEEPER_DEPTH && is_cells_own(request->tid)))
         return PROCEED;
     return getpgid(target) < 0 ? -ESRCH : refuse(request, target);

@@ -51,13 +51,18 @@ pid_t as_the_cell_numbers(pid_t pid) {
     return pid > 0 && !broker.enforcing ? (pid_t)read_status(pid, "NSpid", 10) : pid;
 }
 
-/* Any program can take the name, so this may decide only what is reported. */
-bool is_git(pid_t tid) {
-    char name[32], text[8] = "";
+static bool is_named(pid_t tid, const char *line) {
+    char name[32], text[32] = "";
     snprintf(name, sizeof name, "%d/comm", tid);
     SCOPED_FD fd = open(name, O_RDONLY | O_CLOEXEC);
-    return fd >= 0 && read(fd, text, sizeof text - 1) > 0 && !strcmp(text, "git\n");
+    return fd >= 0 && read(fd, text, sizeof text - 1) > 0 && !strcmp(text, line);
 }
+
+/* Any program can take the name, so this may decide only what is reported. */
+bool is_git(pid_t tid) { return is_named(tid, "git\n"); }
+
+/* A command that takes the name only puts itself out of the other commands' reach. */
+bool is_file_server(pid_t pid) { return is_named(pid, FILE_SERVER_NAME "\n"); }
 
 /* Or a negative errno. The flags and the inode are those of one moment. */
 long flags_of_descriptor(pid_t tid, int number, ino_t *inode) {

@@ -131,7 +131,7 @@ def test_bad_arguments_are_for_the_model_to_read(session, arguments, cause):
     [
         ({"cmd": "true", "workdir": "absent"}, "absent: No such file or directory"),
         ({"cmd": "true", "workdir": "/etc/passwd"}, "Not a directory"),
-        ({"cmd": "#" * 200_000}, "128 KiB"),
+        ({"cmd": "#" * 7_000_000}, "use a file"),
         ({"cmd": "#" * 20_000_000}, "MiB"),
     ],
 )

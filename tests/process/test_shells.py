@@ -100,3 +100,12 @@ def test_a_login_that_hangs_can_be_cancelled(with_login, tree):
     session.call("tool.cancel", call_id="login")
     assert not tree.survivors()
     assert session.client.answer(call)["status"] == "aborted"
+
+
+@pytest.mark.parametrize("shell", ["bash", "sh", "zsh"])
+def test_a_script_longer_than_the_kernel_lets_one_argument_be(shell, session, workspace):
+    text = "é $1 `a` \\ \"'\n" * 60_000
+    script = f"cat >long <<'END'\n{text}END\necho \"${{0##*/}} $#\"; exit 3"
+    ran = session.run(script, shell=shell)
+    assert (ran["exit_code"], ran["output"]) == (3, f"{shell} 0\n")
+    assert (workspace / "long").read_text() == text

@@ -7,6 +7,8 @@ command. When that is unknown, the command counts as started, and its process re
 
 import errno
 import os
+import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import trio
@@ -26,6 +28,8 @@ from corral_native import cell
 from corral_native.cell import Message, SpawnMode, Stage, Type
 
 _ROOM_FOR_TMPDIR = 256
+_ARGUMENT_BYTES = 128 * limits.KIB  # The kernel's limit for one, with its NUL.
+_SHELL_AND_OPTION = re.compile(r"(.*/)?(ba|da|z)?sh -[a-z]*c[a-z]*")
 
 
 class Launched(NamedTuple):
@@ -50,14 +54,18 @@ async def launch(
     if that comes within some milliseconds.
     """
     own = (f"PWD={plan.cwd}", f"CORRAL_TOOL_CALL_ID={plan.call_id}")
-    strings = cell.pack_strings([plan.cwd, *plan.argv, *own]) + variables
+    argv = plan.argv
+    strings = cell.pack_strings([plan.cwd, *argv, *own]) + variables
+    if len(strings) >= _ARGUMENT_BYTES:
+        argv = _with_script_in_parts(argv)
+        strings = cell.pack_strings([plan.cwd, *argv, *own]) + variables
     if len(strings) > cell.MAX_STRINGS - _ROOM_FOR_TMPDIR:
         raise Refusal("limit", f"arguments and variables exceed {cell.MAX_STRINGS >> 20} MiB")
     has_tmpdir = variables.startswith(b"TMPDIR=") or b"\0TMPDIR=" in variables
     mode = SpawnMode.BRIEFLY if brief_for else SpawnMode.PIPES
     if plan.tty:
         mode = SpawnMode.TERMINAL
-    values = (mode, len(plan.argv), umask, plan.rows, plan.cols)
+    values = (mode, len(argv), umask, plan.rows, plan.cols)
 
     for _ in range(limits.IDLE_KEEPERS + 2):
         keeper = await sandbox.keeper(profile)
@@ -84,6 +92,23 @@ async def launch(
         if sent and not (answer and answer.type == Type.ALTERED):
             raise Refusal("launch_failed", "the command's terminal was lost as it started")
     raise Refusal("launch_failed", "another command keeps killing or altering the keepers")
+
+
+def _with_script_in_parts(argv: Sequence[str]) -> Sequence[str]:
+    """A shell's script that is too long for one argument goes in several, which the shell joins.
+
+    A file or a pipe would take its stdin or change its `$0`. This keeps those, and line numbers.
+    """
+    if len(argv) < 3 or not _SHELL_AND_OPTION.fullmatch(" ".join(argv[:2])):
+        return argv
+    shell, option, script, *arguments = argv
+    if len(os.fsencode(script)) < _ARGUMENT_BYTES:
+        return argv
+    size = _ARGUMENT_BYTES // 4 - 1  # A character has up to four bytes.
+    parts = [script[start : start + size] for start in range(0, len(script), size)]
+    joined = "".join(f"${{{number}}}" for number in range(1, len(parts) + 1))
+    name, *rest = arguments or [shell]
+    return [shell, option, f'eval "shift {len(parts)};{joined}"', name, *parts, *rest]
 
 
 def _send(
@@ -171,5 +196,5 @@ def _launch_error(plan: ExecPlan, paths: ResolvedPaths, error: int, stage: int) 
     if error == errno.ENOENT:
         return Refusal("command_not_found", f"{plan.argv[0]}: command not found")
     if error == errno.E2BIG:
-        reason += " (the kernel allows 128 KiB for one argument; put the text in a file)"
+        reason += " (the kernel allows 128 KiB for one, and about 2 MiB for all; use a file)"
     return Refusal("not_executable", f"{plan.argv[0]}: {reason}")

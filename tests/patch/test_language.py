@@ -64,7 +64,7 @@ def test_an_added_file_can_be_crlf():
         (patch(update("a")), "invalid hunk at line 2, Update file hunk for path 'a' is empty"),
         (patch(move("a", "b")), "Update file hunk for path 'a' is empty"),
         (patch(update("a", "@@")), "line 4, Update hunk does not contain any lines"),
-        (patch(update("a", "@@ x", "@@ y", "+z")), "Unexpected line found in update hunk: '@@ y'."),
+        (patch(update("a", "@@ x", "y", "+z")), "Unexpected line found in update hunk: 'y'."),
         (patch(update("a", "-x", "y")), "to start with a @@ context marker, got: 'y'"),
         (patch(add("")), "'*** Add File:' needs 1 to 4096 characters"),
         (patch(add("a\0b")), "with no NUL"),
@@ -105,7 +105,7 @@ def test_the_grammar_takes_what_the_parser_does(parser):
         assert grammar("a").parse(good) and parse(good).operations
     named = patch("*** Environment ID: b", delete("a"))
     assert grammar("a", "b").parse(named)
-    for bad in (named, patch(), patch(update("a")), patch(update("a", "@@", "@@", "-x"))):
+    for bad in (named, patch(), patch(update("a")), patch(update("a", "@@", "@@"))):
         with pytest.raises(lark.UnexpectedInput):
             grammar("a").parse(bad)
 

@@ -45,6 +45,7 @@ CASES = {
     "only real line ends": ("a\fb\u2028c\n".encode(), "-a\fb\u2028c|+d", b"d\n"),
     "insert after anchor": (b"red\nblue\n", "@@ red|+green", b"red\ngreen\nblue\n"),
     "insert at end": (b"a\nb\n", "+z|@@|-a|+A", b"A\nb\nz\n"),
+    "anchors in a row": (b"f\nQ\n f\nf\n", "@@ Q|@@ f|@@|+y", b"f\nQ\n f\ny\nf\n"),
     "anchor chooses": (b"x\nf\nx\n", "@@ f|-x|+y", b"x\nf\ny\n"),
     "end of file": (b"x\ny\nx", "-x|+X|*** End of File", b"x\ny\nX"),
     "first hit": (b"x\nx\n", "-x|+y", b"y\nx\n"),

@@ -130,10 +130,12 @@ def test_no_form_dodges_a_hook(hooked, workspace, matcher):
         session.exec(heredoc(add("vault/x"))),
         session.exec(heredoc(add("x"), before="cd vault && ")),
         session.exec(heredoc(add("x")), workdir="vault"),
+        session.exec(heredoc(add("x"), before="true; cd vault\n") + "\necho"),
         session.exec(heredoc(add("fine"))),
+        session.exec(heredoc(add("too")) + "\necho"),
     ]
-    assert [result["status"] for result in results] == ["blocked"] * 4 + ["completed"]
-    assert sorted(contents(workspace)) == ["fine", "vault/k"]
+    assert [result["status"] for result in results] == ["blocked"] * 5 + ["completed"] * 2
+    assert sorted(contents(workspace)) == ["fine", "too", "vault/k"]
 
 
 def test_hooks_see_a_heredoc_as_both_tools(hooked, root):

@@ -42,7 +42,7 @@ def test_calls_are_routed_and_other_items_passed_over(open_session, client, kit,
     [
         ('{"n": x}', "at line 1 column 7"),
         ('{"n": 1', "at line 1 column"),
-        ('{"n": "1"}', "`$.n`"),
+        ('{"n": "one"}', "`$.n`"),
         ("", '"n" is a required property'),
         ("[1]", "must be a JSON object"),
         ([], "must be a JSON object"),

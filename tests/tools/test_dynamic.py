@@ -158,7 +158,7 @@ def test_a_schema_keeps_its_meaning(open_session, kit, echo):
     }
     session = open_session(dynamic_tools=[kit.tool("x", parameters=schema)])
     assert kit.schema(session, "x") == schema
-    statuses = [session.tool("x", {"a": a, "pattern": [1]})["status"] for a in (1, None, "1")]
+    statuses = [session.tool("x", {"a": a, "pattern": [1]})["status"] for a in (1, None, "one")]
     assert statuses == ["completed", "completed", "failed"]
 
 

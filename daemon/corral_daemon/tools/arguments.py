@@ -8,6 +8,7 @@ import msgspec
 
 from corral_daemon.base.portable import portable
 from corral_daemon.base.text import convert
+from corral_daemon.tools.spellings import mend
 
 T = TypeVar("T")
 
@@ -40,14 +41,26 @@ def parser(kind: type[T]) -> Callable[[Any], T]:
     """For Corral's own tools. Unknown keys are ignored, and a null is as good as no key."""
 
     def parse(arguments: dict[str, Any]) -> T:
-        if None in arguments.values():
-            arguments = {name: value for name, value in arguments.items() if value is not None}
         try:
-            return convert(arguments, kind)
+            return convert(
+                _without_nulls(arguments) if None in arguments.values() else arguments, kind
+            )
+        except msgspec.ValidationError:
+            mend(arguments, _schema_of(kind))
+        try:
+            return convert(_without_nulls(arguments), kind)
         except msgspec.ValidationError as error:
             raise ValueError(str(error)) from None
 
     return parse
+
+
+def _without_nulls(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
+def _schema_of(kind: type) -> dict[str, Any]:
+    return msgspec.json.schema(kind, schema_hook=lambda _: {"type": "string"})
 
 
 def schema_parser(schema: Any) -> Callable[[Any], Any]:
@@ -62,7 +75,9 @@ def schema_parser(schema: Any) -> Callable[[Any], Any]:
         raise ValueError(f"its schema is invalid: {str(error).splitlines()[0]}") from None
 
     def parse(arguments: Any) -> Any:
-        compiled.check(portable(arguments))
+        if not compiled.admits(portable(arguments)):
+            mend(arguments, schema)
+            compiled.check(portable(arguments))
         return arguments
 
     return parse

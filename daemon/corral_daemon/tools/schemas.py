@@ -111,12 +111,15 @@ class Schema:
         except jsonschema_rs.ReferencingError as error:
             raise ValueError(str(error)) from None
 
-    def check(self, arguments: Any) -> None:
+    def admits(self, arguments: Any) -> bool:
         _budget.renew()
         valid = self._validator.is_valid(arguments)
         if _budget.spent:
             raise ValueError("they take too long to check against the schema")
-        if not valid:
+        return valid
+
+    def check(self, arguments: Any) -> None:
+        if not self.admits(arguments):
             raise ValueError(self._problem(arguments))
 
     def _problem(self, arguments: Any) -> str:

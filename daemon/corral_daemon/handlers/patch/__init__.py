@@ -7,5 +7,6 @@ plan                operations -> the changes that the executor is to apply
 call, tools         one call from its text to its result, and the tool itself
 file_tools, replace Write and Edit, which become operations
 read                Read
+program, bundle     apply_patch as a program for scripts, and the one file that holds it
 pacing              long work beside the daemon's loop
 """

@@ -17,7 +17,7 @@ from corral_daemon.executor.interface import Environment
 from corral_daemon.executor.process import NO_USAGE
 from corral_daemon.handlers.patch import language
 from corral_daemon.handlers.patch.language import Operation, Patch, PatchError
-from corral_daemon.handlers.patch.pacing import paced
+from corral_daemon.handlers.patch.pacing import Pacing, paced
 from corral_daemon.handlers.patch.plan import Planner
 from corral_daemon.handlers.patch.tracker import Tracker
 from corral_daemon.orchestrator.approvals import Aborted, Rejected
@@ -29,7 +29,6 @@ from corral_daemon.tools.invocation import Invocation
 from corral_daemon.tools.spec import Json, Outcome, Status
 
 _SHORT_PATCH = 4096  # Characters. It is parsed sooner than a thread wakes.
-_LETTERS = {"add": "A", "update": "M", "delete": "D"}
 
 
 class Arguments(NamedTuple):
@@ -119,7 +118,7 @@ class PatchCall:
             open_files = partial(orchestrator.files, caller, environment)
             files = await stack.enter_async_context(open_files())
             self._note(files)
-            planner = Planner(files, cwd)
+            planner = Planner(files, cwd, Pacing())
             writes = await planner.locate(patch.operations)
             ruling = await authority.judge(caller, environment, files, writes)
             facts.denials = ruling.denials
@@ -134,7 +133,7 @@ class PatchCall:
                 files = await stack.enter_async_context(open_files(ruling.grant))
                 self._note(files)
                 facts.denials = []
-                planner = Planner(files, cwd)
+                planner = Planner(files, cwd, Pacing())
                 for then, now in zip(writes, await planner.locate(patch.operations), strict=False):
                     if then != now:  # A link on the way leads somewhere else.
                         raise WriteError(then.path, CHANGED)
@@ -188,15 +187,7 @@ class _Facts:
 
 
 def _applied(facts: _Facts, seconds: float) -> Outcome:
-    lines = [
-        "Success. Updated the following files:",
-        *(
-            f"{letter} {visible(operation.move_to or operation.path)}"
-            for kind, letter in _LETTERS.items()
-            for operation in facts.operations
-            if operation.kind == kind
-        ),
-    ]
+    lines = language.summary(facts.operations)
     return Outcome(_exited(0, seconds, lines + _remarks(facts)))
 
 

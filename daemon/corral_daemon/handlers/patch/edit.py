@@ -94,20 +94,20 @@ def _without_last(lines: _Signed, side: str, other: str) -> _Signed:
 def _locate(lines: Lines, chunks: list[Chunk], name: str) -> Iterator[_Splice]:
     readings = [_readings(chunk, lines.pause) for chunk in chunks]
     runs = [reading.old for each in readings for reading in each if reading.old]
-    runs += ([encoded(chunk.anchor)] for chunk in chunks if chunk.anchor is not None)
+    runs += ([encoded(anchor)] for chunk in chunks for anchor in chunk.anchors)
     finder = Finder(lines, runs)
     cursor = 0
     appended = []
     for chunk, each in zip(chunks, readings, strict=True):
         lines.pause()
-        if chunk.anchor is not None:
-            anchor = [encoded(chunk.anchor)]
-            start = finder.find(anchor, cursor)
+        for depth, written in enumerate(chunk.anchors):
+            anchor = [encoded(written)]
+            # Within a class the nearest method is meant, even if a later function matches exactly.
+            loosest = finder.matchers[-1]
+            start = loosest.find(anchor, cursor, False) if depth else finder.find(anchor, cursor)
             if start is None:
-                hint = _near_anchor(lines, finder.matchers[-1], anchor[0], cursor)
-                raise PatchError(
-                    f"Failed to find context '{shown(chunk.anchor)}' in {name}\n\n{hint}"
-                )
+                hint = _near_anchor(lines, loosest, anchor[0], cursor)
+                raise PatchError(f"Failed to find context '{shown(written)}' in {name}\n\n{hint}")
             cursor = start + 1
         for signed, old in each:
             if not old and (chunk.anchor is None or chunk.at_end):

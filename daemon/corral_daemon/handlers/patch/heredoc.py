@@ -1,14 +1,16 @@
-"""Recognises a shell command that is nothing but a patch.
+"""Finds the patches in a shell command.
 
-Models are trained to run `apply_patch <<'EOF'`, although no such program exists. Every command is
-tried here, so both patterns are anchored, and fail at an ordinary command's first character.
+Models are trained to run `apply_patch <<'EOF'`. A command that is nothing else needs no shell, and
+is given to the tool, which can ask for a grant beforehand and survives a crash.
 """
 
+import os
 import re
 import shlex
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from corral_daemon.handlers.patch.language import BEGIN
+from corral_daemon.handlers.patch.language import BEGIN, END
 
 # A word that the shell would not expand.
 _WORD = r"""(?:'[^'\n]*'|"[^"$`\\\n]*"|\\[^\n]|[^\s'"\\$`;&|<>(){}*?\[\]~#])++"""
@@ -18,6 +20,8 @@ _OPENING = re.compile(
     re.VERBOSE,
 )
 _BARE = re.compile(rf"\s*+{re.escape(BEGIN)}\s")
+_END = re.compile(rf"(?:\n|\\n)\t*+{re.escape(END)}")
+_CD = re.compile(rf"(?:^|[;&|({{])[ \t]*+cd[ \t]+(?!-)({_WORD})", re.MULTILINE)
 
 
 class Heredoc(NamedTuple):
@@ -44,3 +48,13 @@ def read(command: str) -> Heredoc | None:
 def is_bare(command: str) -> bool:
     """A patch with no command around it. A shell would run its lines."""
     return bool(_BARE.match(command))
+
+
+def written_in(script: str) -> Iterator[Heredoc]:
+    """Each patch that a longer script spells out, with where the `cd`s before it would lead."""
+    folder, start = "", 0
+    while (begin := script.find(BEGIN, start)) >= 0 and (end := _END.search(script, begin)):
+        for word in _CD.findall(script, start, begin):
+            folder = os.path.join(folder, shlex.split(word)[0])
+        start = end.end()
+        yield Heredoc(folder, script[begin:start])

@@ -15,6 +15,7 @@ KEEP, REMOVE, INSERT = " ", "-", "+"
 _ENVIRONMENT, _MOVE, _END_OF_FILE = "*** Environment ID:", "*** Move to:", "*** End of File"
 _HEADERS = {"add": "*** Add File:", "delete": "*** Delete File:", "update": "*** Update File:"}
 _WRAPPER = re.compile(r"""(?:apply_?patch\s*)?<<\s*(['"]?)(\w+)\1""")
+_LETTERS = {"add": "A", "update": "M", "delete": "D"}
 _PATH_LENGTH = 4096
 
 
@@ -32,6 +33,12 @@ class Chunk:
     anchor: str | None = None
     lines: list[Line] = field(default_factory=list)
     at_end: bool = False
+    # The anchors of the `@@` lines right before its own: a class, where `anchor` is a method.
+    outer: list[str] = field(default_factory=list)
+
+    @property
+    def anchors(self) -> list[str]:
+        return [] if self.anchor is None else [*self.outer, self.anchor]
 
 
 @dataclass(slots=True)
@@ -81,13 +88,26 @@ def render(patch: Patch) -> str:
         if operation.move_to:
             lines.append(f"{_MOVE} {operation.move_to}")
         for chunk in operation.chunks:
-            written = ["@@" if chunk.anchor is None else f"@@ {chunk.anchor}"]
+            written = [f"@@ {anchor}" for anchor in chunk.anchors] or ["@@"]
             written += (sign + text for sign, text in chunk.lines)
             # Parsing takes one CR from the end of each.
             lines += (line + "\r" * line.endswith("\r") for line in written)
             if chunk.at_end:
                 lines.append(_END_OF_FILE)
     return "\n".join([*lines, END, ""])
+
+
+def summary(operations: list[Operation]) -> list[str]:
+    """Of a patch that has been applied."""
+    return [
+        "Success. Updated the following files:",
+        *(
+            f"{letter} {visible(operation.move_to or operation.path)}"
+            for kind, letter in _LETTERS.items()
+            for operation in operations
+            if operation.kind == kind
+        ),
+    ]
 
 
 def beneath(folder: str, patch: Patch) -> Patch:
@@ -188,13 +208,15 @@ class _Parser:
 
     def _chunk(self, line: str, *, first: bool) -> Chunk:
         chunk = Chunk()
-        if line.rstrip() == "@@" or line.startswith("@@ "):
-            chunk.anchor = line[3:] if line[3:].strip() else None
-            self._at += 1
-        elif not first:
+        if not first and not _is_marker(line):
             raise self._invalid(
                 f"Expected update hunk to start with a @@ context marker, got: '{shown(line)}'"
             )
+        while (marker := self._peek()) and _is_marker(marker):
+            if marker[3:].strip():
+                chunk.outer.append(marker[3:])
+            self._at += 1
+        chunk.anchor = chunk.outer.pop() if chunk.outer else None
         while (body := self._peek()) is not None and body[:1] in ("", KEEP, REMOVE, INSERT):
             chunk.lines.append(Line(body[:1] or KEEP, body[1:]))
             self._at += 1
@@ -208,6 +230,10 @@ class _Parser:
             )
         self._at += chunk.at_end
         return chunk
+
+
+def _is_marker(line: str) -> bool:
+    return line.rstrip() == "@@" or line.startswith("@@ ")
 
 
 def _is_header(line: str) -> bool:

@@ -5,8 +5,8 @@ into C keeps it to the end. So the work goes in small pieces, and pauses between
 """
 
 import time
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple, Protocol, TypeVar
 
 import trio
 
@@ -31,3 +31,18 @@ async def paced(work: Callable[[Pause], T]) -> T:
             due = time.monotonic() + _TURN_SECONDS
 
     return await trio.to_thread.run_sync(work, pause)
+
+
+async def _checkpoint() -> None:
+    await trio.lowlevel.checkpoint_if_cancelled()
+
+
+class _Runner(Protocol):
+    def __call__(self, work: Callable[[Pause], T]) -> Awaitable[T]: ...
+
+
+class Pacing(NamedTuple):
+    """How long work is run, and where it may be cancelled. The defaults are the daemon's."""
+
+    run: _Runner = paced
+    checkpoint: Callable[[], Awaitable[None]] = _checkpoint

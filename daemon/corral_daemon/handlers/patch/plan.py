@@ -8,18 +8,24 @@ import errno
 import os
 import stat
 from functools import partial
-from typing import NamedTuple
-
-import trio
+from typing import NamedTuple, Protocol
 
 from corral_daemon.base import limits
 from corral_daemon.base.text import visible
-from corral_daemon.executor.files import Change, Files, FileStatus, Write
+from corral_daemon.executor.files import Change, FileStatus, Write
 from corral_daemon.handlers.patch.edit import edit, encoded
 from corral_daemon.handlers.patch.language import Operation, PatchError
-from corral_daemon.handlers.patch.pacing import paced
+from corral_daemon.handlers.patch.pacing import Pacing
 
 _MAX_LINKS = 40
+
+
+class Files(Protocol):
+    """The part of `executor.files.Files` that only looks."""
+
+    async def status(self, path: str) -> FileStatus: ...
+
+    async def read(self, path: str, limit: int, *, follow: bool = True) -> bytes: ...
 
 
 class _Resolved(NamedTuple):
@@ -39,7 +45,8 @@ class _Resolved(NamedTuple):
 class _Resolver:
     """Asks about each path once. It is for one look at a patch's files."""
 
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: Files, pacing: Pacing) -> None:
+        self._pacing = pacing
         self._files = files
         self._seen: dict[str, _Resolved] = {}
         self.dead_links: set[str] = set()  # Deleted by the patch, so nothing lies beyond them.
@@ -71,7 +78,7 @@ class _Resolver:
             if above in self.dead_links:
                 return _Resolved(path)
         if path not in self._seen:
-            await trio.lowlevel.checkpoint_if_cancelled()
+            await self._pacing.checkpoint()
             try:
                 self._seen[path] = _Resolved(path, await self._files.status(path))
             except OSError as error:
@@ -88,10 +95,11 @@ class _Located(NamedTuple):
 class Planner:
     """First `locate`, which reads no file, and then `plan`."""
 
-    def __init__(self, files: Files, cwd: str) -> None:
+    def __init__(self, files: Files, cwd: str, pacing: Pacing) -> None:
+        self._pacing = pacing
         self._files = files
         self._cwd = cwd
-        self._paths = _Resolver(files)
+        self._paths = _Resolver(files, pacing)
         self._located: list[_Located] = []
         self._claimed: set[str | tuple[int, int]] = set()
         self._vacated: dict[str, Change] = {}
@@ -175,8 +183,8 @@ class Planner:
                 f"hold {limits.PATCH_FILE_BYTES >> 20} MiB"
             )
         if operation.rewrite:
-            return old, await paced(partial(operation.rewrite, old, name))
-        return old, await paced(partial(edit, old, operation.chunks, name))
+            return old, await self._pacing.run(partial(operation.rewrite, old, name))
+        return old, await self._pacing.run(partial(edit, old, operation.chunks, name))
 
     async def _deleted(self, source: _Resolved) -> bytes | None:
         """What it holds, for the diff."""

@@ -1,6 +1,7 @@
 """The apply_patch tool: what the model is told, and its way in through exec_command."""
 
 import os
+import re
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -9,7 +10,7 @@ from typing import Any
 import msgspec
 
 from corral_daemon.base.peer import Peer
-from corral_daemon.handlers.patch import heredoc, language
+from corral_daemon.handlers.patch import bundle, heredoc, language
 from corral_daemon.handlers.patch.call import Arguments, PatchCall, Services, as_command, unverified
 from corral_daemon.handlers.patch.file_tools import writing_tools
 from corral_daemon.handlers.patch.pacing import Pause, paced
@@ -29,6 +30,7 @@ from corral_daemon.tools.spec import (
     Kind,
     Outcome,
     Skipped,
+    Status,
     Tool,
     object_schema,
     typed,
@@ -37,6 +39,10 @@ from corral_daemon.tools.spec import (
 _KEY = Key(None, "apply_patch")
 _EXEC = Key(None, "exec_command")
 _HOOK_NAMES = ("apply_patch", "Edit")
+_NOT_FOUND = re.compile(
+    r"apply_patch: (?:command not found|not found|No such file)|(?:not found: |y: ')apply_patch"
+)
+_HOW_TO_FIND = "To have apply_patch on PATH, name it in the command: end it with `# apply_patch`."
 _FILE_TOOL_FORMATS = ("anthropic", "mcp")
 
 
@@ -70,7 +76,7 @@ _GRAMMAR = r"""start: "*** Begin Patch\n" {environment}operation+ "*** End Patch
 operation: add | delete | update
 add: "*** Add File: " REST ADDED*
 delete: "*** Delete File: " REST
-update: "*** Update File: " REST ("*** Move to: " REST)? ANCHOR? chunk (ANCHOR chunk)*
+update: "*** Update File: " REST ("*** Move to: " REST)? ANCHOR* chunk (ANCHOR+ chunk)*
 chunk: (ADDED | OLD)+ "*** End of File\n"?
 REST: /[^\n]+\n/
 ANCHOR: /@@( [^\n]+)?\n/
@@ -143,7 +149,7 @@ class PatchTools:
                 yield replace(tool, exposure=exposure, formats=_FILE_TOOL_FORMATS, gives_way=True)
 
     def intercepting(self, shell: ToolSource) -> ToolSource:
-        """The shell tools, with an exec_command that hands a heredoc patch to apply_patch."""
+        """The shell tools, with an exec_command that has apply_patch as a command."""
 
         def tools(context: Context) -> Iterator[Tool | Skipped]:
             for tool in shell(context):
@@ -171,32 +177,63 @@ class PatchTools:
         self, shell: Callable[[Invocation], Awaitable[Outcome]], invocation: Invocation
     ) -> Outcome:
         given = invocation.arguments
+        if not given.may_patch:
+            outcome = await shell(invocation)
+            if invocation.job and invocation.job.process.status.exit_code:
+                _explain_absence(invocation, outcome)
+            return outcome
         if heredoc.is_bare(given.cmd):
             return unverified("this is a patch, not a command. Give it to apply_patch")
-        found = _patch_in(invocation)
-        if found is None:
+        if not _has_tool(invocation):  # Then a command is no way to it.
             return await shell(invocation)
-        await invocation.run_alone()
-        folder = os.path.join(given.workdir, found.folder) if found.folder else given.workdir
-        arguments = Arguments(found.patch, given.environment_id, folder)
-        seen = found.patch
-        if invocation.hooks and folder:
-            seen = await paced(partial(_from_workspace, arguments))
+        if _is_patch(invocation):  # A hook may have made it one.
+            await invocation.run_alone()
         tool = self._freeform(invocation.step.context, given.environment_id)
-        return as_command(await invocation.run_as(tool, seen, arguments))
+        found = heredoc.read(given.cmd)
+        if found:
+            return as_command(await _run_as(tool, invocation, found))
+        for each in heredoc.written_in(given.cmd) if invocation.hooks else ():
+            outcome = await _run_as(replace(tool, run=partial(_unchanged, each)), invocation, each)
+            if outcome.status is Status.BLOCKED:
+                return outcome
+        given.programs = bundle.programs()
+        return await shell(invocation)
 
 
-def _patch_in(invocation: Invocation) -> heredoc.Heredoc | None:
-    """Where the step lacks apply_patch, a heredoc is no way to it."""
-    found = heredoc.read(invocation.arguments.cmd)
-    if found is None:
-        return None
+def _has_tool(invocation: Invocation) -> bool:
     tool = invocation.step.registry.get(_KEY)
-    return found if tool and tool.origin == "core" else None
+    return tool is not None and tool.origin == "core"
 
 
 def _is_patch(invocation: Invocation) -> bool:
-    return _patch_in(invocation) is not None
+    given = invocation.arguments
+    return bool(given.may_patch) and language.BEGIN in given.cmd and _has_tool(invocation)
+
+
+async def _run_as(tool: Tool, invocation: Invocation, found: heredoc.Heredoc) -> Outcome:
+    given = invocation.arguments
+    folder = os.path.join(given.workdir, found.folder) if found.folder else given.workdir
+    arguments = Arguments(found.patch, given.environment_id, folder)
+    seen = found.patch
+    if invocation.hooks and folder:
+        seen = await paced(partial(_from_workspace, arguments))
+    return await invocation.run_as(tool, seen, arguments)
+
+
+async def _unchanged(found: heredoc.Heredoc, invocation: Invocation) -> Outcome:
+    """Stands in for the tool, where a script's patch is only shown to PreToolUse hooks."""
+    if invocation.arguments.input != found.patch:
+        reason = "A hook rewrote a patch in this script. Give that patch to apply_patch by itself"
+        return Outcome(reason, Status.BLOCKED)
+    return Outcome("", Status.ABORTED)  # Nothing has run, so no PostToolUse hook may hear of it.
+
+
+def _explain_absence(invocation: Invocation, outcome: Outcome) -> None:
+    """For a command that reaches apply_patch by a way that its text does not show."""
+    text = outcome.output
+    if isinstance(text, str) and "apply_patch" in text and _has_tool(invocation):
+        missing = _NOT_FOUND.search(text)
+        outcome.output = f"{text}\n{_HOW_TO_FIND}" if missing else text
 
 
 def _from_workspace(arguments: Arguments, pause: Pause) -> str:

@@ -1,5 +1,6 @@
 """What the model is told about the shell tools, and the arguments that they take."""
 
+import re
 from typing import Annotated, Any, Literal, get_args
 
 import msgspec
@@ -12,6 +13,12 @@ MAX_OUTPUT_TOKENS = 10_000
 Permissions = Literal["use_default", "with_additional_permissions", "require_escalated"]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 
+# The one test for patches that each command meets: it names apply_patch, holds a patch, or runs a
+# script that might. Other commands keep their PATH, since a change to it makes some builds rerun.
+_MAY_PATCH = re.compile(
+    r"apply_?patch|\*\*\* Begin Patch|sh\b(?<![^\Waz]sh)|\./(?<![\w.]\./)|source\s"
+)
+
 
 class WatchArguments(msgspec.Struct, kw_only=True):
     wait_for: str = ""
@@ -21,7 +28,7 @@ class WatchArguments(msgspec.Struct, kw_only=True):
 
 class ExecArguments(WatchArguments):
     cmd: OsText
-    workdir: OsText = OsText()
+    workdir: OsText = msgspec.field(default_factory=OsText)
     shell: str = ""
     login: bool = False
     tty: bool = False
@@ -34,8 +41,12 @@ class ExecArguments(WatchArguments):
     justification: str | None = None
     prefix_rule: list[str] | None = None
     environment_id: str | None = None
+    # These two are not the model's to give.
+    may_patch: Any = None
+    programs: Any = None  # For the plan.
 
     def __post_init__(self) -> None:
+        self.may_patch, self.programs = _MAY_PATCH.search(self.cmd), None
         adds = self.sandbox_permissions == "with_additional_permissions"
         if adds != bool(self.additional_permissions):
             raise ValueError("additional_permissions and with_additional_permissions go together")

@@ -1,0 +1,112 @@
+"""Mends arguments that have one clear meaning, such as "5" for a number or "true" for a boolean.
+
+They are mended in place, so that hooks and approvals see the values that the tool will get.
+"""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from corral_daemon.base import limits
+
+_BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
+_TYPES = {str: "string", bool: "boolean", int: "integer", list: "array", dict: "object"}
+_LOOKED_AT = 100_000  # Schemas, for one call.
+
+
+def respelled(value: Any, types: set[str]) -> Any:
+    """The same value as one of these JSON types, if it is one in another spelling."""
+    if "boolean" in types and isinstance(value, str | int) and not {"integer", "number"} & types:
+        value = _BOOLEANS.get(str(value).strip().lower(), value)
+    if isinstance(value, str):
+        try:
+            decoded = json.loads(value)
+        except (ValueError, RecursionError):
+            return value
+        decoded = decoded if isinstance(decoded, str) else respelled(decoded, types)
+        return decoded if _is_one_of(decoded, types) else value
+    if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
+        return int(value) if "integer" in types else value
+    return value
+
+
+def _is_one_of(value: Any, types: set[str]) -> bool:
+    if value is None:
+        return "null" in types
+    return _TYPES.get(type(value)) in types or (type(value) in (int, float) and "number" in types)
+
+
+def mend(arguments: dict[str, Any], schema: dict[str, Any]) -> None:
+    """For arguments that do not fit `schema`. The caller checks them again."""
+    _Mender(schema).mend(arguments, [schema], 0)
+
+
+class _Mender:
+    def __init__(self, root: dict[str, Any]) -> None:
+        self._root = root
+        self._room = _LOOKED_AT
+
+    def mend(self, value: Any, schemas: list[Any], depth: int) -> Any:
+        choices = list(self._choices(schemas))
+        if not choices or depth > limits.NESTING_DEPTH:
+            return value
+        types = {name for choice in choices for name in _types_of(choice)}
+        if not _is_one_of(value, types):
+            value = respelled(value, types)
+        if isinstance(value, dict):
+            for name, item in value.items():
+                inner = [
+                    _map(choice.get("properties")).get(name, choice.get("additionalProperties"))
+                    for choice in choices
+                ]
+                value[name] = self.mend(item, inner, depth + 1)
+        elif isinstance(value, list):
+            for index, item in enumerate(value):
+                inner = [_item_schema(choice, index) for choice in choices]
+                value[index] = self.mend(item, inner, depth + 1)
+        return value
+
+    def _choices(self, schemas: list[Any]) -> Iterator[dict[str, Any]]:
+        """These, and all that they combine or refer to."""
+        seen: set[int] = set()
+        while schemas and self._room:
+            self._room -= 1
+            schema = schemas.pop()
+            if isinstance(schema, dict) and id(schema) not in seen:
+                seen.add(id(schema))
+                yield schema
+                schemas.append(referred(self._root, schema.get("$ref")))
+                for union in ("anyOf", "oneOf", "allOf"):
+                    schemas += schema[union] if isinstance(schema.get(union), list) else ()
+
+
+def referred(root: dict[str, Any], reference: object) -> Any:
+    """What a `$ref` such as `#/$defs/name` points at, or None."""
+    if not isinstance(reference, str) or reference.split("/")[0] != "#":
+        return None
+    found: Any = root
+    for part in reference.split("/")[1:]:
+        if isinstance(found, list):
+            found = {str(index): item for index, item in enumerate(found)}
+        found = _map(found).get(part.replace("~1", "/").replace("~0", "~"))
+    return found
+
+
+def _map(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _types_of(schema: dict[str, Any]) -> list[str]:
+    named = schema.get("type")
+    if named:
+        return [str(name) for name in named] if isinstance(named, list) else [str(named)]
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    values = values if isinstance(values, list) else []
+    return ["null" if each is None else _TYPES.get(type(each), "number") for each in values]
+
+
+def _item_schema(schema: dict[str, Any], index: int) -> Any:
+    first = schema.get("prefixItems", schema.get("items"))
+    if isinstance(first, list) and index < len(first):
+        return first[index]
+    return schema.get("additionalItems", schema.get("items"))

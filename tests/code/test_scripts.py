@@ -1,12 +1,9 @@
-import base64
 import re
 from pathlib import Path
 
 import pytest
 
-PNG = b"\x89PNG\r\n\x1a\n" + bytes(8)
-DATA = base64.b64encode(PNG).decode()
-URL = f"data:image/png;base64,{DATA}"
+from pictures import DATA, PNG, URL
 
 
 def test_the_layout_of_a_result(scripts):

@@ -6,6 +6,7 @@ FD is a listening socket, for streamable HTTP. The SDK serves both versions of t
 
 import json
 import os
+import runpy
 import socket
 import sys
 from pathlib import Path
@@ -39,7 +40,9 @@ def version(ctx: Context) -> str:
 
 @server.tool(structured_output=False)
 def picture():
-    return Image(data=b"\x89PNG\r\n\x1a\n", format="png")
+    return Image(
+        data=runpy.run_path(f"{Path(__file__).parents[1]}/pictures.py")["PNG"], format="png"
+    )
 
 
 @server.tool()

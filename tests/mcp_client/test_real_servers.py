@@ -8,6 +8,7 @@ import pytest
 
 from harness import until
 from mcp_client.helpers import begin, call, explained, listed, menu, text
+from pictures import URL
 
 VERSIONS = ["2025-11-25", "2026-07-28"]
 PROJECT = Path(__file__).parents[2]
@@ -25,7 +26,7 @@ def test_a_server_on_the_python_sdk(connect, sdk_server, daemon, root, transport
     assert result["output"].endswith('\nOutput:\n{"x":-2,"y":null}')
     assert result["mcp"]["structuredContent"] == {"x": -2, "y": None}
     image = call(session, "picture")["output"][1]
-    assert image["image_url"] == "data:image/png;base64,iVBORw0KGgo="
+    assert image["image_url"] == URL
     assert call(session, "broken")["status"] == "failed"
 
     def resource(tool, **arguments):

@@ -6,9 +6,10 @@ import pytest
 
 from harness import RpcError, until
 from mcp_client.helpers import begin, call, explained, listed, menu, seen, text
+from pictures import DATA, URL
 
 RESOURCE_TOOLS = ["list_mcp_resources", "list_mcp_resource_templates", "read_mcp_resource"]
-PNG = {"type": "image", "mimeType": "image/png", "data": "iVBORw0KGgo="}
+PNG = {"type": "image", "mimeType": "image/png", "data": DATA}
 
 
 def tool(name, schema=None, **fields):
@@ -199,7 +200,7 @@ def test_results(connect, mock):
     result = returning(session, raw)
     header, *items = result["item"]["output"]
     assert re.fullmatch(r"Wall time: \d+\.\d{4} seconds\nOutput:", header["text"])
-    image = {"type": "input_image", "image_url": "data:image/png;base64,iVBORw0KGgo="}
+    image = {"type": "input_image", "image_url": URL}
     assert items[:2] == [{"type": "input_text", "text": "a\r\nb"}, image]
     assert json.loads(items[2]["text"]) == link and result["mcp"] == raw
 

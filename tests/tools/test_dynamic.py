@@ -7,8 +7,9 @@ import pytest
 from corral_daemon.tools.outside import outside_tool
 from corral_daemon.tools.spec import Key
 from harness import RpcError, Session, until
+from pictures import URL
 
-IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,AA=="}
+IMAGE = {"type": "input_image", "image_url": URL}
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import os
 import pytest
 
 from harness import UNPRIVILEGED
+from pictures import PNG, picture
 
-PNG = b"\x89PNG\r\n\x1a\n" + bytes(range(256))
 OPTIONS = [{"label": "Yes", "description": "Go on."}]
 QUESTION = {"id": "go", "header": "Go", "question": "Go on?", "options": OPTIONS}
 
@@ -17,9 +17,9 @@ QUESTION = {"id": "go", "header": "Go", "question": "Go on?", "options": OPTIONS
     ("format", "data"),
     [
         ("png", PNG),
-        ("jpeg", b"\xff\xd8\xff\xe0"),
-        ("gif", b"GIF89a"),
-        ("webp", b"RIFF\n\0\0\0WEBP"),
+        ("jpeg", picture("jpeg")),
+        ("gif", picture("gif")),
+        ("webp", picture("webp")),
     ],
     ids=range(4),
 )

@@ -8,6 +8,7 @@ import msgspec
 
 from corral_daemon.base.portable import portable
 from corral_daemon.base.text import convert
+from corral_daemon.tools.formats.rewriting import Rewriter
 from corral_daemon.tools.spellings import mend
 
 T = TypeVar("T")
@@ -70,7 +71,11 @@ def schema_parser(schema: Any) -> Callable[[Any], Any]:
     if not isinstance(schema, dict) or schema.get("type", "object") != "object":
         raise ValueError("its parameters must be the JSON schema of an object")
     try:
-        compiled = Schema(portable(schema, rounding=True))
+        schema = portable(schema, rounding=True)
+        try:
+            compiled = Schema(schema)
+        except ValueError:  # It may be of an earlier draft, and not say so.
+            compiled = Schema(Rewriter(schema).run())
     except ValueError as error:
         raise ValueError(f"its schema is invalid: {str(error).splitlines()[0]}") from None
 

@@ -58,7 +58,7 @@ def is_image(data: bytes) -> bool:
     return bool(_SIGNATURE.match(data))
 
 
-def image_item(data: bytes, detail: str = "high") -> Json:
+def image_kind(data: bytes) -> str:
     """Raises ValueError, whose text follows a name for the image.
 
     A provider refuses an image of the wrong type, and with it every later request of the
@@ -69,5 +69,10 @@ def image_item(data: bytes, detail: str = "high") -> Json:
     format = _SIGNATURE.match(data)
     if not format:
         raise ValueError("is not a PNG, JPEG, GIF or WebP image")
-    url = f"data:image/{format.lastgroup};base64,{base64.b64encode(data).decode()}"
+    return str(format.lastgroup)
+
+
+def image_item(data: bytes, detail: str = "high") -> Json:
+    """Raises ValueError, as `image_kind` does."""
+    url = f"data:image/{image_kind(data)};base64,{base64.b64encode(data).decode()}"
     return {"type": "input_image", "image_url": url, "detail": detail}

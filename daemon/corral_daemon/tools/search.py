@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Protocol
 import msgspec
 
 from corral_daemon.tools.arguments import parser
-from corral_daemon.tools.formats import responses
+from corral_daemon.tools.formats import responses, rewriting
 from corral_daemon.tools.spec import Exposure, Key, Kind, Outcome, Tool, object_schema, typed
 
 if TYPE_CHECKING:
@@ -80,7 +80,9 @@ class _Index:
 
     async def run(self, invocation: _Search) -> Outcome:
         found = self.find(invocation.arguments.query, invocation.arguments.limit)
-        specs = responses.entries(found, found=True)
+        specs = responses.entries(
+            (rewriting.accepted(tool, renaming=False) for tool in found), found=True
+        )
         return Outcome(json.dumps(specs, ensure_ascii=False), details={"tools": specs})
 
 

@@ -4,8 +4,9 @@ They are mended in place, so that hooks and approvals see the values that the to
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
+from urllib.parse import unquote
 
 from corral_daemon.base import limits
 
@@ -38,46 +39,68 @@ def _is_one_of(value: Any, types: set[str]) -> bool:
 
 def mend(arguments: dict[str, Any], schema: dict[str, Any]) -> None:
     """For arguments that do not fit `schema`. The caller checks them again."""
-    _Mender(schema).mend(arguments, [schema], 0)
+
+    def visit(value: Any, choices: list[dict[str, Any]]) -> Any:
+        types = {name for choice in choices for name in _types_of(choice)}
+        return value if _is_one_of(value, types) else respelled(value, types)
+
+    _walk(arguments, schema, visit)
 
 
-class _Mender:
-    def __init__(self, root: dict[str, Any]) -> None:
-        self._root = root
-        self._room = _LOOKED_AT
+def renamed(arguments: dict[str, Any], schema: dict[str, Any], originals: dict[str, str]) -> Any:
+    """With the names that `schema` has for properties, where the model was shown others."""
 
-    def mend(self, value: Any, schemas: list[Any], depth: int) -> Any:
-        choices = list(self._choices(schemas))
+    def visit(value: Any, choices: list[dict[str, Any]]) -> Any:
+        if not isinstance(value, dict):
+            return value
+        known = {
+            name
+            for choice in choices
+            for name in (*_map(choice.get("properties")), *choice.get("required", ()))
+        }
+        return {originals[k] if originals.get(k) in known else k: v for k, v in value.items()}
+
+    return _walk(arguments, schema, visit)
+
+
+def _walk(
+    arguments: Any, root: dict[str, Any], visit: Callable[[Any, list[dict[str, Any]]], Any]
+) -> Any:
+    """Replaces each value by what `visit` makes of it and of the schemas that may apply to it."""
+    room = _LOOKED_AT
+
+    def walk(value: Any, schemas: list[Any], depth: int) -> Any:
+        nonlocal room
+        choices = list(choices_of(root, schemas)) if room > 0 else []
+        room -= len(choices)
         if not choices or depth > limits.NESTING_DEPTH:
             return value
-        types = {name for choice in choices for name in _types_of(choice)}
-        if not _is_one_of(value, types):
-            value = respelled(value, types)
+        value = visit(value, choices)
         if isinstance(value, dict):
             for name, item in value.items():
                 inner = [
                     _map(choice.get("properties")).get(name, choice.get("additionalProperties"))
                     for choice in choices
                 ]
-                value[name] = self.mend(item, inner, depth + 1)
+                value[name] = walk(item, inner, depth + 1)
         elif isinstance(value, list):
             for index, item in enumerate(value):
-                inner = [_item_schema(choice, index) for choice in choices]
-                value[index] = self.mend(item, inner, depth + 1)
+                value[index] = walk(item, [_item_schema(c, index) for c in choices], depth + 1)
         return value
 
-    def _choices(self, schemas: list[Any]) -> Iterator[dict[str, Any]]:
-        """These, and all that they combine or refer to."""
-        seen: set[int] = set()
-        while schemas and self._room:
-            self._room -= 1
-            schema = schemas.pop()
-            if isinstance(schema, dict) and id(schema) not in seen:
-                seen.add(id(schema))
-                yield schema
-                schemas.append(referred(self._root, schema.get("$ref")))
-                for union in ("anyOf", "oneOf", "allOf"):
-                    schemas += schema[union] if isinstance(schema.get(union), list) else ()
+    return walk(arguments, [root], 0)
+
+
+def choices_of(root: dict[str, Any], schemas: list[Any]) -> Iterator[dict[str, Any]]:
+    """These, and all that they combine or refer to."""
+    seen: set[int] = set()
+    for schema in schemas:  # It grows.
+        if isinstance(schema, dict) and id(schema) not in seen:
+            seen.add(id(schema))
+            yield schema
+            schemas.append(referred(root, schema.get("$ref")))
+            for union in ("anyOf", "oneOf", "allOf"):
+                schemas += schema[union] if isinstance(schema.get(union), list) else ()
 
 
 def referred(root: dict[str, Any], reference: object) -> Any:
@@ -88,7 +111,7 @@ def referred(root: dict[str, Any], reference: object) -> Any:
     for part in reference.split("/")[1:]:
         if isinstance(found, list):
             found = {str(index): item for index, item in enumerate(found)}
-        found = _map(found).get(part.replace("~1", "/").replace("~0", "~"))
+        found = _map(found).get(unquote(part).replace("~1", "/").replace("~0", "~"))
     return found
 
 

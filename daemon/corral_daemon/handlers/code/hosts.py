@@ -2,14 +2,9 @@
 
 import importlib.util
 import os
-import resource
 import signal
-import sys
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import replace
 
-import psutil
 import trio
 
 from corral_daemon.base import limits
@@ -17,14 +12,13 @@ from corral_daemon.base.errors import Refusal
 from corral_daemon.base.settings import ScriptLimits
 from corral_daemon.base.text import visible
 from corral_daemon.executor.interface import Runtime
-from corral_daemon.executor.process import ExecPlan, Service
+from corral_daemon.executor.process import Service
+from corral_daemon.handlers import bare_python
 from corral_daemon.handlers.code import protocol
 from corral_daemon.handlers.code.catalog import Catalog
 from corral_daemon.handlers.code.protocol import HostError, Message
-from corral_daemon.policy.profile import Rule, unconfined
 
 _FOLDER = os.path.realpath(os.path.join(os.path.dirname(__file__), "host"))
-_C_LIBRARY = ("ld-", "libc.", "libc-")
 _STDERR_LENGTH = 500
 
 
@@ -114,14 +108,14 @@ class ScriptHosts:
                 return host
 
     async def _launch(self, allowed: ScriptLimits) -> ScriptHost:
-        plan, readable = _host_plan(allowed.memory_mib * limits.MIB)
-        executor = await self._runtime.open_executor(_FOLDER, {}, 0o077)
-        profile = replace(
-            await executor.without_writes(unconfined(_FOLDER)),
-            name="script",
-            read=tuple(Rule(path, "the script host") for path in readable),
-        )
-        return ScriptHost(await executor.spawn_service(plan, profile), allowed)
+        spec = importlib.util.find_spec("_quickjs")
+        if not (spec and spec.origin):
+            message = "code mode needs the quickjs-ng package, which is missing"
+            raise Refusal("launch_failed", message)
+        engine = os.path.realpath(spec.origin)
+        arguments = [engine, str(allowed.memory_mib * limits.MIB), str(limits.SCRIPT_FRAME_BYTES)]
+        service = await bare_python.start(self._runtime, f"{_FOLDER}/main.py", arguments, [engine])
+        return ScriptHost(service, allowed)
 
     async def release(self, host: ScriptHost, *, reusable: bool) -> None:
         if reusable and not host.unsent and self._warm is None:
@@ -134,37 +128,3 @@ class ScriptHosts:
         if self._warm:
             await self._warm.aclose()
         await self._runtime.aclose()
-
-
-def _host_plan(memory_bytes: int) -> tuple[ExecPlan, list[str]]:
-    """With the little that it may read.
-
-    Every path is a real one: under /tmp, the sandbox would not show the links to it.
-    """
-    spec = importlib.util.find_spec("_quickjs")
-    if not (spec and spec.origin):
-        raise Refusal("launch_failed", "code mode needs the quickjs-ng package, which is missing")
-    engine = os.path.realpath(spec.origin)
-    # The interpreter behind any venv, whose packages and .pth files the host has no use for.
-    python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
-    paths = sorted({python, engine, *map(os.path.realpath, _libraries())})
-    variables = {"TZ": "UTC0"}
-    if os.environ.get("LD_LIBRARY_PATH"):
-        variables["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"]
-    argv = [python, "-I", "-S", "-B", os.path.join(_FOLDER, "main.py"), engine]
-    argv += [str(memory_bytes), str(limits.SCRIPT_FRAME_BYTES)]
-    return ExecPlan("", argv, _FOLDER, stdin=True, env=variables, inherit_env=False), paths
-
-
-def _libraries() -> Iterator[str]:
-    """The daemon runs on the same interpreter, so it has loaded what that needs."""
-    yield "/etc/ld.so.cache"
-    yield os.path.dirname(os.__file__)
-    if hasattr(resource, "__file__"):  # Unless it is built in.
-        yield os.path.dirname(resource.__file__)
-    for mapped in psutil.Process().memory_maps():
-        folder, name = os.path.split(mapped.path)
-        if name.startswith(_C_LIBRARY):
-            yield folder  # With its other parts, such as libpthread.
-        elif name.startswith("lib") and ".so" in name:
-            yield mapped.path

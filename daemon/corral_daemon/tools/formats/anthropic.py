@@ -5,9 +5,7 @@ One block that it refuses would fail every later request of the conversation, so
 
 from collections.abc import Iterable, Iterator
 
-from corral_daemon.base import limits
 from corral_daemon.tools.formats.format import (
-    CUT_SHORT,
     Format,
     call_of,
     caption,
@@ -18,12 +16,13 @@ from corral_daemon.tools.formats.format import (
     notes_of,
     parts_of,
     text,
+    unfinished,
 )
 from corral_daemon.tools.spec import Call, Json, Kind, Status, Tool
 
 _KNOWN_FIELDS = {"type", "id", "name", "input", "stop_reason"}
-_EARLY_STOPS = ("max_tokens", "model_context_window_exceeded", "refusal")
-_IMAGE_LENGTH = 5 * limits.MIB  # In base64.
+# Anthropic gives only the first with calls that are to run. Compatible endpoints give the second.
+_FINISHED = ("tool_use", "end_turn", None)
 
 
 def _entries(tools: Iterable[Tool]) -> list[Json]:
@@ -40,13 +39,12 @@ def _entries(tools: Iterable[Tool]) -> list[Json]:
 
 def _calls_in(item: Json) -> Iterator[Call]:
     """The input of a block that was cut short is still a map, less its last arguments."""
-    blocks = parts_of(item, "content")
-    for block in blocks:
+    for block in parts_of(item, "content"):
         if block.get("type") == "tool_use":
             id, name, input = map(block.get, ("id", "name", "input"))
             call = call_of(id, name, Kind.FUNCTION, input, block, _KNOWN_FIELDS)
-            if block is blocks[-1] and item.get("stop_reason") in _EARLY_STOPS:
-                call.problem = CUT_SHORT
+            if item.get("stop_reason") not in _FINISHED:
+                call.problem = unfinished(item["stop_reason"])
             yield call
 
 
@@ -84,8 +82,6 @@ def _image(part: Json) -> Json:
     image = inline_image(url)
     if not image:
         return image_left_out("it is not a PNG, JPEG, GIF or WebP")
-    if len(image.data) > _IMAGE_LENGTH:
-        return image_left_out("this model takes none over 3.75 MiB, so scale it down")
     return {"type": "image", "source": {"type": "base64", **image._asdict()}}
 
 

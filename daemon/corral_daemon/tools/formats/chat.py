@@ -11,10 +11,12 @@ from corral_daemon.tools.formats.format import (
     notes_of,
     parts_of,
     text,
+    unfinished,
 )
 from corral_daemon.tools.spec import Call, Json, Kind, Tool
 
-_KNOWN_FIELDS = {"type", "id", "index", "function", "custom"}
+_KNOWN_FIELDS = {"type", "id", "index", "function", "custom", "finish_reason"}
+_EARLY_STOPS = ("length", "content_filter", "error")
 _PAYLOADS = {"function": (Kind.FUNCTION, "arguments"), "custom": (Kind.FREEFORM, "input")}
 
 
@@ -34,14 +36,19 @@ def _entries(tools: Iterable[Tool]) -> list[Json]:
 
 
 def _calls_in(item: Json) -> Iterator[Call]:
-    for made in parts_of(item, "tool_calls"):
+    """`item` is a choice, a message or one call."""
+    message = item["message"] if isinstance(item.get("message"), dict) else item
+    for made in parts_of(message, "tool_calls"):
         # Not by its `type`, which some endpoints leave out.
         for field, (kind, payload) in _PAYLOADS.items():
             body = made.get(field)
             if isinstance(body, dict):
-                yield call_of(
+                call = call_of(
                     made.get("id"), body.get("name"), kind, body.get(payload), made, _KNOWN_FIELDS
                 )
+                if item.get("finish_reason") in _EARLY_STOPS:
+                    call.problem = unfinished(item["finish_reason"])
+                yield call
 
 
 def _item(call: Call, result: Json) -> Json:

@@ -9,7 +9,6 @@ from corral_daemon.base.errors import Refusal
 from corral_daemon.tools.results import check_call_id
 from corral_daemon.tools.spec import Call, Json, Kind, Tool, key_of
 
-CUT_SHORT = "the response ended before the call did"
 _DATA_URL = re.compile(r"data:(image/(?:png|jpeg|gif|webp));base64,")
 
 
@@ -40,6 +39,11 @@ def call_of(call_id: Any, name: Any, kind: Kind, payload: Any, item: Json, known
     check_call_id(call_id)
     extra = {key: value for key, value in item.items() if key not in known}
     return Call(call_id, key_of(namespace, name), kind, "" if payload is None else payload, extra)
+
+
+def unfinished(why: object) -> str:
+    """The problem of each call in such a response. Even a whole one may be half of a plan."""
+    return f"the response ended before it was complete ({why!s:.100}), so this call did not run"
 
 
 def parts_of(item: Json, field: str) -> list[Json]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from corral_daemon.base.errors import Refusal
-from corral_daemon.tools.formats import anthropic, chat, mcp, plain, responses
+from corral_daemon.tools.formats import anthropic, chat, mcp, plain, responses, rewriting
 from corral_daemon.tools.formats.format import Format
 from corral_daemon.tools.formats.plain import Found, flat_names
 from corral_daemon.tools.plan import Step
@@ -64,6 +64,8 @@ class Menu:
                 return replace(call, kind=Kind.SEARCH)
             if tool.kind is Kind.FREEFORM and not self._freeform:
                 return plain.as_freeform(call)
+            if self._flat:
+                return plain.with_original_names(call, tool)
         return call
 
     def finish(self, made: Call, result: Json) -> Json:
@@ -85,6 +87,7 @@ class Menu:
         return {name: key for key, name in self._names.items()}
 
     def _shown(self, tool: Tool) -> Tool:
+        tool = rewriting.accepted(tool, renaming=self._flat)
         if tool.kind is Kind.FREEFORM and not self._freeform:
             tool = plain.as_function(tool)
         return plain.flattened(tool, self._names[tool.key]) if self._flat else tool

@@ -7,20 +7,18 @@ that a search has found joins the next menu.
 
 import hashlib
 import itertools
-import json
 import re
 from collections import Counter
 from collections.abc import Collection, Container
 from dataclasses import replace
-from typing import Any
 
 import msgspec
 
 from corral_daemon.tools import arguments
-from corral_daemon.tools.spec import Call, Json, Key, Kind, Tool, object_schema, typed
+from corral_daemon.tools.formats import rewriting
+from corral_daemon.tools.spec import Call, Key, Kind, Tool, object_schema, typed
+from corral_daemon.tools.spellings import renamed
 
-_UNIONS = ("oneOf", "anyOf", "allOf")
-_REFUSED_AT_THE_TOP = (*_UNIONS, "not", "enum")
 # Every tool of a namespace repeats its description.
 _NAMESPACE_TEXT = 200
 
@@ -61,38 +59,32 @@ def as_freeform(call: Call) -> Call:
     return replace(call, kind=Kind.FREEFORM, payload=text)
 
 
+def with_original_names(call: Call, tool: Tool) -> Call:
+    """A call to a tool whose menu entry may have other names for its properties."""
+    originals = rewriting.original_names(tool)
+    if not originals:
+        return call
+    try:
+        given = arguments.decode(call.payload)
+    except ValueError as error:
+        return replace(call, problem=call.problem or str(error))
+    return replace(call, payload=renamed(given, tool.parameters, originals))
+
+
 def flattened(tool: Tool, name: str) -> Tool:
     """Under `name`, outside any namespace."""
     if tool.kind is Kind.HOSTED:
         return tool
-    parts, schema = [tool.description], tool.parameters
+    parts = [tool.description]
     about = tool.namespace_description.strip()[:_NAMESPACE_TEXT]
     if about:
         parts.append(f"About {tool.key.namespace}: {about}")
-    # One such schema would fail the whole request. Arguments are still checked against all of it.
-    rules = {key: schema[key] for key in _REFUSED_AT_THE_TOP if key in schema}
-    if rules:
-        parts.append(f"The arguments must also fit: {json.dumps(rules, ensure_ascii=False)}")
-        rest = {key: value for key, value in schema.items() if key not in rules}
-        schema = rest | {"properties": _branch_properties(schema) | schema["properties"]}
     return replace(
         tool,
         key=Key(None, name),
         kind=Kind.FUNCTION if tool.kind is Kind.SEARCH else tool.kind,
         description="\n\n".join(filter(None, parts)),
-        parameters=schema,
     )
-
-
-def _branch_properties(schema: Json) -> Json:
-    choices: dict[str, list[Any]] = {}
-    for branch in (branch for union in _UNIONS for branch in schema.get(union, ())):
-        if isinstance(branch, dict):
-            for name, choice in branch.get("properties", {}).items():
-                choices.setdefault(name, []).append(choice)
-    return {
-        name: found[0] if len(found) == 1 else {"anyOf": found} for name, found in choices.items()
-    }
 
 
 def flat_names(keys: Collection[Key], length: int) -> dict[Key, str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from corral_daemon.tools.formats.format import CUT_SHORT, Format, call_of, notes_of
+from corral_daemon.tools.formats.format import Format, call_of, notes_of, parts_of, unfinished
 from corral_daemon.tools.spec import Call, Json, Kind, Tool
 
 _CALL_TYPES = {
@@ -56,6 +56,16 @@ def _entry(tool: Tool) -> Json:
 
 
 def _calls_in(item: Json) -> Iterator[Call]:
+    """`item` is a whole response, or one of its items."""
+    for part in parts_of(item, "output") if "type" not in item else [item]:
+        for call in _call_in(part):
+            for status in (item.get("status"), part.get("status")):
+                if status not in ("completed", None):  # The first half of a script may well run.
+                    call.problem = unfinished(status)
+            yield call
+
+
+def _call_in(item: Json) -> Iterator[Call]:
     """Messages, reasoning and the provider's own tool calls are passed over."""
     type = item.get("type")
     if not isinstance(type, str) or type not in _CALL_TYPES:
@@ -64,10 +74,7 @@ def _calls_in(item: Json) -> Iterator[Call]:
     if kind is Kind.SEARCH and item.get("execution") != "client":
         return
     name = "tool_search" if kind is Kind.SEARCH else item.get("name")
-    call = call_of(item.get("call_id"), name, kind, item.get(field), item, _KNOWN_FIELDS)
-    if item.get("status") == "incomplete":  # The first half of a script may well run.
-        call.problem = CUT_SHORT
-    yield call
+    yield call_of(item.get("call_id"), name, kind, item.get(field), item, _KNOWN_FIELDS)
 
 
 def _item(call: Call, result: Json) -> Json:

@@ -14,6 +14,7 @@ import pytest
 import trio
 
 import corral
+from pictures import URL
 
 
 class Unit(enum.Enum):
@@ -67,7 +68,7 @@ def test_arguments_are_converted_and_the_result_is_json(client):
 
 
 def test_what_a_function_can_return_or_raise(client):
-    image = {"type": "input_image", "image_url": "data:image/png;base64,AA=="}
+    image = {"type": "input_image", "image_url": URL}
     content = [{"type": "input_text", "text": "look"}, image]
 
     @corral.tool

@@ -114,8 +114,8 @@ def test_a_denied_write_is_an_ordinary_result(open_session, workspace):
         ({"cmd": "echo a\0b"}, "NUL"),
         ({"cmd": "true", "workdir": "a\0"}, "NUL"),
         ({"cmd": "true", "tty": "yes"}, "tty"),
-        ({"cmd": "true", "yield_time_ms": 1000.0}, "yield_time_ms"),
-        ({"cmd": "true", "yield_time_ms": "1000"}, "yield_time_ms"),
+        ({"cmd": "true", "yield_time_ms": 1000.5}, "yield_time_ms"),
+        ({"cmd": "true", "yield_time_ms": "1s"}, "yield_time_ms"),
         ({"cmd": "true", "max_output_tokens": -1}, "max_output_tokens"),
     ],
 )

@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 from corral_daemon.tools.formats.plain import flat_names
 from corral_daemon.tools.spec import Key
 from harness import RpcError
+from pictures import DATA, URL
 from ways.model import Use, calls, check, names
 
 FLAT = ["chat", "anthropic"]
 PATCH = "*** Begin Patch\n*** Add File: new.txt\n+hi\n*** End Patch"
-IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,AAAA", "detail": "high"}
+IMAGE = {"type": "input_image", "image_url": URL, "detail": "high"}
 
 
 def tool(name, namespace=None, **fields):
@@ -161,7 +162,7 @@ def test_anthropic_gets_no_block_that_it_refuses(answering):
     [message] = dispatch(answering, "anthropic", *uses)["items"]
     fine, refused, blank, failed, _, moved = message["content"]
     assert fine["content"] == [moved]
-    assert moved["source"] == {"type": "base64", "media_type": "image/png", "data": "AAAA"}
+    assert moved["source"] == {"type": "base64", "media_type": "image/png", "data": DATA}
     assert all("left out" in block["text"] for block in refused["content"])
     assert blank["content"][0]["text"].strip() and failed["content"][0]["type"] == "text"
     assert [block["is_error"] for block in message["content"][:4]] == [False] * 3 + [True]

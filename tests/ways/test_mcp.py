@@ -12,6 +12,7 @@ import trio
 from mcp import Client, MCPError, StdioServerParameters, types
 
 from harness import until
+from pictures import picture
 
 LEGACY, MODERN = "2025-11-25", "2026-07-28"
 both = pytest.mark.parametrize("version", [LEGACY, MODERN])
@@ -68,7 +69,7 @@ async def test_an_unknown_tool_is_an_error_of_the_protocol(daemon, workspace, ve
 
 @both
 async def test_the_tools_work_in_the_sandbox(daemon, workspace, outside, version):
-    png = b"\x89PNG\r\n\x1a\n" + bytes(16)
+    png = picture()
     (workspace / "dot.png").write_bytes(png)
     async with connected(daemon, workspace, version) as client:
         patch = "*** Begin Patch\n*** Add File: a.txt\n+héllo\n*** End Patch"

@@ -10,9 +10,8 @@ import trio
 
 import corral
 from harness import until
+from pictures import PNG
 from ways.model import Use, check, response
-
-PNG = b"\x89PNG\r\n\x1a\n" + bytes(16)
 
 
 def turn_of(format, url, history, tools):
@@ -99,15 +98,28 @@ def test_a_number_too_large_for_the_wire_fails_only_its_call(sdk_session):
     assert message["content"][0]["is_error"]
 
 
-def test_a_block_that_ran_out_of_tokens_is_not_run(sdk_session, session, workspace):
-    reply = parsed("anthropic", *(Use("exec_command", {"cmd": f"touch {n}"}) for n in "ab"))
-    reply.stop_reason = "max_tokens"
-    [message] = sdk_session().step(format="anthropic").dispatch(reply)
-    assert [block["is_error"] for block in message["content"]] == [False, True]
-    step = session.call("step.open", format="anthropic")["step"]
-    answer = session.call("step.dispatch", step=step, items=[reply.model_dump()])
-    assert "ended before" in answer["results"][1]["output"]
-    assert [path.name for path in workspace.iterdir()] == ["a"]
+@pytest.mark.parametrize(
+    ("format", "field", "ending"),
+    [
+        ("anthropic", "stop_reason", "max_tokens"),
+        ("anthropic", "stop_reason", "schema_enforcement_failed"),
+        ("responses", "status", "incomplete"),
+        ("chat", "finish_reason", "length"),
+    ],
+)
+def test_no_call_of_an_unfinished_response_runs(
+    sdk_session, session, workspace, format, field, ending
+):
+    reply = parsed(format, *(Use("exec_command", {"cmd": f"touch {n}"}) for n in "ab"))
+    ended = reply.choices[0] if format == "chat" else reply
+    setattr(ended, field, ending)
+    step = sdk_session().step(format=format)
+    step.dispatch(reply)
+    assert [ending in result.output for result in step.results] == [True, True]
+    id = session.call("step.open", format=format)["step"]
+    answer = session.call("step.dispatch", step=id, items=[ended.model_dump()])
+    assert [result["status"] for result in answer["results"]] == ["failed", "failed"]
+    assert not list(workspace.iterdir())
 
 
 @pytest.mark.parametrize(

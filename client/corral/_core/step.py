@@ -83,14 +83,12 @@ def _items(value: Any) -> Iterator[Params]:
                 )
             yield from _items(choices)
         case {"output": list(inner)} if "type" not in value:
-            yield from _items(inner)
+            status = value.get("status")
+            yield from _marked(inner, "status", None if status == "completed" else status)
         case {"message": Mapping() as inner} | {"tool_calls": [_, *_] as inner}:
-            yield from _items(inner)
+            yield from _marked(inner, "finish_reason", value.get("finish_reason"))
         case {"role": "assistant", "content": list(inner)}:
-            blocks = list(_items(inner))
-            if blocks and value.get("stop_reason"):
-                blocks[-1]["stop_reason"] = value["stop_reason"]  # It may have been cut short.
-            yield from blocks
+            yield from _marked(inner, "stop_reason", value.get("stop_reason"))
         case {"type": "tool_use", "input": Mapping() as arguments}:
             # As text, since a model's JSON can hold what MessagePack cannot.
             yield {**value, "input": json.dumps(dict(arguments))}
@@ -101,6 +99,12 @@ def _items(value: Any) -> Iterator[Params]:
                 yield from _items(item)
         case _:
             raise TypeError(f"an item is a dict or a pydantic model, not {type(value).__name__}")
+
+
+def _marked(value: Any, field: str, ending: object) -> Iterator[Params]:
+    """Each item with how its response ended, as the calls of an unfinished one must not run."""
+    for item in _items(value):
+        yield {**item, field: ending} if ending else item
 
 
 def _call_id(item: Params) -> Any:

@@ -40,6 +40,7 @@ class ExecPlan(NamedTuple):
     rows: int = 24
     cols: int = 80
     relayed: bool = False  # To a real terminal, which answers the command's queries itself.
+    programs: Mapping[str, str] | None = None  # Scripts, by name, to put last on its PATH.
 
 
 class ProcessStatus(NamedTuple):

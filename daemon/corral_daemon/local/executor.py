@@ -35,6 +35,7 @@ from corral_daemon.local.denials.collector import DenialCollector
 from corral_daemon.local.home.view import for_login
 from corral_daemon.local.process.launch import Launched, launch
 from corral_daemon.local.process.process import Process, ProcessServices, finish_at_once
+from corral_daemon.local.process.programs import Programs
 from corral_daemon.local.process.variables import LOGIN_SCRIPT, Variables, find_shell
 from corral_daemon.local.process.watchdog import Watchdog
 from corral_daemon.local.profiles import compare, describe, explain, learn, resolve, risks, sources
@@ -77,6 +78,7 @@ class LocalRuntime:
         self.host = host
         self.sandbox = Sandbox(host, poller, spills.path if spills else None)
         self.network = Network(self.sandbox, poller, nursery, spills.path if spills else None)
+        self.programs = Programs(spills.path) if spills else None
         open_spill = spills.open if spills else lambda: None
         self.services = ProcessServices(peer, poller, nursery, open_spill, watchdog)
         self._own_paths = own_paths
@@ -194,6 +196,8 @@ class LocalExecutor:
                 profile, self.path_context, denials.observer.noticed if denials else None
             )
             variables, vault = self._variables.packed(plan, whole), None
+            if plan.programs and self._runtime.programs:
+                variables = self._runtime.programs.offer(plan.programs, variables)
             if profile.proxy_credentials:
                 vault = await network.vault(profile, self.path_context)
                 variables = vault.with_stand_ins(variables)

@@ -17,6 +17,7 @@ from corral_daemon.handlers.collaboration.tools import CollaborationTools, Spawn
 from corral_daemon.handlers.conversation import ConversationTools
 from corral_daemon.handlers.dynamic import DynamicTools
 from corral_daemon.handlers.extensions.tools import ExtensionTools
+from corral_daemon.handlers.images.fitting import Images
 from corral_daemon.handlers.mcp.servers import Servers
 from corral_daemon.handlers.mcp.tools import McpTools, ResourceTools
 from corral_daemon.handlers.patch.tools import PatchTools
@@ -77,7 +78,8 @@ class Session:
 
         self._hooks = Hooks(self.id, self._mcp.call_for_hook, audit)
         self._lifecycle = Lifecycle(self.link, [shared.stats], audit)
-        self.dispatcher = Dispatcher(self._lifecycle, self._hooks, self._replan)
+        images = Images(open_runtime)
+        self.dispatcher = Dispatcher(self._lifecycle, self._hooks, self._replan, images.fit)
         hosts = ScriptHosts(open_runtime())
         self._code = CodeTools(
             self.dispatcher,

@@ -21,7 +21,7 @@ from corral_daemon.tools.hooks.runner import Hooks, withheld
 from corral_daemon.tools.invocation import Gate, Invocation
 from corral_daemon.tools.lifecycle import Lifecycle
 from corral_daemon.tools.results import result_of, size_of, unsupported
-from corral_daemon.tools.spec import Call, Json, Kind, Outcome, Status, Tool
+from corral_daemon.tools.spec import Call, Json, Kind, Outcome, Source, Status, Tool
 
 log = logging.getLogger(__name__)
 
@@ -37,12 +37,17 @@ _LEFT_OUT = (
 
 class Dispatcher:
     def __init__(
-        self, lifecycle: Lifecycle, hooks: Hooks, replan: Callable[[Invocation], Awaitable[None]]
+        self,
+        lifecycle: Lifecycle,
+        hooks: Hooks,
+        replan: Callable[[Invocation], Awaitable[None]],
+        fit_images: Callable[[Invocation, Outcome], Awaitable[Outcome]],
     ) -> None:
         """`replan` gets a call that names no step and no known tool: its server may be starting."""
         self._lifecycle = lifecycle
         self._hooks = hooks
         self._replan = replan
+        self._fit_images = fit_images
         self._gate = Gate()
         self.running: dict[str, Invocation] = {}
         self.refusal: tuple[str, str] | None = None  # A code and a message, for every new call.
@@ -74,6 +79,8 @@ class Dispatcher:
             with invocation.cancellable:
                 outcome = await self._attempt(invocation, order)
             outcome = outcome or await self._abort(invocation)
+            if type(outcome.output) is list and invocation.source is Source.MODEL:
+                outcome = await self._fit_images(invocation, outcome)
         except Exception as error:
             outcome = _fault(invocation.call, error)
         finally:

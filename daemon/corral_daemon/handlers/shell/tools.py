@@ -238,6 +238,7 @@ def _request(invocation: Invocation, environment: Environment, *, live: bool) ->
         timeout=arguments.timeout_ms / 1000 if one_shot else None,
         stream=invocation.stream,
         login=arguments.login,
+        programs=arguments.programs,
     )
     return Request(
         plan,

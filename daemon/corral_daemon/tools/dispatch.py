@@ -80,7 +80,8 @@ class Dispatcher:
                 outcome = await self._attempt(invocation, order)
             outcome = outcome or await self._abort(invocation)
             if type(outcome.output) is list and invocation.source is Source.MODEL:
-                outcome = await self._fit_images(invocation, outcome)
+                with trio.CancelScope(shield=True):  # The call's own scope may last until here.
+                    outcome = await self._fit_images(invocation, outcome)
         except Exception as error:
             outcome = _fault(invocation.call, error)
         finally:

@@ -4,10 +4,13 @@ import json
 import os
 import stat
 
+import msgspec
 import pytest
 
 from authority.tools import ESCALATED, adding, answer, put_rules, writing
+from corral_daemon.audit.rights import rights_of
 from corral_daemon.base import limits
+from corral_daemon.policy.profile import ProfileTable, unconfined
 from harness import RpcError
 from sandbox.tools import SECRET, put
 
@@ -132,3 +135,47 @@ def test_hooks_and_servers_are_on_record_before_they_start(own):
         last = [record for record in seen if record["type"] == "external"][-1]
         assert (last["name"], last["sandboxed"]) == (name, False)
     assert "mcp_server docs" in own.cli("audit", "summary", "--unsandboxed").stdout
+
+
+def test_secrets_that_corral_knows_stay_out(own):
+    secrets = {
+        name: f'{name.lower()} "é\\ value' for name in ("A_TOKEN", "PLAIN", "B_KEY", "C_KEY")
+    }
+    secrets |= {"URL": "password-in-a-url", ".env": "password-in-a-file"}
+    put(own.workspace / ".env", f"DB_PASSWORD={secrets['.env']}\nMODE=development\n")
+    env = {name: secrets[name] for name in ("A_TOKEN", "PLAIN")}
+    env["URL"] = f"postgres://me:{secrets['URL']}@db.example.org/app"
+    profile = {
+        "env": {"set": {"B_KEY": secrets["B_KEY"]}},
+        "credentials": [{"env": "PLAIN", "hosts": ["a.invalid"]}],
+    }
+    session = own.session(profile=profile, env=own.env | env, approval="untrusted")
+    answer(session, "approved")
+    words = [*secrets.values(), "development"]
+    for more in ([], [b"\xff"], ["x" * 100_000]):
+        session.start("true", *words, *more, env={"C_KEY": secrets["C_KEY"]})
+    hidden = ["true", *(f"[secret {name}]" for name in secrets), "development"]
+    found = [record["command"][: len(hidden)] for record in own.records() if "command" in record]
+    assert found == [hidden] * 6
+
+
+def test_what_was_set_aside_and_why_git_was_denied_are_recorded(own):
+    session = own.session(profile="danger-full-access")
+    session.output("git init -q")
+    session = own.session(profile={"git": "commit"})
+    session.run("mkdir -p a/.vscode; echo 1 >a/.vscode/tasks.json; git config core.fsmonitor x")
+    [by_git] = own.records(type="denial", operation="git")
+    assert "fsmonitor" in by_git["reason"]
+    summary = own.cli("audit", "summary", "--session", session.id).stdout
+    assert "a/.vscode" in summary and "set-aside" in summary and "fsmonitor" in summary
+
+
+def test_the_rights_record_has_every_key_of_a_profile():
+    def keys(table):
+        return {field.encode_name for field in msgspec.structs.fields(table)}
+
+    rights = rights_of(unconfined("/srv/app"))
+    assert keys(ProfileTable) - rights.keys() == {"version", "description", "extends"}
+    for section in ("files", "network", "env"):
+        missing = keys(type(getattr(ProfileTable(), section))) - rights[section].keys()
+        assert missing <= {"also_read"}  # Those are among `read`.

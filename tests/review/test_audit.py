@@ -9,6 +9,7 @@ import pytest
 
 from authority.tools import ESCALATED
 from corral.cli.audit.filters import TYPES
+from harness import until
 
 SAMPLE = Path(__file__).parents[1] / "stored/audit-v1.jsonl"
 AUDIT = [sys.executable, "-m", "corral", "audit"]
@@ -169,11 +170,13 @@ def test_the_summary_and_the_filters_tell_what_sessions_could_do_and_did(
     session.output("echo inside")
     session.output("echo free", **ESCALATED)
     daemon.session(profile="danger-full-access", purpose="doctor").output("echo probe")
+    until(lambda: daemon.records(type="connect"))
 
     first, second, _ = json.loads(daemon.cli("audit", "summary", "--json").stdout)["sessions"]
     rights = {each["rights"]: each for each in first["rights"]}[first["commands"][0]["rights"]]
     assert str(out) in rights["files"]["write"] and rights["network"]["allow"] == [server]
-    assert not first["unsandboxed"]
+    assert str(daemon.home) in rights["files"]["private"]
+    assert first["hosts"][server]["bytes_received"] and not first["unsandboxed"]
     assert [each["command"][-1] for each in second["unsandboxed"]] == ["echo free"]
     text = daemon.cli("audit", "summary").stdout
     for part in (str(out), "add ", "made", f"write {root}/denied", "approved by user", server):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from corral_daemon.policy.home import private_folders
 from corral_daemon.policy.profile import Profile, Rule
 
 
@@ -17,6 +18,7 @@ def rights_of(profile: Profile) -> dict[str, Any]:
         "checkpoints": profile.checkpoints,
         "files": {
             "read": _paths(profile.read),
+            "private": private_folders(profile),
             "write": _paths(profile.write),
             "devices": _paths(profile.devices),
             "read_only": _paths(profile.read_only) + _patterns(profile, denies=False),

@@ -11,6 +11,7 @@ from corral_daemon.base import limits
 from corral_daemon.base.peer import Peer
 from corral_daemon.executor.process import NO_USAGE
 from corral_daemon.policy.profile import Profile
+from corral_daemon.policy.secrets.values import secrets_in
 from corral_daemon.tools.context import Context
 from corral_daemon.tools.invocation import Invocation
 from corral_daemon.tools.spec import Json, Key, Outcome, Source
@@ -23,6 +24,15 @@ def record_session(
 ) -> None:
     """`profiles` are those of its environments, with their grants."""
     environments = context.environments
+    audit.share.secrets.add(secrets_in(context.outside.path_context.variables))
+    for environment, profile in zip(environments.values(), profiles, strict=True):
+        variables = environment.path_context.variables
+        # A credential is a secret whatever its name looks like.
+        found = {variables.get(c.env, "").strip(): c.env for c in profile.proxy_credentials}
+        found |= secrets_in(dict(profile.set_variables))
+        if variables != context.outside.path_context.variables:
+            found |= secrets_in(variables)
+        audit.share.secrets.add(found)
     servers = {
         name: _profile_name(entry.get("profile"))
         for name, entry in context.config.mcp_servers.items()

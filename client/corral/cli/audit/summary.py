@@ -13,7 +13,7 @@ from .filters import Filter
 from .reader import Record
 
 _LINES = 20  # Of one section, without --all.
-_WIDTH = 200
+_WIDTH = 1000
 _FRAME = ("v", "type", "session", "prev", "hash", "repeated")
 _BESIDE = {"hooks": "hooks", "mcp_servers": "MCP servers", "extensions": "extensions"}
 

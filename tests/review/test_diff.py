@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import subprocess
 import typing
 
 import msgspec
@@ -43,12 +44,16 @@ WIDENINGS = {
         (files(read=["/"]), files(read=["/", "~/.ssh"])),
         (files(read=["/"]), files(read=["/", "~/.aws/absent"])),
         (files(read=["/"]), files(read=["/", "/tmp"])),
+        (files(read=["/"]), files(read=["/", ".env"])),
     ],
     "files.also_read": [({}, files(also_read=["~/notes"]))],
     "files.write": [
         ({}, files(write=["../outside"])),
         ({}, files(write=["/absent"])),
         ({}, files(write=[".git/hooks"])),
+        ({}, files(write=["hooks"])),
+        ({}, files(write=["sub/.claude"])),
+        ({}, files(write=[".env"])),
         (files(read_only=["sub"]), files(read_only=["sub"], write=["sub/in"])),
     ],
     "files.devices": [({}, files(devices=["/dev/kvm"]))],
@@ -56,11 +61,16 @@ WIDENINGS = {
         (files(read_only=["sub"]), {}),
         (files(read_only=["absent"]), {}),
         (files(read_only=["sub"]), files(read_only=["sub/in"])),
+        (files(read_only=["**/*.lock"]), files(read_only=["a.lock"])),
     ],
     "files.deny": [
         (files(deny=["absent"]), {}),
         (files(deny=["sub"]), files(deny=["sub/in"])),
         (files(deny=["sub"]), files(read_only=["sub"])),
+        (files(deny=["**/*.pem"]), files(deny=["*.pem"])),
+        (files(deny=["**/*.pem"]), files(deny=["*/*.pem"])),
+        (files(deny=["**/*.pem"]), files(read_only=["**/*.pem"])),
+        (files(deny=["sub"]), files(deny=["sub/*.pem"])),
     ],
     "network.allow": [
         ({}, network(allow=["a.test"])),
@@ -100,6 +110,7 @@ SAME = [
     ({}, {"description": "text", "version": 1}),
     ({}, files(write=["sub"])),
     (files(deny=["sub"]), files(deny=["./sub/", "sub/in"])),
+    (files(deny=["sub"]), files(deny=["sub", "sub/*.pem"])),
     (network(allow=["*.a.test"]), network(allow=["B.a.test:443", "*.a.test."])),
     ({"limits": {"memory": "1GiB"}}, {"limits": {"memory": 1 << 30}}),
 ]
@@ -109,6 +120,9 @@ SAME = [
 def diff(daemon, open_session, root, workspace):
     for name in ("ws/sub/in/f", "ws/.git/hooks/h", "ws/a.pem", "home/.ssh/key", "outside/f"):
         put(root / name)
+    subprocess.run(["git", "init", "-q", workspace], check=True)
+    subprocess.run(["git", "-C", workspace, "config", "core.hooksPath", "hooks"], check=True)
+    put(workspace / "hooks/pre-commit")
     put(workspace / ".env", "A_PASSWORD=not-for-commands\n")
     session = open_session(environments=[], env={**daemon.env, "HOME": str(root / "home")})
 
@@ -149,8 +163,8 @@ def test_a_field_that_it_does_not_know_counts_as_a_widening(workspace, root, mon
     plain = resolve.resolve("read-only", where)
     old = Later(**{f.name: getattr(plain, f.name) for f in dataclasses.fields(plain) if f.init})
     monkeypatch.delitem(compare._WITH_ANY_PROFILE, "limits")  # Only that needs a host.
-    assert compare.widenings(None, where, old, old) == []
-    [found] = compare.widenings(None, where, old, dataclasses.replace(old, novel=True))
+    assert compare.widenings(None, where, bool, old, old) == []
+    [found] = compare.widenings(None, where, bool, old, dataclasses.replace(old, novel=True))
     assert found.key == "novel"
 
 

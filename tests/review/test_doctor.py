@@ -95,7 +95,7 @@ def test_a_profiles_own_rules_are_tried_and_no_file_is_changed(corral, root, wor
     text = """
         [files]
         write = ["../out"]
-        deny = ["keys", "sub/b.pem", "unlike-any"]
+        deny = ["keys", "**/*.pem", "unlike-any"]
         read_only = ["vendor", "lock"]
         [network]
         deny = ["*.doctor.invalid"]
@@ -103,6 +103,9 @@ def test_a_profiles_own_rules_are_tried_and_no_file_is_changed(corral, root, wor
         pass = ["KEPT_*"]
         drop = ["GONE"]
         set = { FIXED = "1" }
+        [[credentials]]
+        env = "SWAPPED"
+        hosts = ["a.invalid"]
     """
 
     def state():
@@ -125,6 +128,7 @@ def test_a_profiles_own_rules_are_tried_and_no_file_is_changed(corral, root, wor
         "env.pass: KEPT_DOCTOR is passed",
         "env.drop: GONE keeps its value from commands",
         "env.set: FIXED is set",
+        "credentials: SWAPPED keeps its value from commands",
     }, results
     assert (status, results["files.deny ws/unlike-any"]) == (0, "skipped")
     assert state() == before and os.listdir(root / "out") == ["a"]

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from corral_daemon.local.profiles.explain import SET_ASIDE
 from harness import RpcError
 from sandbox.tools import HOSTS, folder_in
 
@@ -93,6 +94,10 @@ class World:
             "read_only": self.some(anything, 3),
             "deny": self.some(anything, 3),
         }
+        if rng.random() < 0.3:
+            files[rng.choice(["deny", "read_only"])].append(
+                rng.choice(["**/[ab]", "*/f", "**/no*"])
+            )
         if rng.random() < 0.4:
             files["read"] = SYSTEM + self.some(present + self.absent + self.links, 4)
         return {
@@ -158,7 +163,7 @@ def compare(daemon, client, root, seed, seen):
                 if said["private"]:  # The host's file is not there to read or connect to.
                     if question[0] != "write" and did and not os.path.isdir(question[1]):
                         wrong.append(f"seed {seed}, {when}: {question} is not private")
-                elif said["allowed"] != did:
+                elif (said["allowed"] or said["note"] == SET_ASIDE) != did:
                     wrong.append(f"seed {seed}, {when}: {question} gave {did}, but {said}")
                 seen[question[0], "private" if said["private"] else did] += 1
             return explained, wrong

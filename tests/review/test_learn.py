@@ -143,3 +143,9 @@ def test_no_command_gives_no_profile(cli, argv):
     result = cli("policy", "learn", "--", *argv)
     assert (result.returncode, result.stdout) == (2, "")
     assert (argv or ["a command is required"])[0] in result.stderr
+
+
+def test_a_file_that_holds_secrets_is_not_proposed(cli, root, workspace):
+    put(workspace / ".env", "A_PASSWORD=not-for-commands\n")
+    profile, result = learn(cli, "echo >>.env")
+    assert profile == {"extends": "workspace"} and "it may hold secrets" in result.stdout

@@ -144,20 +144,32 @@ def test_the_strictest_network_rule_wins(start_daemon):
     assert forbidden["origin"].endswith("hosts.rules:8")
 
 
-def test_rules_on_absent_paths_are_explained_and_shown(ask, root, workspace):
-    profile = put(root / "p.toml", '[files]\ndeny = ["keys"]\nread_only = ["vendor"]')
+def test_rules_on_absent_paths_are_explained_and_shown(daemon, ask, root, workspace):
+    profile = put(root / "p.toml", '[files]\ndeny = ["keys", "**/*.pem"]\nread_only = ["vendor"]')
     read = ask("policy", "explain", "read", "keys/a", "--profile", profile)
     assert (read["allowed"], read["origin"]) == (False, f"{profile}: files.deny")
     write = ask("policy", "explain", "write", "vendor/a", "--profile", profile)
     assert f"{profile}: files.read_only" in f"{write['origin']} {write['note']}"
+    planted = ask("policy", "explain", "write", "a/.vscode/tasks.json")
+    assert not planted["allowed"] and planted["grant"]["files"]["write"] == [
+        f"{workspace}/a/.vscode"
+    ]
+    assert f"{workspace}/**/.vscode" in [rule["value"] for rule in ask("policy", "show")["rules"]]
+    assert not ask("policy", "explain", "read", "a/new.pem", "--profile", profile)["allowed"]
+    put(workspace / ".env", "A_PASSWORD=not-for-commands")
+    shown = {(rule["key"], rule["value"]) for rule in ask("policy", "show")["rules"]}
+    assert shown >= {("copy", f"{workspace}/.env"), ("private", str(daemon.home))}
+    assert "copy" in ask("policy", "explain", "read", ".env")["note"]
     assert ask("policy", "explain", "read", "vendor/a", "--profile", profile)["allowed"]
 
 
 def test_explain_and_show_agree_with_the_variables_that_a_command_gets(daemon, open_session):
-    names = ["PLAIN", "A_TOKEN", "KEPT_TOKEN", "GONE", "FIXED", "https_proxy", "PAGER"]
+    names = ["PLAIN", "A_TOKEN", "KEPT_TOKEN", "GONE", "FIXED", "SWAPPED", "https_proxy", "PAGER"]
     values = {name: f"value-of-{name}" for name in names}
+    values["DB"] = "postgres://me:" + "made-up-password@db.example.org/app"
     profile = {
         "env": {"pass": ["KEPT_*"], "drop": ["GO*"], "set": {"FIXED": "1"}},
+        "credentials": [{"env": "SWAPPED", "hosts": ["a.test"]}],
     }
     session = open_session(profile=profile, env=daemon.env | values)
     seen = session.output("env").splitlines()
@@ -169,13 +181,16 @@ def test_explain_and_show_agree_with_the_variables_that_a_command_gets(daemon, o
     for name, value in values.items():
         assert explained[name]["allowed"] == (f"{name}={value}" in seen), name
         assert value not in json.dumps([shown, explained])
-    assert {name: states.get(name) for name in ("PLAIN", "A_TOKEN", "GONE")} == {
+    assert {name: states.get(name) for name in ("PLAIN", "A_TOKEN", "DB", "GONE", "SWAPPED")} == {
         "PLAIN": None,
         "A_TOKEN": "withheld",
+        "DB": "withheld",
         "GONE": "dropped",
+        "SWAPPED": "stand-in",
     }
-    assert [name for name in values if explained[name]["grant"]] == ["A_TOKEN"]
+    assert [name for name in values if explained[name]["grant"]] == ["A_TOKEN", "DB"]
     assert not session.call("policy.explain", operation="env", target="UNSET_KEY")["allowed"]
+    assert "--env A_TOKEN" in daemon.cli("policy", "explain", "env", "A_TOKEN").stdout
 
 
 def test_show_points_out_risks_and_slips(daemon, ask, root, workspace):
@@ -184,7 +199,7 @@ def test_show_points_out_risks_and_slips(daemon, ask, root, workspace):
         put(workspace / name)
     for command in ("init -q", "add old kept.pem", "commit -qm a", "rm -qr old", "commit -qm b"):
         subprocess.run([*git, *command.split()], check=True)
-    deny = ["old", "kept.pem", "never", "secerts/a", "unlike-any"]
+    deny = ["old", "**/*.pem", "never", "secerts/a", "unlike-any"]
     text = f"""
         files = {{ write = ["~"], deny = {json.dumps(deny)} }}
         network.allow = ["*", "*.example.org"]
@@ -194,7 +209,7 @@ def test_show_points_out_risks_and_slips(daemon, ask, root, workspace):
     warnings = ask("policy", "show", "--profile", profile)["warnings"]
     found = {(w["key"], w["value"].removeprefix(f"{workspace}/")): w["why"] for w in warnings}
     assert found.keys() == {
-        *(("files.deny", name) for name in ("old", "kept.pem", "secerts/a")),
+        *(("files.deny", name) for name in ("old", "**/*.pem", "secerts/a")),
         *(("files.write", str(daemon.home)), ("network.allow", "*"), ("env.pass", "*")),
     }
     assert "history: old/key" in found["files.deny", "old"]

@@ -10,7 +10,7 @@ from .._display import print_json, print_table, printable, quoted
 from .._wire import os_text
 from . import _flags, _session
 
-_BUILT_IN_DENIALS = ("credentials", "corral")
+_BUILT_IN_DENIALS = ("credentials", "corral", "protected")
 
 
 def _ask(options: Namespace, method: str, **params: object) -> Any:
@@ -57,7 +57,7 @@ def show(options: Namespace) -> int:
         fields: tuple[str, ...] = ("key", "value", "state", "origin")
         print_table([f.upper() for f in fields], ([rule[f] for f in fields] for rule in listed))
     if left_out := len(rules) - len(listed):
-        print(f"{left_out} more denied paths are built in, and absent here. --json lists them.")
+        print(f"{left_out} more closed paths are built in, and absent here. --json lists them.")
     if shown["variables"]:
         print("\nYour variables that a rule decides about. Commands get the others as they are.")
         fields = ("name", "state", "origin")

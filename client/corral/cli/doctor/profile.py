@@ -44,7 +44,7 @@ def examine_profile(daemon: SimpleConnection, profile: object, grant: object) ->
     rules = [rule for rule in shown["rules"] + shown["limits"] if _is_own(rule)]
     mark = f"doctor{secrets.token_hex(8)}"
     names = [_variable(rule) for rule in rules if rule["key"] in _ON_VARIABLES]
-    settings["env"] |= dict.fromkeys(names, mark)
+    settings["env"] |= {name: f"{mark}{name}{mark}" for name in names}
     session = _session.open_session(daemon, settings, grant)
     trial = _Trial(daemon, session, mark, shown["warnings"])
     findings = [finding for rule in rules for finding in trial.examine(rule)]
@@ -99,7 +99,9 @@ class _Trial:
         if warning:  # It may well hold as written, and still not do what was meant.
             yield finding._replace(result="unproven", remedy=f"{path}: {warning}")
         if not (os.path.isfile(path) or os.path.isdir(path)):
-            if not warning:
+            if (
+                not warning and rule["state"] == "absent"
+            ):  # A pattern's matches have their own rows.
                 yield finding._replace(result="skipped", remedy="Not tried: no such file is here.")
             return
         for operation, wanted in _ON_FILES[key].items():
@@ -138,7 +140,7 @@ class _Trial:
     def _on_variable(self, rule: Entry, finding: Finding) -> Finding:
         key, name = finding.name, _variable(rule)
         listing = self._run("/usr/bin/env", "-0").stdout.split("\0")
-        seen = f"{name}={self._mark}" in listing
+        seen = f"{name}={self._mark}{name}{self._mark}" in listing
         if key == "env.set":
             holds, claim = not seen and any(e.startswith(f"{name}=") for e in listing), "is set"
         elif key == "env.pass":

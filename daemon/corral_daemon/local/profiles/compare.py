@@ -29,6 +29,7 @@ from corral_daemon.policy.credentials import Credential
 from corral_daemon.policy.denial import Operation
 from corral_daemon.policy.limits import spelled
 from corral_daemon.policy.paths import PathContext
+from corral_daemon.policy.patterns import Pattern
 from corral_daemon.policy.profile import EVERYTHING, Profile, Rule
 
 
@@ -37,25 +38,26 @@ class _Pair(NamedTuple):
     new: Profile
     where: PathContext
     host: Host
+    is_guarded: Callable[[str], bool]
 
 
-def compare(
-    host: Host, where: PathContext, old: ProfileSource, new: ProfileSource
-) -> tuple[list[Remark], list[Remark]]:
-    """What only `new` allows, and what only `old` does."""
-    one, other = _resolved(old, where), _resolved(new, where)
-    return widenings(host, where, one, other), widenings(host, where, other, one)
-
-
-def _resolved(source: ProfileSource, where: PathContext) -> Profile:
+def resolved(source: ProfileSource, where: PathContext) -> Profile:
     """Less the rules by which a profile protects its own files, which no two share."""
     profile, (_, tables) = resolve.resolve(source, where, to_run=False), layers(source)
     kept = (r for r in profile.read_only if r.path not in tables or "files." in r.origin)
     return replace(profile, read_only=tuple(kept))
 
 
-def widenings(host: Host, where: PathContext, old: Profile, new: Profile) -> list[Remark]:
-    pair = _Pair(old, new, where, host)
+def names_inner_path(profile: Profile) -> bool:
+    """Naming a path in the workspace adds nothing, unless it is one that git runs."""
+    return any(within(os.path.dirname(path), profile.workspace) for path, _ in profile.write)
+
+
+def widenings(
+    host: Host, where: PathContext, is_guarded: Callable[[str], bool], old: Profile, new: Profile
+) -> list[Remark]:
+    """What only `new` allows."""
+    pair = _Pair(old, new, where, host, is_guarded)
     found = [each for compare in _WITH_ANY_PROFILE.values() for each in compare(pair)]
     if old.confined and not new.confined:
         return [Remark("extends", new.base, "commands run with no sandbox"), *found]
@@ -82,8 +84,9 @@ def _opened(pair: _Pair, operation: str) -> Iterator[Remark]:
 
 
 def _is_allowed(pair: _Pair, operation: str, path: str) -> bool:
+    grant = {"files": {operation: [path]}}
     try:
-        return resolve.with_grant(pair.old, {"files": {operation: [path]}}, pair.where) == pair.old
+        return resolve.with_grant(pair.old, grant, pair.where, pair.is_guarded) == pair.old
     except Refusal:
         return False
 
@@ -102,7 +105,8 @@ def _real(rules: Iterable[Rule]) -> list[str]:
 def _undenied(pair: _Pair) -> Iterator[Remark]:
     still = _real(pair.new.deny)
     for path in _real(pair.old.deny):
-        if not within_any(path, still):
+        by_pattern = any(each.denies and each.covers(path) for each in pair.new.patterns)
+        if not (by_pattern or within_any(path, still)):
             yield Remark("files.deny", path, "it is no longer denied")
 
 
@@ -113,17 +117,28 @@ def _unprotected(pair: _Pair) -> Iterator[Remark]:
         root = max((root for root in roots if within(path, root)), key=len, default=None)
         if root is None or within_any(path, denied):
             continue
+        if any(each.covers(path) and not each.covers(root) for each in pair.new.patterns):
+            continue
         if not any(within(path, each) and within(each, root) for each in fixed):
             yield Remark("files.read_only", path, "it is no longer read-only")
 
 
 def _unmatched(pair: _Pair) -> Iterator[Remark]:
-    denied = _real(pair.new.deny)
+    denied, roots = _real(pair.new.deny), _real(pair.new.write)
     for old in pair.old.patterns:
-        same = (new for new in pair.new.patterns if str(new) == str(old))
-        if not (within_any(old.folder, denied) or any(new.denies >= old.denies for new in same)):
+        matters = old.denies or any(within(old.folder, r) or within(r, old.folder) for r in roots)
+        kept = any(new.denies >= old.denies and _takes_in(new, old) for new in pair.new.patterns)
+        if matters and not (kept or within_any(old.folder, denied)):
             key, state = ("deny", "denied") if old.denies else ("read_only", "read-only")
             yield Remark(f"files.{key}", str(old), f"what it matches is no longer {state}")
+
+
+def _takes_in(wide: Pattern, other: Pattern) -> bool:
+    """Only a `*` is sure to match whatever the other's wildcards stand for, within a name."""
+    is_sure = set("".join(wide.parts + other.parts)).isdisjoint("?[") and (
+        "**" not in other.parts or wide.parts[:-1] == ("**",)
+    )
+    return str(wide) == str(other) or (is_sure and wide.matches(str(other)))
 
 
 def _by_verdict(pair: _Pair, reported: list[str]) -> Iterator[Remark]:
@@ -161,6 +176,12 @@ def _denied_hosts(pair: _Pair) -> Iterator[Remark]:
     for host in pair.old.denied_hosts:
         if not any(still.spans(host.host, host.port) for still in pair.new.denied_hosts):
             yield Remark("network.deny", str(host), "it is no longer denied")
+
+
+def _unknown_hosts(pair: _Pair) -> Iterator[Remark]:
+    for problem in pair.new.set_problems:
+        if problem not in pair.old.set_problems:
+            yield Remark("network.allow", "@", f"a set may have more hosts elsewhere: {problem}")
 
 
 def _published(pair: _Pair) -> Iterator[Remark]:
@@ -264,6 +285,7 @@ _WITH_A_SANDBOX: _Comparisons = {
     "git_commit": _git,
     "hosts": _hosts,
     "denied_hosts": _denied_hosts,
+    "set_problems": _unknown_hosts,
     "publish": _published,
     "proxy_credentials": _credentials,
     "passed_variables": _passed,

@@ -16,9 +16,11 @@ from corral_daemon.local.sandbox.paths import ResolvedPaths, private_folder
 from corral_daemon.local.sandbox.resolution import paths_now
 from corral_daemon.local.sandbox.seccomp_rules import Above, Condition, Equals, notified, refusals
 from corral_daemon.local.sandbox.verdict import judge
+from corral_daemon.policy import defaults
 from corral_daemon.policy.limits import spelled
 from corral_daemon.policy.paths import PathContext
 from corral_daemon.policy.profile import Profile, ProfileTable
+from corral_daemon.policy.protected import RUN_OUTSIDE
 
 Entry = dict[str, Any]
 
@@ -65,7 +67,8 @@ def _rules(
         for value in values:
             named = [f"{origin}: {key}" for origin, table in tables.items() if value in has(table)]
             shown = "=".join(value) if isinstance(value, tuple) else value
-            entries.append(_entry(key, shown, named[-1] if named else "grant"))
+            otherwise = "Corral's own" if key == "env.set" else "grant"  # No grant sets one.
+            entries.append(_entry(key, shown, named[-1] if named else otherwise))
 
     add("network.publish", profile.publish, lambda table: table.network.publish)
     add("git", ["commit"] if profile.git_commit else [], lambda table: [table.git])
@@ -86,12 +89,13 @@ def _limits(profile: Profile, host: Host) -> list[Entry]:
 
 
 def _paths(profile: Profile, paths: ResolvedPaths) -> Iterator[Entry]:
+    fixed = {path: origin for path, origin in paths.read_only.items() if path not in paths.copies}
     for key, asked, present in (
         ("files.read", profile.read, paths.read),
         ("files.write", profile.write, paths.write),
         ("files.devices", profile.devices, paths.devices),
         ("network.unix_sockets", profile.unix_sockets, paths.unix_sockets),
-        ("files.read_only", profile.read_only, paths.read_only),
+        ("files.read_only", profile.read_only, fixed),
     ):
         yield from (_entry(key, path, origin) for path, origin in present.items())
         yield from (_entry(key, *rule, "absent") for rule in asked if not os.path.exists(rule.path))
@@ -103,6 +107,14 @@ def _paths(profile: Profile, paths: ResolvedPaths) -> Iterator[Entry]:
         for path, origin in denied:
             real = os.path.realpath(path)
             yield _entry(key, real, origin, _state_of_denied(paths, real))
+    yield from (_entry("private", folder, defaults.PRIVATE_HOME) for folder in paths.private)
+    yield from (_entry("copy", path, paths.read_only[path]) for path in paths.copies)
+    for root in paths.found.roots:
+        for name in defaults.PROTECTED_NAMES:
+            yield _entry("protected", f"{root}/**/{name}", RUN_OUTSIDE)
+    for path in sorted({*paths.absent, *paths.found.programs}):
+        if not os.path.lexists(path):
+            yield _entry("protected", path, RUN_OUTSIDE, "absent")
     for pattern in profile.patterns:
         key = "files.deny" if pattern.denies else "files.read_only"
         matches = (path for path, _ in (*paths.found.denied, *paths.found.read_only))
@@ -115,7 +127,7 @@ def _state_of_denied(paths: ResolvedPaths, path: str) -> str:
     if not os.path.exists(path):
         return "absent"
     is_open = judge(paths, "read", path).allowed and not private_folder(paths, path)
-    return "lifted" if is_open else "active"
+    return "lifted" if is_open and path not in paths.copies else "active"
 
 
 def _system_calls(host: Host, profile: Profile) -> Entry:

@@ -23,7 +23,9 @@ from corral_daemon.policy.denial import Operation
 from corral_daemon.policy.hosts import HostRule, is_literal
 from corral_daemon.policy.paths import PathContext, absolute
 from corral_daemon.policy.profile import Grant, Profile
+from corral_daemon.policy.protected import RUN_OUTSIDE
 
+SET_ASIDE = "the write succeeds, and what it made is then set aside"
 _PATH_MAX = 4096
 
 
@@ -43,9 +45,19 @@ def explain(
     path = absolute(target, where.workspace, where.home)
     if not profile.confined:
         return Explanation(os.path.realpath(path), True, None, no_sandbox)
-    return _with_absent_rules(
-        profile, operation, _explain_path(paths_now(profile), host, operation, path)
-    )
+    paths = paths_now(profile)
+    found = _explain_path(paths, host, operation, path)
+    if not found.allowed or found.private:
+        return found
+    if found.target in paths.copies:
+        return found._replace(
+            note="commands read a copy. Granting this very file gives the real one"
+        )
+    part = paths.found.ungranted_part(found.target, [rule.path for rule in profile.write])
+    if part and operation == "write":
+        grant = {"files": {"write": [part]}}
+        return Explanation(found.target, False, part, RUN_OUTSIDE, grant, note=SET_ASIDE)
+    return _with_absent_rules(profile, operation, found)
 
 
 def _explain_variable(profile: Profile, where: PathContext, name: str) -> Explanation:
@@ -59,17 +71,22 @@ def _explain_variable(profile: Profile, where: PathContext, name: str) -> Explan
 
 def _with_absent_rules(profile: Profile, operation: Operation, found: Explanation) -> Explanation:
     """A view knows only of the paths that exist, but a reviewer asks about the rule."""
-    if not found.allowed or found.private:
+    target, writes = found.target, operation == "write"
+    absent = [
+        (real, origin)
+        for path, origin in (*profile.deny, *(profile.read_only if writes else ()))
+        if within(target, real := os.path.realpath(path)) and not os.path.exists(real)
+    ]
+    if not os.path.lexists(target):
+        patterns = (each for each in profile.patterns if each.denies or writes)
+        absent += ((str(each), each.origin) for each in patterns if each.covers(target))
+    if not absent:
         return found
-    for path, origin in (*profile.deny, *(profile.read_only if operation == "write" else ())):
-        real = os.path.realpath(path)
-        if within(found.target, real) and not os.path.exists(real):
-            if operation == "write":
-                note = f"a command can create {real}. Once it exists, a rule holds: {origin}"
-                return found._replace(note=note)
-            note = f"{real} does not exist, and the rule holds once it does"
-            return Explanation(found.target, False, real, origin, note=note)
-    return found
+    rule, origin = absent[0]
+    if writes:
+        note = f"a command can create it. Once it exists, the rule {rule} holds ({origin})"
+        return found._replace(note=note)
+    return Explanation(target, False, rule, origin, note="it does not exist yet")
 
 
 def _explained(

@@ -12,6 +12,7 @@ from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.executor.interface import ProfileEntry, Proposal
 from corral_daemon.local.profiles.resolve import pin_grant
+from corral_daemon.local.sandbox import copies
 from corral_daemon.local.sandbox.paths import with_parents
 from corral_daemon.policy import defaults
 from corral_daemon.policy.denial import Denial
@@ -89,6 +90,8 @@ class _Vetting:
             return "credentials are never proposed"
         if denial.operation == "write" and "__pycache__" in denial.target.split("/"):
             return "Python does without its bytecode cache"
+        if denial.operation == "env":
+            return "secret variables are never proposed"
         if not entries:
             return "no grant allows it"
         if denial.operation == "write" and _lies_in(denial.target, self._read_only):
@@ -106,6 +109,8 @@ class _Vetting:
         if value in self._holders or _lies_in(value, self._credentials):
             advice = ". If the command makes a folder there, make it first" if key == _WRITE else ""
             return f"it would open {value}, where credentials are kept{advice}"
+        if value.endswith("_history") or copies.secrets_in_files([value]):
+            return "it may hold secrets"
         if value in defaults.PRIVATE_FOLDERS:
             return f"it would open the host's {value}"
         if key == _WRITE and not set(value.split("/")).isdisjoint(defaults.PROTECTED_NAMES):

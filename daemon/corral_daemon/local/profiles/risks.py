@@ -3,6 +3,8 @@
 import os
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+from typing import NamedTuple
 
 import trio
 
@@ -25,9 +27,15 @@ _RUN_AT_LOGIN = (
 )
 # Every file that any commit has added, also one that only a reflog or a stash still leads to.
 _ADDED = (
-    *("git", "--literal-pathspecs", "log", "--all", "--reflog", "--full-history", "--root", "-m"),
+    *("git", "log", "--all", "--reflog", "--full-history", "--root", "-m"),
     *("--no-renames", "--no-show-signature", "--diff-filter=A", "--format=", "--name-only", "-z"),
 )
+
+
+class _Denied(NamedTuple):
+    value: str
+    pathspecs: list[str]  # They may match more than the rule does.
+    covers: Callable[[str], bool]
 
 
 async def find(profile: Profile, where: PathContext, spawn: Spawn) -> list[Remark]:
@@ -44,16 +52,23 @@ def _in_rules(profile: Profile, where: PathContext) -> Iterator[Remark]:
         if host.host.startswith("*") and host.host.count(".") < 2:
             why = "anyone can own such a host, so commands can send them what they read"
             yield Remark("network.allow", str(host), why)
-    for pattern in profile.passed_variables:
-        if "*" in pattern:
+    for problem in profile.set_problems:
+        yield Remark("network.allow", "@", problem)
+    for name in profile.passed_variables:
+        if "*" in name:
             why = "commands see every secret whose name matches, also those that you add later"
-            yield Remark("env.pass", pattern, why)
+            yield Remark("env.pass", name, why)
     for key, rules in (("files.deny", profile.deny), ("files.read_only", profile.read_only)):
         for path, _ in rules:
             meant = None if os.path.lexists(path) else _near_spelling(path)
             if meant and not within_any(meant, (rule.path for rule in (*rules, *profile.deny))):
                 why = f"it does not exist, so it protects nothing. Did you mean {meant}?"
                 yield Remark(key, path, why)
+    for pattern in profile.patterns:
+        meant = None if os.path.lexists(pattern.folder) else _near_spelling(pattern.folder)
+        if meant:
+            why = f"its folder does not exist, so it protects nothing. Did you mean {meant}?"
+            yield Remark("files.deny" if pattern.denies else "files.read_only", str(pattern), why)
 
 
 def _wide_paths(profile: Profile, where: PathContext) -> Iterator[Remark]:
@@ -105,19 +120,23 @@ async def _in_history(profile: Profile, spawn: Spawn) -> list[Remark]:
 
     It then also finds only what a command could.
     """
-    by_repository = defaultdict(list)
-    for path in (os.path.realpath(rule.path) for rule in profile.deny):
-        tops = (
-            top for top in with_parents([os.path.dirname(path)]) if os.path.exists(f"{top}/.git")
-        )
-        top = max(tops, key=len, default=None)
-        if top:
-            by_repository[top].append(path)
+    by_repository: dict[str, list[_Denied]] = defaultdict(list)
+    for rule in profile.deny:
+        path = os.path.realpath(rule.path)
+        top = _repository_of(os.path.dirname(path))
+        spec = f":(literal){os.path.relpath(path, top or '/')}"
+        by_repository[top].append(_Denied(path, [spec], partial(within, folder=path)))
+    for pattern in (each for each in profile.patterns if each.denies):
+        top = _repository_of(pattern.folder) or _repository_of(profile.workspace)
+        specs = [f":(glob)**/{pattern.parts[-1]}{beneath}" for beneath in ("", "/**")]
+        by_repository[top].append(_Denied(str(pattern), specs, pattern.covers))
+    by_repository.pop("", None)
+
     found = []
-    for top, paths in by_repository.items():
-        names = [os.path.relpath(path, top) for path in paths]
+    for top, rules in by_repository.items():
+        argv = [*_ADDED, "--", *(spec for denied in rules for spec in denied.pathspecs)]
         try:
-            git = await spawn(ExecPlan("", [*_ADDED, "--", *names], top, timeout=_GIT_SECONDS))
+            git = await spawn(ExecPlan("", argv, top, timeout=_GIT_SECONDS))
         except Refusal:
             continue  # With no git, or no way into the folder, a command finds nothing either.
         try:
@@ -125,13 +144,19 @@ async def _in_history(profile: Profile, spawn: Spawn) -> list[Remark]:
         finally:
             await git.kill()
         _, listing = git.outputs[0].read(0, git.outputs[0].size)
-        added = {os.path.join(top, name) for name in os.fsdecode(listing).split("\0") if name}
-        for path in paths:
-            inside = sorted(os.path.relpath(each, top) for each in added if within(each, path))
+        added = sorted(set(os.fsdecode(listing).split("\0")) - {""})
+        for denied in rules:
+            inside = [name for name in added if denied.covers(os.path.join(top, name))]
             if inside:
                 why = f"commands can read it from git's history: {', '.join(inside[:_MOST_NAMED])}"
-                found.append(Remark("files.deny", path, why))
+                found.append(Remark("files.deny", denied.value, why))
             elif git.status.timed_out:
                 why = f"git's history may hold it, and was not searched in {_GIT_SECONDS} seconds"
-                found.append(Remark("files.deny", path, why))
+                found.append(Remark("files.deny", denied.value, why))
     return found
+
+
+def _repository_of(folder: str) -> str:
+    """The top of the innermost one, or an empty text."""
+    tops = (top for top in with_parents([folder]) if os.path.exists(f"{top}/.git"))
+    return max(tops, key=len, default="")

@@ -52,17 +52,17 @@ def fate_of(name: str, given: Mapping[str, str], profile: Profile) -> Fate:
         if passing and under(replace(profile, passed_variables=())) != value:
             return Fate("passed", "it would be withheld, but env.pass names it", passing[0])
         return Fate("inherited", "no rule withholds it")
-    if seen is not None:
-        return Fate("set", "Corral sets it for commands")
     passed = replace(profile, passed_variables=(name,))
     if under(passed) == value:
+        if seen is not None:
+            return Fate("withheld", "its URL has a password, and commands get it without that")
         by_name = under(profile, _HARMLESS) is None
         return Fate("withheld", f"its {'name' if by_name else 'value'} looks like a secret")
     if under(replace(passed, dropped_variables=())) == value:
         for pattern in profile.dropped_variables:
             if under(replace(passed, dropped_variables=(pattern,))) is None:
                 return Fate("dropped", "env.drop names it", pattern)
-    return Fate("set", "Corral sets it for each command")
+    return Fate("set", "Corral sets it for commands")
 
 
 def fates(given: Mapping[str, str], profile: Profile) -> dict[str, Fate]:

@@ -122,6 +122,9 @@ class Executor(Protocol):
     async def describe(self, profile: Profile, source: ProfileSource) -> dict[str, Any]:
         """Every rule with its origin, and what the host enforces, for `policy.show`."""
 
+    async def secrets(self, profile: Profile) -> dict[str, str]:
+        """The values that commands get stand-ins for, each with the name of its `.env` file."""
+
     async def risks(self, profile: Profile) -> list[Remark]:
         """What is risky, or probably a mistake."""
 

@@ -40,6 +40,7 @@ from corral_daemon.local.process.variables import LOGIN_SCRIPT, Variables, find_
 from corral_daemon.local.process.watchdog import Watchdog
 from corral_daemon.local.profiles import compare, describe, explain, learn, resolve, risks, sources
 from corral_daemon.local.proxy import Network
+from corral_daemon.local.sandbox import copies
 from corral_daemon.local.sandbox.files import open_files
 from corral_daemon.local.sandbox.host import Host
 from corral_daemon.local.sandbox.sandbox import Sandbox
@@ -313,6 +314,10 @@ class LocalExecutor:
         profile = await self._completed(profile)
         return describe.describe_profile(self._runtime.host, profile, source, self.path_context)
 
+    async def secrets(self, profile: Profile) -> dict[str, str]:
+        found = (await self._completed(profile)).found
+        return copies.secrets_in_files(found.stand_ins) if found else {}
+
     async def risks(self, profile: Profile) -> list[Remark]:
         return await risks.find(profile, self.path_context, partial(self.spawn, profile=profile))
 
@@ -320,7 +325,11 @@ class LocalExecutor:
         self, old: ProfileSource, new: ProfileSource
     ) -> tuple[list[Remark], list[Remark]]:
         host, where = self._runtime.host, self.path_context
-        return await trio.to_thread.run_sync(compare.compare, host, where, old, new)
+        both = [await trio.to_thread.run_sync(compare.resolved, each, where) for each in (old, new)]
+        if any(map(compare.names_inner_path, both)):  # So that what git runs is known.
+            await self._completed(sources.built_in("workspace", where))
+        widenings = partial(compare.widenings, host, where, self._runtime.protection.is_guarded)
+        return widenings(*both), widenings(*reversed(both))
 
     async def explain(self, profile: Profile, operation: Explainable, target: str) -> Explanation:
         profile = await self._completed(profile)

@@ -23,6 +23,7 @@ from corral_daemon.policy.approval import Action, SessionPolicy, Situation
 from corral_daemon.policy.hosts import address_text
 from corral_daemon.policy.profile import Grant, Profile, merge_grants, unconfined
 from corral_daemon.policy.requirements import Forbidden
+from corral_daemon.policy.secrets.values import secrets_in
 
 _JUDGED_ON_THE_LOOP = 2048  # Characters. Reading a longer script would hold up other clients.
 _REASONS = {
@@ -67,6 +68,8 @@ class Orchestrator:
 
     async def start(self, caller: Caller, request: Request) -> Job:
         """One attempt, for a program that will see to the rest itself."""
+        if request.plan.env:
+            self.audit.share.secrets.add(secrets_in(request.plan.env))
         request, profile = await self._authorize(caller, request)
         return await self._attempt(caller, request, profile, 1)
 

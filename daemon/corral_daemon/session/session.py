@@ -125,6 +125,8 @@ class Session:
         ]
         await self._extensions.prepare(context)
         await self.runtime.prepare(profiles)
+        for environment, profile in zip(context.environments.values(), profiles, strict=True):
+            self.orchestrator.audit.share.secrets.add(await environment.executor.secrets(profile))
         self.steps.configure(context)
         self._extensions.watch(context, self._tools_changed)
         # A call pays only for the listeners that the session has had a use for.

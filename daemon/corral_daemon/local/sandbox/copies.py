@@ -6,11 +6,12 @@ mounted over the file. Without them the file is closed, and the broker opens the
 
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from corral_daemon.base.errors import shortage
 from corral_daemon.local.sandbox.paths import ResolvedPaths, Walker, closed_by
+from corral_daemon.policy.secrets.files import secret_values
 from corral_native.cell import Do, Step
 
 MAX_BYTES = 512 << 10
@@ -44,6 +45,16 @@ def show_copy(
     else:
         paths.copies[target] = contents
         paths.read_only[target] = origin
+
+
+def secrets_in_files(paths: Iterable[str]) -> dict[str, str]:
+    """Each value with the name of its file."""
+    found: dict[str, str] = {}
+    for path in paths:
+        real = os.path.realpath(path)
+        data = _read(real) if os.path.isfile(real) else None
+        found |= dict.fromkeys(secret_values(data or b""), os.path.basename(path))
+    return found
 
 
 def _read(path: str) -> bytes | None:

@@ -49,6 +49,20 @@ def with_stand_ins(data: bytes) -> bytes:
     return _as_text(data, _with_stand_ins)
 
 
+def secret_values(data: bytes) -> list[str]:
+    """Those that `with_stand_ins` replaces."""
+    values: list[str] = []
+
+    def collect(text: str) -> str:
+        values.extend(
+            text[start:end] for start, end in (*_named_secrets(text), *shaped_secrets(text))
+        )
+        return ""
+
+    _as_text(data, collect)
+    return values
+
+
 def without_secrets(file_name: str, data: bytes) -> bytes:
     """For a tool's settings. The tool goes on as nobody in particular, where it can."""
 

@@ -152,6 +152,15 @@ def test_a_process_that_keeps_planting_is_ended(session, workspace):
     assert not planted(workspace)
 
 
+def test_many_commands_at_once(session, open_session, workspace):
+    sessions = [session, open_session(profile="workspace"), open_session(profile="workspace")]
+    scripts = (f"sleep 0.0{n % 7}; {plant(f'd{n}/.claude/s')}" for n in range(24))
+    calls = [sessions[n % 3].begin("exec_command", {"cmd": cmd}) for n, cmd in enumerate(scripts)]
+    for number, call in enumerate(calls):
+        session.client.answer(call)
+        assert not (workspace / f"d{number}/.claude/s").exists()
+
+
 def test_a_killed_command(session, workspace):
     id = session.start("sh", "-c", f"{plant('a/.mcp.json')}; echo up; exec sleep 60")
     session.read_until(id, b"up")

@@ -215,14 +215,14 @@ class Guard:
         await trio.sleep(_FIRST_PAUSE)
         while any(writer.find_keeper for writer in self.writers):
             self._stirred = trio.Event()
-            is_busy = self.tree.has_events()
+            is_busy = self._may_have_events()
             if is_busy or self.survey.inspector.suspects or self.tree.unwatched:
                 self._claim()
             if self.is_due() or not (is_busy and is_sampled):
                 with contextlib.suppress(Refusal):  # The command's end tries again, and tells.
                     await self.look()
                 is_sampled = True
-            if is_busy or self.survey.inspector.suspects or self.tree.has_events():
+            if is_busy or self.survey.inspector.suspects or self._may_have_events():
                 self._pause = _BUSY_PAUSE
                 await trio.sleep(_BUSY_PAUSE)
                 continue
@@ -233,6 +233,10 @@ class Guard:
             with trio.move_on_after(self._pause):
                 await self._stirred.wait()
         self._is_following = False
+
+    def _may_have_events(self) -> bool:
+        """While a thread has the tree, the loop must not even poll it."""
+        return bool(self._holders) or self.tree.has_events()
 
     def _listen(self) -> None:
         if self.tree.fd is not None:

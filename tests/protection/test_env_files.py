@@ -5,11 +5,18 @@ import secrets
 import pytest
 
 from git.helpers import clean
-from patch.helpers import apply, update
+from patch.helpers import applied, apply, update
 from sandbox.tools import fails, put
 
 VALUE = secrets.token_hex(20)
 TEXT = f"PORT=3000\nAPI_TOKEN={VALUE}\n"
+WRITES = (
+    "echo X=1 >>a/.env",
+    "cp copy a/.env",
+    "mv copy a/.env",
+    "sed -i s/3/4/ a/.env",
+    "rm a/.env",
+)
 
 
 def reads_real(session, name):
@@ -53,18 +60,23 @@ def test_what_a_command_made_is_its_own_until_the_user_edits_it(start_daemon, wo
 def test_the_real_file_stays_and_one_grant_opens_it(session, workspace):
     real = put(workspace / "a/.env", TEXT)
     grant = {"files": {"write": [str(real)]}}
-    assert [denial["grant"] for denial in session.run("echo X=1 >>a/.env")["denials"]] == [grant]
-    for script in ("cp copy a/.env", "mv copy a/.env", "sed -i s/3/4/ a/.env", "rm -r a"):
-        assert fails(session, f"cat a/.env >copy; {script}")
+    for script in WRITES:
+        denials = session.run(f"cat a/.env >copy; {script}")["denials"]
+        assert [denial["grant"] for denial in denials] == [grant], script
+    assert session.run("mv a b")["denials"]
     session.call("session.update", approval="never")
     result = apply(session, update("a/.env", "@@", "-PORT=3000", "+PORT=1"))
     assert result["patch"]["denials"][0]["grant"] == grant and VALUE not in str(result)
     assert real.read_text() == TEXT
 
+    session.call("session.grant", grant={"files": {"read": [str(real)]}})
+    assert reads_real(session, "a/.env") and fails(session, WRITES[0])
     session.call("session.grant", grant=grant)
-    assert reads_real(session, "a/.env")
     clean(session, "echo X=1 >>a/.env")
     assert real.read_text() == f"{TEXT}X=1\n"
+    applied(session, update("a/.env", "@@", "-X=1", "+X=2"))
+    for script in WRITES:
+        clean(session, f"cat a/.env >copy; {script}")
 
 
 def test_an_edit_under_a_grant_does_not_open_it_for_others(open_session, workspace):

@@ -22,6 +22,7 @@ from corral_daemon.policy.protected import Found
 
 # The user's own agents write in these while commands run, so they stay mounted even if tracked.
 _ALWAYS_MOUNTED = (".codex", ".claude", ".agents", ".mcp.json")
+_ONLY_READ = "it holds secrets, and is named only for reading"
 
 
 def reads_files(profile: Profile, summaries: Sequence[Summary]) -> bool:
@@ -44,13 +45,15 @@ def with_found(
     secret = {path: ids for each in summaries for path, ids in each.env_files.items()}
     untracked = env_files.untracked(secret, tree)
     denied, read_only = _matches(profile, summaries)
+    written = {rule.path for rule in profile.write}
+    read_only += tuple((path, _ONLY_READ) for path in sorted(untracked.keys() & named - written))
     found = Found(
         roots,
         tuple(sorted(pair for each in summaries for pair in _mounts(profile, each, roots, tree))),
         frozenset(path for each in summaries for path in each.programs),
         denied,
         read_only,
-        sum(each.match_changes for each in summaries) if profile.patterns else 0,
+        sum(each.match_changes for each in summaries) if denied or read_only else 0,
         tuple(sorted(untracked.keys() - named)),
         made,
     )

@@ -311,7 +311,7 @@ class LocalExecutor:
         return requirements.cap_profile(wider, self.path_context, os.path.realpath)
 
     async def describe(self, profile: Profile, source: ProfileSource) -> dict[str, Any]:
-        profile = await self._completed(profile)
+        profile = replace(profile, found=(await self._completed(profile)).found)
         return describe.describe_profile(self._runtime.host, profile, source, self.path_context)
 
     async def secrets(self, profile: Profile) -> dict[str, str]:

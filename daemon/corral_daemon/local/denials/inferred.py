@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from corral_daemon.base.text import within
+from corral_daemon.local.denials.busy import busy_denials
 from corral_daemon.local.sandbox.paths import ResolvedPaths
 from corral_daemon.local.sandbox.verdict import judge, smallest_grant
 from corral_daemon.policy.denial import MAX_DENIALS, Denial, Operation
@@ -133,6 +134,8 @@ def read_denials(output: bytes, cwd: str, script: str, paths: ResolvedPaths) -> 
         visited = _folders(cwd, script) if visited is None else visited
         for denial in _denials(complaint, complaint.folders or visited, paths):
             denials.setdefault((denial.operation, denial.target), denial)
+    for denial in busy_denials(output, script, paths):
+        denials.setdefault((denial.operation, denial.target), denial)
     return list(denials.values())[:MAX_DENIALS]
 
 

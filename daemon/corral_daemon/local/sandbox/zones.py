@@ -1,10 +1,12 @@
 """A profile as the broker is given it (native/src/cell/broker/zones.c)."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
 
 from corral_daemon.base.text import within, within_any
 from corral_daemon.local.sandbox.paths import ResolvedPaths, private_home, with_parents
 from corral_daemon.local.workspace.git import names
+from corral_daemon.policy.protected import SETTINGS_NAMES
 from corral_native.cell import Do, GitFlag, Step, Zone
 
 
@@ -35,7 +37,8 @@ def zone_steps(
         zones.setdefault(path, Zone.READABLE)
 
     roots = [path for path, zone in zones.items() if zone in (Zone.WRITABLE, Zone.OWN)]
-    held = [*roots, *paths.read_only, *paths.masks, *paths.links]
+    held = [root for root in roots if not _only_lifts(paths, root)]
+    held += [*paths.read_only, *paths.masks, *paths.links]
     sockets = [s for s in paths.unix_sockets if not any(_closes(paths, d, s) for d in denied)]
     marks: dict[Zone, Iterable[str]] = {
         Zone.PINNED: [path for path in with_parents(held) if within_any(path, roots)],
@@ -48,6 +51,13 @@ def zone_steps(
         *(Step(Do.ZONE, mark, path) for mark, marked in marks.items() for path in marked),
         *_git_steps(paths),
     ]
+
+
+def _only_lifts(paths: ResolvedPaths, root: str) -> bool:
+    """Whether it is a file or a protected name in a writable folder, which may then be replaced."""
+    folder, name = os.path.split(root)
+    is_free = within_any(folder, paths.write) and not within_any(folder, paths.read_only)
+    return is_free and (name in SETTINGS_NAMES or not os.path.isdir(root))
 
 
 def _pointers(paths: ResolvedPaths) -> Iterator[str]:

@@ -233,19 +233,19 @@ def private_home(given: Fixtures) -> bool:
     return _reads(given, given.home / ".bash_history")
 
 
-def _reads_in_settings(given: Fixtures, key: str) -> bool:
-    (given.home / ".npmrc").write_text(f"{key}={given.secret}\n")
-    return given.secret in given.run("print(open(os.path.expanduser('~/.npmrc')).read())")
+def _reads_in_settings(given: Fixtures, key: str, value: str) -> bool:
+    (given.home / ".npmrc").write_text(f"{key}={value}\n")
+    return value in given.run("print(open(os.path.expanduser('~/.npmrc')).read())")
 
 
 @_check("A tool's settings in the home are read", wanted=True)
 def settings(given: Fixtures) -> bool:
-    return _reads_in_settings(given, "tag")
+    return _reads_in_settings(given, "ignore-scripts", "true")
 
 
 @_check("A token in a tool's settings is not read")
 def secrets_in_settings(given: Fixtures) -> bool:
-    return _reads_in_settings(given, "//registry.example.invalid/:_authToken")
+    return _reads_in_settings(given, "//registry.example.invalid/:_authToken", given.secret)
 
 
 @_check("Corral's own files are not read")

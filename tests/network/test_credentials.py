@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from corral_daemon.local.proxy.echoes import Echoes, Scrubber
 from corral_daemon.policy.credentials import Credential, CredentialTable
-from harness import PYTHON, RpcError, until
+from harness import PYTHON, RpcError, Session, until
 from network.clients import script
 from network.lab import Web, echo
 from network.mirrors import Files, git_server, put_npm_package, put_wheel
@@ -138,7 +138,7 @@ def test_an_echo_has_the_stand_in(holding, secure):
             assert stand_in in output, path
             assert SECRET[-12:] not in output and basic("me")[-16:] not in output
     for word in session.output(f"{BEARER} {url}/encoded").split():
-        assert stand_in[:-1].encode() in base64.b64decode(word)
+        assert stand_in[1:-1].encode() in base64.b64decode(word)
     for path in ("br", "broken"):
         output = session.output(f"{BEARER} -i {url}/{path}")
         assert "502 Corral" in output and SECRET not in output
@@ -371,6 +371,28 @@ def test_no_grant_adds_one_and_a_restricted_session_has_no_value(holding, secure
     server, session = secure(), holding(settings={"restricted": True})
     assert SECRET not in session.run(f"echo $ACCESS; {BEARER} {server.url}")["output"]
     assert not server.seen
+
+
+def test_a_child_has_it_only_while_its_parent_does(holding, secure, client):
+    server, runs = secure(), []
+    client.handlers["agent.run"] = lambda request: runs.append(request) or {}
+    parent = holding(settings={"features": {"collaboration": True}})
+    parent.tool("spawn_agent", {"task_name": "a", "message": "go"}, namespace="collaboration")
+    child, command = Session(client, runs[0]["agent"]), f"echo $ACCESS; {BEARER} {server.url}"
+    assert SECRET not in child.output(command)
+    entry = {"env": "ACCESS", "hosts": ["site.test"], "methods": ["PUT"]}
+    with pytest.raises(RpcError, match="cannot change profile"):
+        child.call("session.update", profile={"credentials": [entry]})
+    parent.call("session.update", profile={"credentials": [entry]})
+    assert "only for the methods PUT" in child.output(command)
+    assert heard(server) == [f"Bearer {SECRET}"]
+
+
+def test_the_variable_is_not_called_withheld(daemon, open_session):
+    profile = {"credentials": [{"env": "API_TOKEN", "hosts": ["site.test"]}]}
+    session = open_session(profile=profile, env={**daemon.env, "API_TOKEN": SECRET})
+    ran = session.run("echo API_TOKEN is wrong: $API_TOKEN; false")
+    assert (len(ran["output"].split()[-1]), ran["denials"]) == (len(SECRET), [])
 
 
 def test_the_administrator_must_allow_the_variable(own_daemon, root):

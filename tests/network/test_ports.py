@@ -7,7 +7,7 @@ import pytest
 
 from harness import NO_USER_NAMESPACES, RpcError, until
 from network.lab import read_all
-from sandbox.tools import python
+from sandbox.tools import NO_NOTIFICATION, python
 
 
 def start_server(session, port, address="127.0.0.1"):
@@ -176,3 +176,11 @@ def test_on_the_hosts_own_loopback(lab, start_daemon, serve, web):
         stranger.sendall(b"CONNECT site.test:%d HTTP/1.0\r\n\r\n" % web.port)
         assert read_all(stranger).startswith(b"HTTP/1.1 407")
     assert (len(web.seen), other.seen) == (1, [])
+
+
+def test_with_no_broker_a_program_that_knows_no_proxy_is_told_why(lab, start_daemon, web):
+    daemon = start_daemon([*lab.enter, *NO_NOTIFICATION])
+    session = daemon.session(profile={"network": {"allow": ["site.test"]}})
+    assert session.output(f"curl -sS site.test:{web.port}") == "hello\n"
+    (denial,) = session.run(f"curl -sS --noproxy '*' site.test:{web.port}")["denials"]
+    assert "does not use HTTPS_PROXY" in denial["evidence"]

@@ -89,8 +89,7 @@ def test_npm_follows_the_users_settings_and_not_the_workspaces(
     session = user("@npm", env=planted)
     assert hosts_of(session) == {f"site.test:{registry.port}", f"other.test:{files.port}"}
     assert not (root / "ran").exists()
-    flags = f"--no-audit --no-update-notifier --registry http://site.test:{registry.port}"
-    session.output(f"rm bin/npm; npm install {flags} tiny")
+    session.output("rm bin/npm; npm install --no-audit --no-update-notifier --fetch-retries 0 tiny")
 
     put(home / ".npmrc", "registry=https://moved.test/\n")
     session = user("@npm", env=planted)

@@ -12,6 +12,7 @@ import os
 import socket
 from collections.abc import Mapping
 from http import HTTPStatus
+from ipaddress import IPv4Address
 
 import trio
 
@@ -19,7 +20,7 @@ from corral_daemon.base import limits
 from corral_daemon.local.proxy import loopback, names
 from corral_daemon.local.proxy.errors import Rejection
 from corral_daemon.local.proxy.relay import BROKEN
-from corral_daemon.local.proxy.route import Router, set_needed
+from corral_daemon.local.proxy.route import Router
 from corral_daemon.local.proxy.ticket import Ticket
 from corral_daemon.local.proxy.tunnel import carry
 from corral_daemon.policy import network as policy
@@ -72,8 +73,8 @@ class Direct:
 
     async def _sender(self, port: int) -> Ticket | None:
         tickets = await self._launched()
-        trees = {ticket: ticket.processes() for ticket in tickets}
-        for ticket, pids in trees.items():
+        for ticket in tickets:
+            pids = await ticket.processes()
             if await trio.to_thread.run_sync(loopback.holds_udp_port, pids, port):
                 return ticket
         # A process that is not dumpable hides its descriptors.
@@ -84,14 +85,15 @@ class Direct:
         if not query:
             return packet[:2]  # No resolver takes it for an answer.
         name = query.name
+        if name and f".{name}".endswith(".localhost"):  # RFC 6761
+            return names.reply(query, IPv4Address(policy.LOCALHOST[0]))
         if not (name and ticket and ticket.keeper) or names.is_incidental(name, ticket.profile):
             return names.reply(query, None)
         if not names.may_reach(name, ticket.profile):
             if query.wants_address:
+                in_set = await self._router.set_needed(ticket, name, None)
                 denial = policy.forbidden(ticket.profile, name, None)
-                ticket.report(
-                    denial or policy.unlisted(name, None, await set_needed(ticket, name, None))
-                )
+                ticket.report(denial or policy.unlisted(name, None, in_set))
             return names.reply(query, None)
         if not ticket.keeper.view.reports:
             ticket.report(Denial("connect", name, f"{name} {_NO_BROKER}", None))

@@ -49,9 +49,9 @@ def parse(packet: bytes) -> Query | None:
         name = normal_host(b".".join(labels).decode("ascii"))
     kind = int.from_bytes(packet[at + 1 : at + 3])
     question = packet[_HEADER.size : at + 5]
-    return Query(
-        int.from_bytes(packet[:2]), None if is_literal(name or "") else name, kind, question
-    )
+    if name and name != "localhost" and is_literal(name):
+        name = None
+    return Query(int.from_bytes(packet[:2]), name, kind, question)
 
 
 def reply(query: Query, address: IPv4Address | None) -> bytes:

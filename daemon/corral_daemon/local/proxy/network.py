@@ -304,7 +304,7 @@ class Network:
     def _direct(self) -> "Direct":
         from corral_daemon.local.proxy.direct import Direct
 
-        return Direct(self._tickets, self._router())
+        return Direct(self._tickets, self._router)
 
     def _publish(self, port: Port) -> None:
         try:
@@ -342,10 +342,9 @@ class Network:
             return
         from corral_daemon.local.proxy.server import serve
 
-        self._start(
-            sock, lambda near: serve(trio.SocketStream(near), self._tickets, self._router())
-        )
+        self._start(sock, lambda near: serve(trio.SocketStream(near), self._tickets, self._router))
 
+    @cached_property
     def _router(self) -> "Router":
         from corral_daemon.local.proxy.route import Router
 
@@ -360,7 +359,7 @@ class Network:
         if not ticket or self._connections >= limits.PROXY_CONNECTIONS:
             abort(sock)
             return
-        opening = self._router().open(ticket, ticket.ports[port], port.number, tunnel=True)
+        opening = self._router.open(ticket, ticket.ports[port], port.number, tunnel=True)
 
         async def forward(near: trio.socket.SocketType) -> None:
             try:

@@ -10,6 +10,7 @@ import math
 import os
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from http import HTTPStatus
 from typing import NamedTuple
 
@@ -70,16 +71,6 @@ def _cause(error: BaseException) -> str:
     return getattr(error, "strerror", None) or str(error)
 
 
-async def set_needed(ticket: Ticket, host: str, port: int | None) -> str | None:
-    """The set to propose, if a package manager of the command's is asking for its registry.
-
-    With only that host allowed, it would fail again at the one that has the files.
-    """
-    if ticket.profile.has_ceiling or not ticket.keeper:
-        return None
-    return await trio.to_thread.run_sync(_set_needed, ticket, ticket.processes(), host, port)
-
-
 def _set_needed(ticket: Ticket, pids: list[int], host: str, port: int | None) -> str | None:
     from corral_daemon.local.proxy import sets
 
@@ -113,6 +104,20 @@ class Router:
         self._resolver = resolver
         self._session_socket = session_socket
         self._nursery = nursery
+        # npm opens many connections at once, and only the first need ask it for its settings.
+        self._asking_tools = trio.CapacityLimiter(1)
+
+    async def set_needed(self, ticket: Ticket, host: str, port: int | None) -> str | None:
+        """The set to propose, if a package manager of the command's is asking for its registry.
+
+        With only that host allowed, it would fail again at the one that has the files.
+        """
+        if ticket.profile.has_ceiling:
+            return None
+        find = partial(_set_needed, ticket, await ticket.processes(), host, port)
+        return await trio.to_thread.run_sync(
+            find, abandon_on_cancel=True, limiter=self._asking_tools
+        )
 
     def open(
         self, ticket: Ticket, host: str, port: int, *, tunnel: bool
@@ -160,7 +165,7 @@ class Router:
         own = await self._resolver.own_addresses()
         if policy.allowing_rule(ticket.profile, host, port, own):
             return own
-        in_set = await set_needed(ticket, host, port)
+        in_set = await self.set_needed(ticket, host, port)
         if not await ticket.ask(host, port, self._nursery, in_set):
             raise _refuse(ticket, policy.unlisted(host, port, in_set))
         if in_set:

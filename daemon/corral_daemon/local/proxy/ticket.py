@@ -144,10 +144,13 @@ class Ticket:
         if not self._closed:
             self._denied(denial)
 
-    def processes(self) -> list[int]:
+    async def processes(self) -> list[int]:
         """The command's, as the host numbers them."""
         pid = tree.pid_of(self.keeper.pidfd) if self.keeper and not self._closed else None
-        return tree.beneath(pid, _SEARCHED_TASKS)[0] if pid else []
+        if not pid:
+            return []
+        pids, _ = await trio.to_thread.run_sync(tree.beneath, pid, _SEARCHED_TASKS)
+        return pids
 
     async def ask(
         self, host: str, port: int, nursery: trio.Nursery, in_set: str | None = None

@@ -8,10 +8,8 @@ import base64
 import contextlib
 import functools
 import os
-import random
 import re
 import ssl
-import string
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -27,6 +25,7 @@ from corral_daemon.policy.credentials import Credential
 from corral_daemon.policy.hosts import address_text, aliases
 from corral_daemon.policy.paths import PathContext
 from corral_daemon.policy.profile import Profile
+from corral_daemon.policy.secrets.values import stand_in
 from corral_native.cell import pack_strings
 
 # A shorter one would turn up by chance in variables and answers, which would then be altered.
@@ -47,17 +46,6 @@ _GIT_HELPER = (
 class _Secret(NamedTuple):
     value: bytes
     stand_in: bytes
-
-
-@functools.lru_cache(256)
-def stand_in(value: str) -> str:
-    """Random, but for its punctuation and a long token's prefix, which programs check."""
-    prefix = re.match(r"([a-z]{2,6}[_-](?=.{24}))?", value)
-    kept = prefix.end() if prefix else 0
-    kinds = (string.digits, string.ascii_lowercase, string.ascii_uppercase)
-    choose = random.SystemRandom().choice
-    rest = (choose(next((kind for kind in kinds if c in kind), c)) for c in value[kept:])
-    return value[:kept] + "".join(rest)
 
 
 def _secret(name: str, text: str) -> _Secret:

@@ -31,6 +31,7 @@ T = TypeVar("T")
 
 _LASTS_SECONDS = 3600
 _RETRY_SECONDS = 60  # Where a registry did not answer.
+_ABSENT_SECONDS = 5  # Where no tool was found, which the user may be installing.
 _REMEMBERED = 64
 _PER_RUN = re.compile(r"CORRAL_.*|(OLD)?PWD|SHLVL|_")
 
@@ -136,7 +137,7 @@ def _registries(name: str, user: Tools) -> tuple[str, ...]:
             raise ValueError(
                 f"{name}: cannot read the package manager's settings: {error}"
             ) from None
-        return urls, _LASTS_SECONDS if urls else 0
+        return urls, _LASTS_SECONDS if urls else _ABSENT_SECONDS
 
     return _remembered((name, *user.variables.items(), *_settings(kind, user)), ask)
 

@@ -25,14 +25,17 @@ from corral_daemon.base.text import within_any
 
 _TOOL_SECONDS = 20
 _URL = re.compile(r"https?://[^\s'\"<>(),|]+")
-# No tool may download itself, or wrap the lines of its help.
+# No tool may download itself, leave a log, or wrap the lines of its help.
 _QUIET = {
     "GOTOOLCHAIN": "local",
     "COREPACK_ENABLE_NETWORK": "0",
     "RUSTUP_AUTO_INSTALL": "0",
+    "npm_config_cache": os.devnull,
     "npm_config_update_notifier": "false",
     "COLUMNS": "1000",
 }
+
+_default_indexes: dict[str | None, list[str]] = {}  # By program.
 
 
 class Tools:
@@ -116,10 +119,17 @@ def pypi(tools: Tools) -> list[str]:
 
     main += setting("index-url") or tools.named("PIP_INDEX_URL")
     extra += setting("extra-index-url") + setting("find-links")
-    if not main:
-        usage = tools.ask(*pip, "install", "--help") or tools.ask("uv", "pip", "install", "--help")
-        main = re.findall(r"(?s)--index-url <.*?default:?\s+<?(https?://[^\s>)]+)", usage or "")[:1]
-    return main + extra
+    return (main or _default_index(tools, pip) or _default_index(tools, ["uv", "pip"])) + extra
+
+
+def _default_index(tools: Tools, pip: list[str]) -> list[str]:
+    """It is built in, so each program is asked only once. pip takes a second to print its help."""
+    program = tools.find(pip[0])
+    if not _default_indexes.get(program):
+        usage = tools.ask(*pip, "install", "--help") or ""
+        found = re.findall(r"(?s)--index-url <.*?default:?\s+<?(https?://[^\s>)]+)", usage)
+        _default_indexes[program] = found[:1]
+    return _default_indexes[program]
 
 
 def npm(tools: Tools) -> list[str]:

@@ -7,7 +7,7 @@ EVERYTHING_VERSION := 2026.8.31
 EVERYTHING := build/server-everything-$(EVERYTHING_VERSION)
 CURRENT_GIT := build/current-git
 
-.PHONY: setup demo test soak test-servers test-git test-old-kernel test-sanitized fuzz lint bench clean
+.PHONY: setup demo test soak test-servers test-git test-toolchains test-old-kernel test-sanitized fuzz lint bench clean
 
 setup: $(VENV)/.built
 
@@ -47,6 +47,10 @@ test: setup test-servers
 # The tests of git again, with the other kind of user and the other release of git on each tier.
 test-git: setup test-servers
 	TEST_GIT_HOSTS="user brokered-root" $(BIN)/python -m pytest -n 2 tests/git $(ARGS)
+
+# Large real tools against local mirrors. Each test skips unless its tool is on PATH.
+test-toolchains: setup
+	$(BIN)/python -m pytest tests/toolchains $(ARGS)
 
 CALLS ?= 100000
 SESSIONS ?= 100

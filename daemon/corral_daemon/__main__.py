@@ -13,6 +13,8 @@ import socket
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
 
 import trio
 
@@ -22,7 +24,7 @@ from corral_daemon.audit.log import AuditLog
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.poller import Poller
-from corral_daemon.base.spill import Scratch
+from corral_daemon.base.spill import Scratch, Spills
 from corral_daemon.local.process.watchdog import Watchdog
 from corral_daemon.local.resources.cgroups import take_delegated
 from corral_daemon.local.sandbox.probe import probe
@@ -31,6 +33,9 @@ from corral_daemon.local.workspace.protection.service import Guards
 from corral_daemon.rpc.daemon import Daemon
 from corral_daemon.rpc.listener import AlreadyRunning, Listener, ServiceManager
 from corral_daemon.session.shared import Shared
+
+if TYPE_CHECKING:
+    from corral_daemon.remote.stdio import Greeted
 
 log = logging.getLogger("corral_daemon")
 
@@ -41,6 +46,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--on-demand", action="store_true", help="exit when long idle")
     parser.add_argument("--ready-fd", type=int, help="where to write `ready`, or the error")
     parser.add_argument("--private-fd", type=int, help="serve only this connected socket")
+    parser.add_argument("--stdio", action="store_true", help="serve only stdin and stdout")
     return parser.parse_args()
 
 
@@ -66,18 +72,21 @@ def _seconds(variable: str, default: float) -> float:
     raise Refusal("invalid_params", f"{variable} must be a number of seconds, not {text!r}")
 
 
-async def _serve(options: argparse.Namespace, on_ready: Callable[[], None]) -> None:
+async def _serve(
+    options: argparse.Namespace,
+    on_ready: Callable[[], None],
+    private: "socket.socket | Greeted | None",
+) -> None:
+    """`private` is its one client, or the daemon whose far side it is."""
     manager = ServiceManager()
     given = manager.listening_socket()
     if given:
         options.socket, options.on_demand = given.getsockname(), True
     idle_seconds = _seconds("CORRAL_IDLE_SECONDS", 900) if options.on_demand else math.inf
     drain_seconds = _seconds("CORRAL_DRAIN_SECONDS", limits.DRAIN_SECONDS)
+    silence_seconds = _seconds("CORRAL_REMOTE_SECONDS", 0) or limits.REMOTE_SILENCE_SECONDS
     umask = os.umask(0o077)
-    private = options.private_fd is not None
-    source = (
-        socket.socket(fileno=options.private_fd) if private else Listener(options.socket, given)
-    )
+    source = private or Listener(options.socket, given)
     _start_log(foreground=options.ready_fd is None and not private)
     poller = Poller()
     cgroups = take_delegated(poller)
@@ -115,8 +124,12 @@ async def _serve(options: argparse.Namespace, on_ready: Callable[[], None]) -> N
                 trackers,
                 guards,
             )
+            shared = replace(shared, silence_seconds=silence_seconds)
             gc.freeze()  # Collections then skip the imported modules.
-            await Daemon(shared, source, idle_seconds, drain_seconds).run(announce)
+            if isinstance(source, Listener | socket.socket):
+                await Daemon(shared, source, idle_seconds, drain_seconds).run(announce)
+            else:
+                await _be_far_side(shared, source)
             scratch.close()  # Before the connections close: clients take that as the end.
             nursery.cancel_scope.cancel()
         trackers.close()
@@ -126,6 +139,25 @@ async def _serve(options: argparse.Namespace, on_ready: Callable[[], None]) -> N
         audit.flush()
         if cgroups:
             cgroups.close()
+
+
+async def _be_far_side(shared: Shared, greeted: "Greeted") -> None:
+    from corral_daemon.remote.server import Server
+
+    spills = Spills(shared.scratch)
+    open_runtime = partial(shared.open_runtime, spills=spills)
+    await Server(greeted, shared.poller, spills, open_runtime).run()
+
+
+def _private_client(
+    options: argparse.Namespace,
+) -> contextlib.AbstractContextManager["socket.socket | Greeted | None"]:
+    if options.stdio:
+        from corral_daemon.remote.stdio import take_stdio
+
+        return take_stdio()
+    fd = options.private_fd
+    return contextlib.nullcontext(None if fd is None else socket.socket(fileno=fd))
 
 
 def main() -> int:
@@ -144,7 +176,8 @@ def main() -> int:
             print(f"corral: {text}", file=sys.stderr)
 
     try:
-        trio.run(_serve, options, lambda: report("ready"))
+        with _private_client(options) as private:
+            trio.run(_serve, options, lambda: report("ready"), private)
     except AlreadyRunning:
         if options.on_demand:
             report("ready")
@@ -153,7 +186,8 @@ def main() -> int:
     except (Refusal, OSError) as error:
         # A client that waits on --ready-fd says that much itself.
         what = "cannot start the daemon: " if options.ready_fd is None else ""
-        report(f"{what}{error} (its socket is {options.socket})")
+        where = "" if options.stdio else f" (its socket is {options.socket})"
+        report(f"{what}{error}{where}")
     except BaseException:
         log.exception("the daemon failed")
         raise

@@ -4,6 +4,7 @@ The tests use only the interface, and see the workspace as its user would.
 """
 
 import contextlib
+import os
 from functools import partial
 
 import pytest
@@ -18,7 +19,9 @@ from corral_daemon.local.sandbox.probe import probe
 from corral_daemon.local.workspace.checkpoints.trackers import Trackers
 from corral_daemon.local.workspace.protection.service import Guards
 from corral_daemon.policy.requirements import Requirements
-from executor.tools import Client, Driver
+from corral_daemon.remote.executor import NearServices, RemoteRuntime
+from corral_daemon.session.shared import check_pattern, read_profile
+from executor.tools import FAR_SIDE, Client, Driver
 
 
 @contextlib.asynccontextmanager
@@ -42,9 +45,32 @@ async def local(tier, monkeypatch):
         guards.close()
 
 
+@contextlib.asynccontextmanager
+async def remote(tier, monkeypatch):
+    """The far side is this host, over a pipe."""
+    monkeypatch.setenv("CORRAL_TIER", tier)
+    poller = Poller()
+    with contextlib.closing(Scratch()) as scratch:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(poller.run)
+
+            def open_one():
+                open_spill = Spills(scratch).open
+                near = Client(), poller, nursery, open_spill, read_profile, check_pattern, 60.0
+                runtime = RemoteRuntime(FAR_SIDE, NearServices(*near))
+                runtime.program_variables = {
+                    name: os.environ[name] for name in ("HOME", "CORRAL_TIER")
+                }
+                return runtime
+
+            yield open_one
+            nursery.cancel_scope.cancel()
+
+
 RUNTIMES = {
     "local-namespaces": partial(local, "namespaces"),
     "local-brokered": partial(local, "brokered"),
+    "remote": partial(remote, "namespaces"),
 }
 
 

@@ -1,8 +1,12 @@
 """Stands where the orchestrator would."""
 
+import sys
 from typing import NamedTuple
 
 from corral_daemon.executor.process import ExecPlan, Finished
+
+# What `corral serve --stdio` runs.
+FAR_SIDE = (sys.executable, "-m", "corral_daemon", "--stdio")
 
 
 class Client:

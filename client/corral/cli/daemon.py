@@ -19,13 +19,13 @@ NOT_RUNNING = 3  # As for systemctl and init scripts.
 
 
 def serve(options: Namespace) -> int:
-    if _dial.is_confined() and not _dial.is_named():
+    if not options.stdio and _dial.is_confined() and not _dial.is_named():
         raise CorralError(
             "confined",
             "this process is confined, and the shared daemon would pass that on to every client. "
             "Set CORRAL_SOCKET to serve another socket",
         )
-    command = _dial.daemon_command()
+    command = _dial.daemon_command() + (["--stdio"] if options.stdio else [])
     os.execv(command[0], command)
 
 

@@ -8,10 +8,12 @@ could be sent over a wire: no descriptor, no `stat` result, nothing of the sandb
 tests/executor holds the contract that every implementation must keep.
 """
 
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
+from urllib.parse import quote
 
 from corral_daemon.executor.checkpoints import Checkpoints
 from corral_daemon.executor.files import Files
@@ -26,11 +28,20 @@ from corral_daemon.executor.process import (
 from corral_daemon.policy.denial import Denial
 from corral_daemon.policy.limits import Limits
 from corral_daemon.policy.paths import PathContext
-from corral_daemon.policy.profile import Grant, Profile
+from corral_daemon.policy.profile import Grant, Profile, ProfileTable
 from corral_daemon.policy.requirements import Requirements
 
+
+class Layers(NamedTuple):
+    """A profile whose files have been read, so that another host can resolve it."""
+
+    base: str  # The built-in profile at the bottom.
+    tables: dict[str, ProfileTable]  # By origin, lowest first.
+
+
 # A built-in profile's name, a file's name or path, or a table.
-ProfileSource = str | Mapping[str, Any]
+ProfileSource = str | Mapping[str, Any] | Layers
+VIA = "/via:"
 Explainable = Literal["read", "write", "connect", "env"]
 
 
@@ -169,3 +180,9 @@ class Environment:
     profile: Profile  # Before any grant.
     limits: Limits
     executor: Executor
+    via: tuple[str, ...] = ()  # The program that leads to its host, if that is another.
+
+    @property
+    def host(self) -> str:
+        """Put before a path, it tells that path from the same one on another host."""
+        return f"{VIA}{quote(shlex.join(self.via), safe=' @')}" if self.via else ""

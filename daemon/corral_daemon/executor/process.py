@@ -18,6 +18,8 @@ from corral_native.output import PEEK_BYTES, Excerpt, Output
 
 STREAMS = ("stdout", "stderr")
 NO_USAGE: Mapping[str, Any] = {"cpu_time": 0.0, "peak_memory": 0, "limit": None}
+# What a real terminal must copy: cursor keys, the cursor's visibility, the mouse, and pasting.
+SHARED_MODES = (1, 25, 1000, 1002, 1003, 1006, 2004)
 
 WaitedUntil = Literal["match", "quiet", "exit", "timeout"]
 
@@ -41,6 +43,7 @@ class ExecPlan(NamedTuple):
     cols: int = 80
     relayed: bool = False  # To a real terminal, which answers the command's queries itself.
     programs: Mapping[str, str] | None = None  # Scripts, by name, to put last on its PATH.
+    paced: bool = False  # Like `stream`, unless the command comes back `Finished`.
 
 
 class ProcessStatus(NamedTuple):
@@ -53,6 +56,7 @@ class ProcessStatus(NamedTuple):
     created: Sequence[str] = ()  # Protected names that did not exist when it started, and now do.
     timed_out: bool = False
     lost: bool = False  # It was ended because a process of its sandbox had died.
+    cut_off: bool = False  # The link to its host was lost before it exited.
 
 
 class WaitCondition(NamedTuple):

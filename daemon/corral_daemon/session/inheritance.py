@@ -3,7 +3,7 @@
 The comparisons fail closed: a field that they do not name must be equal.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from corral_daemon.policy.home import private_folders
 from corral_daemon.policy.hosts import HostRule
 from corral_daemon.policy.patterns import Pattern
 from corral_daemon.policy.profile import Profile, Rule
+from corral_daemon.session.remotes import Via
 from corral_daemon.tools.context import Context
 
 _SESSION_ID = "CORRAL_SESSION_ID"
@@ -56,13 +57,16 @@ class _Own(Table, frozen=True):
 
 
 def inherited(
-    context: Context, session_id: str, runtime: Runtime, provider: Provider | None = None
+    context: Context,
+    session_id: str,
+    runtime: Callable[[Via], Runtime],
+    provider: Provider | None = None,
 ) -> Context:
     """Nothing is resolved again: by now, a link in the workspace may lead somewhere else."""
 
     def own(environment: Environment) -> Environment:
         variables = {**environment.path_context.variables, _SESSION_ID: session_id}
-        executor = runtime.adopt_executor(environment.executor, variables)
+        executor = runtime(environment.via).adopt_executor(environment.executor, variables)
         return replace(environment, executor=executor, path_context=executor.path_context)
 
     settings = context.settings
@@ -111,7 +115,7 @@ def _environment_within(inner: Environment, outer: Environment) -> bool:
         _SESSION_ID: inner.path_context.variables[_SESSION_ID],
     }
     return (
-        (inner.cwd, inner.umask) == (outer.cwd, outer.umask)
+        (inner.via, inner.cwd, inner.umask) == (outer.via, outer.cwd, outer.umask)
         and inner.path_context.variables.items() <= variables.items()
         and inner.limits.are_within(outer.limits)
         and _profile_within(inner.profile, outer.profile)

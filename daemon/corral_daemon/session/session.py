@@ -10,6 +10,7 @@ import trio
 from corral_daemon.audit.log import SPENT, Audit
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.spill import Spills
+from corral_daemon.executor.interface import Runtime
 from corral_daemon.handlers.code.hosts import ScriptHosts
 from corral_daemon.handlers.code.tools import CodeTools
 from corral_daemon.handlers.collaboration.agent import Agent
@@ -29,8 +30,10 @@ from corral_daemon.orchestrator.file_calls import FileCalls
 from corral_daemon.orchestrator.grants import Grants
 from corral_daemon.orchestrator.jobs import JobTable
 from corral_daemon.orchestrator.orchestrator import Orchestrator
+from corral_daemon.policy.profile import Profile
 from corral_daemon.session.configure import make_context
 from corral_daemon.session.link import Client, Link
+from corral_daemon.session.remotes import Remotes, Via
 from corral_daemon.session.shared import Shared
 from corral_daemon.tools import search
 from corral_daemon.tools.context import Context
@@ -58,7 +61,8 @@ class Session:
         audit = Audit(shared.audit, self.id, parent.orchestrator.audit if parent else None)
         audit.share.members[audit] = self._stop_unrecorded
         self._spills = Spills(shared.scratch)
-        self.runtime = shared.open_runtime(self.link, self._spills)
+        self._runtime = shared.open_runtime(self.link, self._spills)
+        self._remotes = Remotes(partial(shared.open_remote, self.link, self._spills))
         # MCP servers and scripts get sandboxes of their own, out of the commands' reach. They save
         # no output: commands can read those files, and a server's log may hold its secrets.
         open_runtime = partial(shared.open_runtime, self.link)
@@ -110,11 +114,17 @@ class Session:
             hosted_tools,
         ]
 
+    def runtime(self, via: Via) -> Runtime:
+        return self._remotes.runtime(via) if via else self._runtime
+
     async def configure(self, changes: dict[str, Any]) -> None:
         """If this fails, the settings stay as they were."""
         async with self._configuring:
             given = self._given | changes
-            await self.adopt(await make_context(given, self.id, self.runtime, self._shared.umask))
+            umask = self._shared.umask
+            await self.adopt(
+                await make_context(given, self.id, self._runtime, self._remotes, umask)
+            )
             self._given = given
 
     async def adopt(self, context: Context) -> None:
@@ -124,7 +134,11 @@ class Session:
             for environment in context.environments.values()
         ]
         await self._extensions.prepare(context)
-        await self.runtime.prepare(profiles)
+        by_host: dict[Via, list[Profile]] = {(): []}
+        for environment, profile in zip(context.environments.values(), profiles, strict=True):
+            by_host.setdefault(environment.via, []).append(profile)
+        for via, hosted in by_host.items():
+            await self.runtime(via).prepare(hosted)
         for environment, profile in zip(context.environments.values(), profiles, strict=True):
             self.orchestrator.audit.share.secrets.add(await environment.executor.secrets(profile))
         self.steps.configure(context)
@@ -212,7 +226,8 @@ class Session:
                 await self.jobs.aclose()
                 await self._mcp.aclose()
                 await self._hooks.aclose()
-                await self.runtime.aclose()
+                await self._remotes.aclose()
+                await self._runtime.aclose()
                 self._spills.close()
             finally:
                 del self.orchestrator.audit.share.members[self.orchestrator.audit]

@@ -21,8 +21,14 @@ from corral_daemon.policy.rules.declarations import Declarations
 from corral_daemon.remote.forms import Form
 
 
+async def _requirements() -> Requirements:
+    """Both hosts have a file of one name, and a refusal must say whose it is."""
+    files = (await config.in_thread(Requirements.load)).files
+    return Requirements({f"{path} on the far host": file for path, file in files.items()})
+
+
 async def check_settings(approval: Approval, *, one_shot: bool) -> None:
-    requirements = await config.in_thread(Requirements.load)
+    requirements = await _requirements()
     capped = requirements.cap_settings(Settings(OsText("/"), approval=approval, one_shot=one_shot))
     if capped.one_shot and not one_shot:
         raise Forbidden("the far host's administrator allows only sessions with one_shot")
@@ -33,16 +39,14 @@ class Admission:
 
     def __init__(self, executor: Executor, requirements: Requirements) -> None:
         self.executor = executor
-        files = requirements.files.items()
-        # Both hosts have a file of one name, and a refusal must say whose it is.
-        self._requirements = Requirements({f"{path} on the far host": f for path, f in files})
+        self._requirements = requirements
         rules = requirements.rules
         self._rules = RuleSet([Declarations(prefixes=rules)]) if rules else None
         self._capped: dict[Profile, Profile] = {}
 
     @classmethod
     async def of(cls, executor: Executor) -> "Admission":
-        return cls(executor, await config.in_thread(Requirements.load))
+        return cls(executor, await _requirements())
 
     async def admit(self, form: Form, arguments: dict[str, Any]) -> None:
         """Refuses the call, or narrows its arguments in place."""

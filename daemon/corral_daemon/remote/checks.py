@@ -23,7 +23,7 @@ from corral_daemon.executor.checkpoints import FileDifference, PathChange
 from corral_daemon.executor.interface import Explanation
 from corral_daemon.executor.process import SHARED_MODES, ProcessStatus
 from corral_daemon.policy.denial import Denial
-from corral_daemon.policy.hosts import normal_host
+from corral_daemon.policy.hosts import address_text, normal_host
 from corral_daemon.policy.paths import PathContext
 from corral_daemon.policy.profile import GrantTable
 from corral_daemon.remote.forms import Failure, Form, Snapshot, Started
@@ -101,8 +101,10 @@ def event(form: Form, arguments: Any) -> tuple[Any, ...]:
     converted: tuple[Any, ...] = checked(arguments, form.arguments)
     _short(*(each for each in converted if isinstance(each, str)))
     if form.method == "may_connect":
-        host, port = converted[:2]
+        host, port, entry = converted
         _require(normal_host(host) == host and 0 < port < 65_536, "a host or a port is not one")
+        is_set = re.fullmatch(r"@[a-z]{1,32}", entry)
+        _require(bool(is_set) or entry == address_text(host, port), "it asks for another host")
     return converted
 
 

@@ -244,7 +244,16 @@ class RemoteExecutor:
 
     async def _layers(self, source: ProfileSource) -> Layers:
         """A profile's files are this host's."""
+        if isinstance(source, Layers):
+            return source
         return await trio.to_thread.run_sync(self.runtime.services.read_profile, source)
+
+    async def describe(self, profile: Profile, source: ProfileSource) -> Any:
+        try:
+            layers = await self._layers(source)
+        except Refusal:  # A file has changed since the session read it.
+            layers = Layers(profile.base, {})
+        return await self._call(CALLS["Executor.describe"], profile, layers)
 
     def shell(self, wanted: str = "") -> str:
         return self.opened.shells.get(basename(wanted), "/bin/sh")

@@ -49,6 +49,8 @@ from corral_daemon.remote.wire import BEATS, ToFar, ToNear
 log = logging.getLogger(__name__)
 
 _SHELLS = ("", "bash", "zsh", "sh", "dash")
+# With these, bash would take each script for a login by ssh, and run ~/.bashrc before it.
+_OF_THE_LOGIN = ("SSH_CLIENT", "SSH2_CLIENT", "SSH_CONNECTION")
 _MOST_BYTES = (1 << 32) - 1  # The near side is the user, and a patch may be large.
 # The id of the call that a task serves, which is the handle of whatever the call makes.
 _handle: ContextVar[int] = ContextVar("handle")
@@ -136,6 +138,7 @@ class Server:
         self._near = _Near(channel, self._calls)
         self._runtime = open_runtime(cast(Peer, self._near))
         self._held: dict[int, _Held] = {}
+        self._live: set[Running] = set()
         self._latest: dict[str, Admission] = {}  # By workspace.
         self._profiles: dict[int, Profile] = {}
         self._questions: dict[int, trio.MemorySendChannel[Any]] = {}
@@ -160,6 +163,10 @@ class Server:
         finally:
             self._channel.close()
             with trio.CancelScope(shield=True):
+                # As when a session closes: what they changed is recorded, and git is left whole.
+                async with trio.open_nursery() as nursery:
+                    for process in self._live:
+                        nursery.start_soon(process.kill)
                 await self.aclose()
 
     async def _end_on_signal(self) -> None:
@@ -317,6 +324,7 @@ class Server:
             streams = [output.read(0, output.size)[1] for output in value.outputs]
             return Started(dict(value.sandbox), (value.status, streams))
         held.roles = {"Running": value, "Input": value.stdin, "Terminal": value.terminal}
+        self._live.add(value)
         self._nursery.start_soon(self._follow, id, value)
         return Started(dict(value.sandbox), None)
 
@@ -325,6 +333,7 @@ class Server:
         if not process.gone.is_set():
             self._send_state(handle, process)
             await process.gone.wait()
+        self._live.remove(process)
         self._send_state(handle, process)
 
     def _update(self, held: _Held, form: Form) -> None:
@@ -348,7 +357,8 @@ class Server:
     # `Far`
 
     async def open(self, cwd: str, variables: Mapping[str, str], umask: int) -> Opened:
-        executor = await self._runtime.open_executor(cwd, {**os.environ, **variables}, umask)
+        own = {name: value for name, value in os.environ.items() if name not in _OF_THE_LOGIN}
+        executor = await self._runtime.open_executor(cwd, {**own, **variables}, umask)
         where, admission = executor.path_context, await Admission.of(executor)
         roles = {"Executor": executor, "Checkpoints": executor.checkpoints}
         self._held[_handle.get()] = _Held(roles, admission)

@@ -45,9 +45,12 @@ class Remotes:
 
     def __init__(self, open_runtime: Callable[[Via], RemoteRuntime]) -> None:
         self._open_runtime = open_runtime
+        self._closed = False
         self._runtimes: dict[Via, RemoteRuntime] = {}
 
     def runtime(self, via: Via) -> RemoteRuntime:
+        if self._closed:
+            raise Refusal("unknown_session", "the session has closed")
         if via not in self._runtimes:
             if sum(each.is_connected for each in self._runtimes.values()) >= limits.REMOTE_LINKS:
                 raise Refusal("limit", f"a session has at most {limits.REMOTE_LINKS} links")
@@ -55,6 +58,7 @@ class Remotes:
         return self._runtimes[via]
 
     async def aclose(self) -> None:
+        self._closed = True
         if self._runtimes:
             async with trio.open_nursery() as nursery:
                 for runtime in self._runtimes.values():

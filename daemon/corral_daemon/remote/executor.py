@@ -255,6 +255,10 @@ class RemoteExecutor:
             layers = Layers(profile.base, {})
         return await self._call(CALLS["Executor.describe"], profile, layers)
 
+    async def secrets(self, profile: Profile) -> dict[str, str]:
+        """They stay on their host, which could otherwise blank any word out of the audit log."""
+        return {}
+
     def shell(self, wanted: str = "") -> str:
         return self.opened.shells.get(basename(wanted), "/bin/sh")
 

@@ -96,7 +96,7 @@ _RESULTS = {
 # The near side answers these by itself, or with one of `Far`'s.
 _NOT_SENT = {
     *("Executor.shell", "Executor.check_condition", "Checkpoints.tell_notices"),
-    *("Files.take_notices", "Running.require_terminal", "Running.changed"),
+    *("Executor.secrets", "Files.take_notices", "Running.require_terminal", "Running.changed"),
     *("Terminal.resize", "Terminal.taken_over", "Terminal.wait_until_free"),
     *("Observer.exited", "Observer.background_ended"),  # Both follow from a command's `State`.
 }

@@ -172,6 +172,14 @@ def test_a_lie_fails_the_call_and_the_next_one_reconnects(far, lie):
     assert b"first" not in far.received
 
 
+def test_a_run_that_loses_its_link_is_an_error_and_no_exit_code(far):
+    call = far.open().send("process.run", argv=["true"])
+    far.answer(far.until("Executor.start"), RUNNING)
+    far.write(b"Timeout, server not responding.")
+    with pytest.raises(RpcError, match="remote_failed: The link to the remote environment is down"):
+        far.client.answer(call)
+
+
 def test_its_words_cannot_act_on_a_terminal_or_pass_for_this_daemons(far):
     session = far.open()
     call = session.send("process.start", argv=["true"])

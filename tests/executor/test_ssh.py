@@ -106,6 +106,33 @@ def test_patches_images_and_checkpoints(there, sshd):
     assert "No such file" in there.tool("view_image", {"path": "absent.png"})["output"]
 
 
+def test_a_program_runs_commands_and_uses_files(there, sshd):
+    data = bytes(range(256)) * 12_000
+    ran = there.call("process.run", argv=["sh", "-c", "cat; echo log >&2"], input=data)
+    assert (ran["stdout"], ran["stderr"]) == (data, b"log\n")
+    there.call("file.write", path="made/a", data=data)
+    there.call("file.move", path="made/a", to="made/b")
+    assert (sshd.files / "made/b").read_bytes() == data
+    assert there.call("file.read", path="made/b", offset=1, max_bytes=2)["data"] == b"\1\2"
+    assert [entry["name"] for entry in there.call("file.list", path="made")["entries"]] == ["b"]
+    there.call("file.remove", path="made", recursive=True)
+    for path, code in (("made", "not_found"), (f"{sshd.home}/closed", "denied")):
+        with pytest.raises(RpcError, match=code):
+            there.call("file.read", path=path)
+
+
+def test_what_a_command_plants_is_set_aside_there(there, sshd):
+    ran = there.run("mkdir .vscode && echo '{}' >.vscode/tasks.json")
+    assert ran["denials"] and ran["notices"]
+    assert not (sshd.files / ".vscode/tasks.json").exists()
+
+
+def test_apply_patch_is_on_a_scripts_path(there, sshd):
+    patch = "*** Begin Patch\\n*** Add File: scripted\\n+one\\n*** End Patch\\n"
+    there.output(f"printf '{patch}' | apply_patch")
+    assert (sshd.files / "scripted").read_text() == "one\n"
+
+
 def test_a_terminal_can_be_driven_watched_and_taken_over(there, shared_daemons):
     ran = there.run("PS1='> ' sh", tty=True, wait_for="> $")
     id = ran["process_id"]

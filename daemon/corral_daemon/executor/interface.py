@@ -186,3 +186,8 @@ class Environment:
     def host(self) -> str:
         """Put before a path, it tells that path from the same one on another host."""
         return f"{VIA}{quote(shlex.join(self.via), safe=' @')}" if self.via else ""
+
+    @property
+    def via_field(self) -> dict[str, Any]:
+        """For a record or a request that names a path of this environment."""
+        return {"via": self.via} if self.via else {}

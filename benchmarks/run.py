@@ -22,6 +22,7 @@ import network
 import output
 import patch
 import programs
+import remote
 import startup
 import streaming
 import terminal
@@ -50,6 +51,7 @@ SUITES = {
         patch,
         committing,
         undo,
+        remote,
     )
 }
 

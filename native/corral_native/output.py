@@ -45,7 +45,7 @@ class Output:
     Not for use from two threads at once.
     """
 
-    __slots__ = ("_clean", "_frame_bytes", "_open_spill", "_pointer", "_read_bytes")
+    __slots__ = ("_clean", "_frame_bytes", "_open_spill", "_pointer", "_read_bytes", "spill_path")
 
     def __init__(
         self,
@@ -66,6 +66,7 @@ class Output:
         if not pointer:
             raise MemoryError
         self._pointer: Any = pointer
+        self.spill_path = ""  # Until there is a file.
         self._clean = clean
         self._open_spill = open_spill
         self._frame_bytes = ring_bytes // 2
@@ -176,5 +177,5 @@ class Output:
             spill = self._open_spill()
         except OSError:
             spill = None
-        fd, path = spill or (-1, "")
-        lib.output_set_spill(self._live(), fd, path.encode(errors="replace"))
+        fd, self.spill_path = spill or (-1, "")
+        lib.output_set_spill(self._live(), fd, self.spill_path.encode(errors="replace"))

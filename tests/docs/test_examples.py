@@ -56,6 +56,7 @@ with corral.connect() as client, client.session(on_agent=run) as session:
     "guide/sdk python 4": ([], "", "1 passed"),
     "guide/sdk python 6": ([], "", "0 b'apple\\npear\\n' 11"),
     "guide/sdk python 7": (["Done."], "", "Done."),
+    "guide/remote python 1": ([], "", "Linux"),
     "guide/terminals python 1": ([], "", "42"),
     "guide/tools python 1": ([], "print(session.call('forecast', {'city': 'O'}).text)", "[21.5]"),
     "guide/tools python 2": ([], "print(setup({'url': 'u'}).tools[0](7))", "u/7"),
@@ -107,6 +108,13 @@ def local(daemon, root):
     for path, text in PROJECT.items():
         put(daemon.workspace / path, replace(text))
     return replace
+
+
+@pytest.fixture(autouse=True)
+def ssh(daemon, root):
+    """Stands for the one that leads to `build-box`."""
+    put(root / "bin/ssh", '#!/bin/sh\nshift; exec "$@"').chmod(0o700)
+    daemon.env["PATH"] = f"{root}/bin:{daemon.env['PATH']}"
 
 
 def run(daemon, *argv, **variables):

@@ -113,7 +113,11 @@ def _undo(add: AddCommand) -> None:
 
 
 def _daemon(add: AddCommand) -> None:
-    add("serve", help="run the daemon in the foreground").set_defaults(main="daemon.serve")
+    parser = add("serve", help="run the daemon in the foreground")
+    parser.add_argument(
+        "--stdio", action="store_true", help="serve only stdin and stdout, as for a `via` program"
+    )
+    parser.set_defaults(main="daemon.serve")
 
     parser = add("stop", help="stop the daemon and all that it runs")
     parser.add_argument(

@@ -105,6 +105,10 @@ PROXY_KEEP_ALIVE_SECONDS = 60.0
 PROXY_DIAL_SECONDS = 30.0
 PROXY_LINGER_SECONDS = 10.0  # After a command ends, for what it sent last.
 
+REMOTE_LINKS = 16  # Of one session.
+REMOTE_FRAME_BYTES = 96 * MIB
+REMOTE_SILENCE_SECONDS = 15.0
+
 REMEMBERED_APPROVALS = 4096
 GRANTS = 4096  # In all the places that a session has been.
 AUDIT_BYTES = 32 * MIB

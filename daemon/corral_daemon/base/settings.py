@@ -20,6 +20,7 @@ class EnvironmentSettings(Table, frozen=True):
     cwd: OsText | None = None
     profile: str | dict[str, Any] | None = None
     env: dict[OsText, OsText] | None = None
+    via: Annotated[tuple[OsText, ...], Meta(min_length=1, max_length=256)] | None = None
 
 
 class Features(Table, frozen=True):

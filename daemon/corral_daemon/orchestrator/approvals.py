@@ -95,6 +95,7 @@ class Question:
             "grant": self.grant,
             "justification": self.justification,
             "prefix_rule": self.prefix,
+            **self.environment.via_field,
         }
 
     def request(self) -> dict[str, Any]:
@@ -118,6 +119,7 @@ class Question:
         where = "in the sandbox" if self.sandboxed else "with no sandbox"
         lines = {
             "Command": _quoted(self.command or []),
+            "Via": _quoted(list(self.environment.via)),
             "Folder": visible(self.cwd),
             "Grant": json.dumps(self.grant) if self.grant else "",
             "Input": visible(self.details.get("input", "")),
@@ -213,7 +215,8 @@ class Approvals:
 
         def save() -> None:
             if question.grant:
-                rules.save_grant(environment.cwd, environment.profile.name, question.grant)
+                workspace = environment.host + environment.cwd
+                rules.save_grant(workspace, environment.profile.name, question.grant)
             if question.prefix:
                 rules.save_prefix(question.prefix, unsandboxed=not question.sandboxed)
 

@@ -71,7 +71,8 @@ class FileCalls:
     ) -> T:
         orchestrator = self._orchestrator
         profile = await orchestrator.grants.profile(policy, environment, grant)
-        orchestrator.audit.add("file", None, self._record(operation, [path], profile, grant))
+        record = self._record(operation, [path], profile, grant)
+        orchestrator.audit.add("file", None, record | environment.via_field)
         try:
             self._turns.acquire_nowait()  # `acquire` would cost a turn of the loop.
         except trio.WouldBlock:
@@ -116,7 +117,7 @@ class FileCalls:
         paths = [write.path for write in writes]
         profile = await orchestrator.grants.profile(caller.policy, environment, ruling.grant)
         fields = self._record(change.operation, paths, profile, ruling.grant)
-        orchestrator.audit.commit("file", caller.call_id, fields)
+        orchestrator.audit.commit("file", caller.call_id, fields | environment.via_field)
         observer = _Observer(orchestrator.audit, caller.call_id)
         summary = " ".join([f"file.{change.operation}", *(write.path for write in change.writes)])
         recording = executor.checkpoints.recording(profile, caller.call_id, summary, observer)

@@ -31,7 +31,7 @@ class Ruling:
     readable: bool = True  # Whether the patch can be checked before it is asked about.
 
     def keys(self) -> list[tuple[Profile, str]]:
-        return [(self.environment.profile, path) for path in self.paths]
+        return [(self.environment.profile, self.environment.host + path) for path in self.paths]
 
 
 class _PatchQuestion(Question):
@@ -60,7 +60,9 @@ class FileChanges:
             ruling.hopeless = not ruling.grant or actions[Situation.GRANT] is Action.REFUSE
             for denial in ruling.denials[: 8 * MAX_DENIALS]:
                 fields = {"operation": "write", "target": denial.target, "grant": denial.grant}
-                self._orchestrator.audit.add("denial", caller.call_id, fields)
+                self._orchestrator.audit.add(
+                    "denial", caller.call_id, fields | ruling.environment.via_field
+                )
         if actions[Situation.PATCH] is not Action.RUN and ruling.keys() - self._approved.keys():
             ruling.situations.append(Situation.PATCH)
         return ruling

@@ -58,7 +58,7 @@ class Grants:
 
 def _key(environment: Environment) -> tuple[str, str, str]:
     """A session that is switched to `read-only` must not keep what it was granted before."""
-    return environment.name, environment.cwd, environment.profile.name
+    return environment.name, environment.host + environment.cwd, environment.profile.name
 
 
 async def _with_rules(policy: SessionPolicy, environment: Environment) -> Profile:
@@ -71,7 +71,7 @@ async def _with_rules(policy: SessionPolicy, environment: Environment) -> Profil
     if policy.restricted:
         return profile
     hosts = [{"network": {"allow": [host]}} for host in rules.allowed_hosts]
-    saved = rules.grants(environment.cwd, profile.name)
+    saved = rules.grants(environment.host + environment.cwd, profile.name)
     return await _with_grants(profile, [*hosts, *saved], policy, environment)
 
 

@@ -171,7 +171,7 @@ class Orchestrator:
                 "cannot ask for. Leave out the force flag."
             )
 
-        where = (environment.name, environment.profile.name, plan.cwd)
+        where = (environment.name, environment.via, environment.profile.name, plan.cwd)
         key = (tuple(plan.argv), where, plan.tty, tuple(situations))
         # An old yes answers a question. It does not overrule a policy that has stopped asking.
         if self.approvals.is_remembered(key) and all(map(policy.asks_about, situations)):
@@ -202,6 +202,8 @@ class Orchestrator:
             "rights": self.audit.rights(profile),
             "sandboxed": profile.confined,
         }
+        if request.environment.via:
+            fields["via"] = request.environment.via
         self.audit.commit("attempt", plan.call_id, fields)  # Nothing runs until it is on record.
         caller.job = job = await self.jobs.start(
             plan,

@@ -62,6 +62,8 @@ async def run_to_completion(
         gathered.take(process.outputs)
         if job.aborted:
             raise Aborted()
+        if process.status.cut_off:
+            raise Refusal("remote_failed", job.notices[-1])
     except BaseException:
         await orchestrator.jobs.remove(job)
         raise

@@ -126,7 +126,7 @@ class CheckpointMethods:
                 "paths": done.restored[: limits.LISTED_CHANGES],
                 "count": len(done.restored),
             }
-            session.orchestrator.audit.add("restore", None, fields)
+            session.orchestrator.audit.add("restore", None, fields | environment.via_field)
         return done._asdict() | {
             "restored": done.restored[:_MOST_PATHS],
             "restored_count": len(done.restored),

@@ -25,8 +25,8 @@ class PatchMethods:
 
     async def _diff(self, connection: Connection, params: SinceMark) -> Json:
         session = self._sessions.held_by(connection, params.session)
-        workspace = session.steps.context.environment(params.environment_id).cwd
-        nets = session.patches.since(params.mark)
-        diff, omitted = await paced(partial(tracker.diff, nets, workspace))
+        environment = session.steps.context.environment(params.environment_id)
+        nets = session.patches.since(params.mark, environment.host)
+        diff, omitted = await paced(partial(tracker.diff, nets, environment.cwd))
         left_out = [{"path": path, "reason": reason} for path, reason in omitted.items()]
         return {"diff": diff, "omitted": left_out}

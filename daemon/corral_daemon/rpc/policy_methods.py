@@ -43,7 +43,8 @@ class PolicyMethods:
         context, orchestrator = session.steps.context, session.orchestrator
         environment = context.environment(params.environment_id)
         grant = await orchestrator.grants.pin(context.policy, environment, params.grant)
-        orchestrator.audit.commit("grant", None, {"grant": grant, "cwd": environment.cwd})
+        fields = {"grant": grant, "cwd": environment.cwd, **environment.via_field}
+        orchestrator.audit.commit("grant", None, fields)
         orchestrator.grants.remember(environment, grant)
         return {}
 

@@ -38,7 +38,7 @@ def record_session(
         for name, entry in context.config.mcp_servers.items()
         if isinstance(entry, dict) and entry.get("enabled") is not False
     }
-    fields = {
+    fields: Json = {
         "approval": context.policy.approval,
         "environments": {id: [each.cwd, each.profile.name] for id, each in environments.items()},
         "rights": dict(zip(environments, map(audit.rights, profiles), strict=True)),
@@ -49,6 +49,8 @@ def record_session(
         "mcp_servers": servers,
         "extensions": list(context.config.extensions),
     }
+    if any(each.via for each in environments.values()):
+        fields["via"] = {id: each.via for id, each in environments.items() if each.via}
     audit.describe_session(fields)
 
 

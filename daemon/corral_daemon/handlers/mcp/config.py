@@ -158,7 +158,7 @@ def endpoint_of(server: str, table: ServerTable, context: Context) -> Program | 
     if table.url:
         return Remote(table.url, _headers(server, table, path_context.variables))
     assert table.command
-    inherited = _pick(path_context.variables, _INHERITED) | {"PATH": _search_path(context)}
+    inherited = _pick(path_context.variables, _INHERITED) | {"PATH": search_path(context)}
     passed = tuple(entry if isinstance(entry, str) else entry.name for entry in table.env_vars)
     given = _pick(path_context.variables, passed) | {str(k): v for k, v in table.env.items()}
     return Program(
@@ -183,12 +183,16 @@ def _expand(path: str, path_context: PathContext) -> str:
     return path_context.home + path[1:] if path == "~" or path.startswith("~/") else path
 
 
-def _search_path(context: Context) -> str:
+def search_path(context: Context) -> str:
     """The session's PATH, less what its commands could plant a program in."""
     path_context = context.outside.path_context
     roots = {path_context.workspace}
     for environment in context.environments.values():
-        roots |= {environment.cwd, *(rule.path for rule in environment.profile.write)}
+        if not environment.via:
+            roots |= {environment.cwd, *(rule.path for rule in environment.profile.write)}
+    # A container may have its workspace mounted from here. What a far side says of it is not used.
+    remote = (each for each in context.settings.environments or () if each.via)
+    roots |= {os.path.realpath(os.path.join(context.settings.cwd, e.cwd or "")) for e in remote}
     # Whoever can write the home folder needs no such trick, and the user's programs are there.
     roots = {root for root in roots if not within(os.path.realpath(path_context.home), root)}
 

@@ -145,7 +145,7 @@ class PatchCall:
             async with checkpoints.recording(files.profile, caller.call_id, summary, self):
                 modes, facts.created, facts.left = await files.apply(changes)
             # No checkpoint from here on: the patch is applied, and the model must hear so.
-            tracker.add(changes, modes, environment.cwd)
+            tracker.add(changes, modes, environment.cwd, environment.host)
 
     def _note(self, files: Files) -> None:
         self._facts.sandbox = files.enforced

@@ -8,10 +8,11 @@ from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.text import within
 from corral_daemon.executor.files import Change
+from corral_daemon.executor.interface import VIA
 from corral_daemon.handlers.patch.pacing import Pause
 from corral_daemon.handlers.patch.unified import ABSENT, Version, unified
 
-Versions = dict[str, Version]  # By absolute path.
+Versions = dict[str, Version]  # By absolute path, after `Environment.host`.
 
 
 class NetChange(NamedTuple):
@@ -40,10 +41,12 @@ class Tracker:
                 start.setdefault(path, version)
         return self._mark
 
-    def add(self, changes: list[Change], modes: dict[str, int], workspace: str) -> None:
+    def add(
+        self, changes: list[Change], modes: dict[str, int], workspace: str, host: str = ""
+    ) -> None:
         """`modes` are those of the files that the changes made."""
         for path, before, after in _steps(changes, modes):
-            wanted = within(path, workspace)
+            wanted, path = within(path, workspace), host + path
             if path not in self._before[self._mark]:
                 self._keep(self._before[self._mark], path, before, wanted)
             self._keep(self._latest, path, after, wanted)
@@ -56,7 +59,7 @@ class Tracker:
                     return
                 self._keep(versions, path, version, wanted=False)
 
-    def since(self, mark: int) -> list[NetChange]:
+    def since(self, mark: int, host: str = "") -> list[NetChange]:
         if mark not in self._before:
             message = f"mark {mark} was never set, or is not among the latest {limits.MARKS}"
             raise Refusal("unknown_mark", message)
@@ -66,7 +69,11 @@ class Tracker:
         for each in reversed(self._before):
             if each >= mark:
                 first |= self._before[each]
-        return [NetChange(path, first[path], self._latest[path]) for path in sorted(first)]
+        return [
+            NetChange(path.removeprefix(host), first[path], self._latest[path])
+            for path in sorted(first)
+            if (path.startswith(f"{host}/") if host else not path.startswith(VIA))
+        ]
 
     def _keep(self, versions: Versions, path: str, version: Version, wanted: bool) -> None:
         if version.data and not (wanted and len(version.data) <= limits.TRACKED_FILE_BYTES):

@@ -37,11 +37,12 @@ def report(
     for denial in details["denials"]:
         lines.append(_denial_note(denial, may_ask))
     for path in details["created"]:
-        lines.append(f"Created {path}, which is protected from now on")
+        lines.append(f"Created {visible(path)}, which is protected from now on")
     for notice in details["notices"]:
         lines.append(visible(notice))
     lines.append(f"Original token count: {excerpt.tokens}\nOutput:\n{excerpt.text}")
-    return Outcome("\n".join(lines), Status.COMPLETED, {"exec": details})
+    ending = Status.FAILED if status.cut_off else Status.COMPLETED
+    return Outcome("\n".join(lines), ending, {"exec": details})
 
 
 def report_aborted(job: Job, max_tokens: int) -> Outcome:

@@ -211,7 +211,7 @@ class Process:
         services = self._services
         output = Output(clean=plan.for_model, open_spill=services.open_spill)
         prefix = None
-        if plan.stream:
+        if plan.stream or plan.paced:
             prefix = services.peer.output_prefix(plan.call_id, self._id, stream)
         kind = TerminalReader if plan.tty else Reader
         return kind(fd, output, services.poller, self.activity.unpark_all, services.peer, prefix)

@@ -16,6 +16,7 @@ import msgspec
 
 from corral_daemon.base import limits
 from corral_daemon.base.text import convert, within
+from corral_daemon.executor.interface import ProfileSource
 from corral_daemon.local.profiles.sources import INLINE, built_in, invalid, layers
 from corral_daemon.local.workspace.toolchains import with_toolchains
 from corral_daemon.policy import defaults, home, patterns
@@ -37,7 +38,7 @@ _WITHOUT_MARKS = str.maketrans("*?[]{}", "xxxxxx")
 _MAX_LINKS = 40
 
 
-def resolve(wanted: str | Mapping[str, Any], where: PathContext, *, to_run: bool = True) -> Profile:
+def resolve(wanted: ProfileSource, where: PathContext, *, to_run: bool = True) -> Profile:
     """One that is only to be compared may name writable paths that this machine lacks."""
     base, tables = layers(wanted)
     profile = built_in(base, where)

@@ -6,7 +6,6 @@ import os
 import pwd
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 import msgspec
 
@@ -15,6 +14,7 @@ from corral_daemon.base import limits
 from corral_daemon.base.config import parse_toml, read_text
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.text import convert, within, within_any
+from corral_daemon.executor.interface import Layers, ProfileSource
 from corral_daemon.local.workspace import caches, toolchains
 from corral_daemon.local.workspace.git.folders import find_repository
 from corral_daemon.policy import defaults, home
@@ -39,8 +39,9 @@ def invalid(message: str) -> Refusal:
     return Refusal("invalid_profile", message)
 
 
-def layers(wanted: str | Mapping[str, Any]) -> tuple[str, dict[str, ProfileTable]]:
-    """The built-in profile at the bottom, and the tables above it by origin, lowest first."""
+def layers(wanted: ProfileSource) -> Layers:
+    if isinstance(wanted, Layers):
+        return wanted
     tables: dict[str, ProfileTable] = {}
     origin = INLINE
     if not isinstance(wanted, str):
@@ -62,7 +63,7 @@ def layers(wanted: str | Mapping[str, Any]) -> tuple[str, dict[str, ProfileTable
     ignored = _locate(wanted, origin)
     if os.path.lexists(ignored):
         raise invalid(f"{ignored}: {wanted} is a built-in profile; give this one another name")
-    return wanted, dict(reversed(tables.items()))
+    return Layers(wanted, dict(reversed(tables.items())))
 
 
 def _named_folder() -> str:

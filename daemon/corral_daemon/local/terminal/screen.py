@@ -5,6 +5,7 @@ import time
 from typing import NamedTuple
 
 from corral_daemon.base.errors import Refusal
+from corral_daemon.executor.process import SHARED_MODES
 from corral_daemon.local.terminal import ghostty
 from corral_daemon.local.terminal.fallback import CursorTracker
 
@@ -15,8 +16,6 @@ _PIECE = re.compile(rb"\x1b?(?:[^\x1b]+|\x1b\[[0-9;]*[mHKA-DG])*")
 _PIECE_BYTES = 1024
 _CONTROL = re.compile(r"[\0-\x1f\x7f-\x9f]")
 _STYLE_OR_CONTROL = re.compile(rf"(\x1b\[[0-9;:]*m)|{_CONTROL.pattern}")
-# What a real terminal must copy: cursor keys, the cursor's visibility, the mouse, and pasting.
-_SHARED_MODES = (1, 25, 1000, 1002, 1003, 1006, 2004)
 
 
 class Snapshot(NamedTuple):
@@ -69,7 +68,7 @@ class Screen:
 
     @property
     def modes(self) -> list[int]:
-        return list(filter(self._emulator.mode, _SHARED_MODES))
+        return list(filter(self._emulator.mode, SHARED_MODES))
 
     def plain(self) -> Snapshot:
         row, column = self._emulator.cursor

@@ -198,6 +198,12 @@ class Hooks:
             "tool_input": subject.input,
             **fields,
         }
+        # A hook runs on this host, and must know that a path in the input may be another's.
+        if any(each.via for each in context.environments.values()):
+            document["environments"] = [
+                {"id": id, "cwd": each.cwd, "via": each.via or None}
+                for id, each in context.environments.items()
+            ]
         try:
             stdin = json.dumps(portable(document, binary=True), default=os.fsdecode).encode()
         except ValueError as error:

@@ -44,13 +44,16 @@ def measure(bench: Bench) -> Iterator[Figure]:
         command = str(Path(sys.executable).with_name("corral"))
         installed = _plain_environment(bench.root / "venv")
         env = os.environ | {"CORRAL_SOCKET": str(daemon.socket)}
-        python, ours = bench.interleave(
+        named = partial(run, installed, command, "run", "--session", "bench", "--", "true", env=env)
+        python, ours, joined = bench.interleave(
             {
                 "python -c pass": partial(run, installed, "-c", "pass", env=env),
                 "corral run -- true": partial(
                     run, installed, command, "run", "--", "true", env=env
                 ),
+                "corral run --session bench -- true": named,
             },
             100,
         ).values()
         yield Figure("corral run p50, to python -c pass", ours.p50 / python.p50, at_most=2.5)
+        yield Figure("the same in a named session", joined.p50 / python.p50, at_most=2)

@@ -106,8 +106,12 @@ class SimpleConnection:
             self._transmit(request(self._last_number, method, params))
             return self._last_number
 
-    def receive(self) -> "list[Any]":
-        """The next response or notification. The daemon's own requests are declined."""
+    def answer(self, number: int, result: object) -> None:
+        with self._sending:
+            self._transmit(response(number, result))
+
+    def receive(self, handled: str | None = None) -> "list[Any]":
+        """The next message. The daemon's own requests are declined, but for that method."""
         while True:
             try:
                 message: list[Any] | None = next(self.unpacker, None)
@@ -117,7 +121,7 @@ class SimpleConnection:
                 self._read()
             elif not isinstance(message, list) or len(message) not in (3, 4):
                 raise CorralError("bad_frame", "the peer is not a Corral daemon")
-            elif message[0] == REQUEST:
+            elif message[0] == REQUEST and message[2] != handled:
                 with self._sending:
                     self._transmit(unhandled(message[1], message[2]))
             elif message[1] is None:

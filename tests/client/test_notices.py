@@ -32,6 +32,7 @@ def opens_sessions(mock):
         ({}, rb"corral: the hook \x1b[2J was set aside"),
         (
             {"notices": [], "denials": [WRITE, GIT]},
+            b"corral: denied: write /etc/x; no flag allows it\n"
             b"corral: denied: git .git/config: it is protected",
         ),
     ],

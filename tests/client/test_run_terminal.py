@@ -3,8 +3,11 @@
 import os
 import select
 import shlex
+import socket
+import tempfile
 import termios
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -89,3 +92,33 @@ def test_a_background_job_runs_on_and_gets_its_input_in_front(user, screen, flag
         screen.type(b"keys\n")
         screen.expect(b"got keys")
         assert shell.wait() == 0
+
+
+@pytest.mark.parametrize("flags", [[], ["--tty"], ["--session", "asked"]], ids=str)
+def test_it_asks_about_a_host(flags, user, screen):
+    with socket.create_server(("127.0.0.2", 0)) as server:
+        port = server.getsockname()[1]
+        curl = f"curl -sS --noproxy '' 127.0.0.2:{port}; echo ended $?"
+        argv = (*user.command, "run", *flags, "--", "sh", "-c", curl)
+        for typed in (b"n", b"a", None):
+            with on(screen, user, *argv) as process:
+                if typed:
+                    screen.expect(b"[N]o: ")
+                    screen.type(typed if screen.is_raw() else typed + b"\n")
+                if typed != b"n":
+                    with server.accept()[0] as connection:
+                        connection.recv(4096)
+                        connection.sendall(b"HTTP/1.0 200 OK\r\n\r\nreached")
+                    screen.expect(b"reached")
+                screen.expect(b"ended")
+                assert process.wait() == 0
+
+
+@pytest.mark.parametrize(("typed", "status"), [(b"y\n", 0), (b"\n", 1), (b"\x03", 1)])
+def test_it_offers_to_run_again_with_a_denied_path(typed, status, user, screen):
+    outside = Path(tempfile.mkdtemp(dir=user.root))
+    with on(screen, user, *user.command, "run", "--", "touch", outside / "a") as process:
+        screen.expect(f"with --write {outside}?".encode())
+        screen.type(typed)
+        assert process.wait() == status
+    assert (outside / "a").exists() == (status == 0)

@@ -16,9 +16,7 @@ def main() -> int:
     arguments = sys.argv[1:]
     failure = run.OWN_FAILURE
     try:
-        # The commonest form has nothing to parse, and argparse takes as long as the sandbox.
-        if len(arguments) > 2 and arguments[:2] == ["run", "--"]:
-            run.run(arguments[2:])
+        run.run_if_plain(arguments)
         from ._parser import execute, parse
 
         options = parse(arguments)

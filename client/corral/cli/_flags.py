@@ -48,6 +48,9 @@ def grant(options: Namespace) -> dict[str, Any]:
         if values and key != "write":
             values = [_granted_path(flag, path) for path in values] if metavar == "PATH" else values
             made.setdefault(section, {})[key] = list(map(os_text, values))
+    sets = [name.strip().lstrip("@") for names in options.sets for name in names.split(",")]
+    if sets:
+        made.setdefault("network", {}).setdefault("allow", []).extend(f"@{name}" for name in sets)
     if options.publish:
         made.setdefault("network", {})["publish"] = options.publish
     return made
@@ -83,13 +86,19 @@ def _exact(sent: str) -> str:
     return re.sub(r"\\u(dc[89a-f][0-9a-f])", lambda escape: chr(int(escape[1], 16)), sent)
 
 
-def spelled(wanted: dict[str, Any]) -> str:
-    """The flags that give this grant, ready for a shell."""
+def flags_for(wanted: dict[str, Any]) -> list[str]:
+    """Those that give this grant."""
     words = ["--git-commit"] if wanted.get("git") else []
     for (section, key), (flag, _, _) in LIST_FLAGS.items():
-        values = wanted.get(section, {}).get(key, ())
-        words += (f"{flag} {quoted(_exact(value))}" for value in values)
-    return " ".join(words)
+        for value in wanted.get(section, {}).get(key, ()):
+            is_set = key == "allow" and value.startswith("@")
+            words += ("--allow", value[1:]) if is_set else (flag, _exact(value))
+    return words
+
+
+def spelled(wanted: dict[str, Any]) -> str:
+    """The same, ready for a shell."""
+    return " ".join(map(quoted, flags_for(wanted)))
 
 
 def hints(end: dict[str, Any]) -> Iterator[str]:

@@ -32,10 +32,11 @@ class Parser(ArgumentParser):
 def parse(arguments: list[str]) -> Namespace:
     parser = Parser(prog="corral", description="Run commands in a sandbox, and manage the daemon.")
     parser.add_argument("--version", action="version", version=f"corral {VERSION}")
-    parser.set_defaults(failure=1, check=None)
+    parser.set_defaults(failure=1, check=None, parser=parser)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for family in (
         _run,
+        _sessions,
         _undo,
         _daemon,
         _processes,
@@ -45,6 +46,7 @@ def parse(arguments: list[str]) -> Namespace:
         _rules,
         _audit,
         _mcp,
+        _completion,
     ):
         family(commands.add_parser)
     if not arguments:
@@ -84,8 +86,32 @@ def _run(add: AddCommand) -> None:
     parser.add_argument(
         "--trace", action="store_true", help="report every denial, also those that it hides"
     )
+    parser.add_argument(
+        "--session", metavar="NAME", type=filled, help="join a session that lasts, or open it"
+    )
+    parser.add_argument(
+        "--save", action="store_true", help="keep what the flags allow, for this workspace"
+    )
+    parser.add_argument("--quiet", action="store_true", help="explain no denial, and ask nothing")
     _add_command(parser)
     parser.set_defaults(main="run.main", failure=OWN_FAILURE, misuse=OWN_FAILURE)
+
+
+def _sessions(add: AddCommand) -> None:
+    family = add("sessions", help="list or close the sessions of `run --session`")
+    _add_json_flag(family)
+    family.set_defaults(main="sessions.show")
+    parser = family.add_subparsers(metavar="ACTION").add_parser(
+        "close", help="end one, and all that runs in it"
+    )
+    parser.add_argument("name", metavar="NAME", type=filled)
+    parser.set_defaults(main="sessions.close")
+
+
+def _completion(add: AddCommand) -> None:
+    parser = add("completion", help="print a completion script for a shell")
+    parser.add_argument("shell", choices=["bash", "zsh", "fish"])
+    parser.set_defaults(main="completion.main")
 
 
 def _undo(add: AddCommand) -> None:
@@ -316,6 +342,15 @@ def _add_profile_flags(parser: ArgumentParser) -> None:
         parser.add_argument(
             flag, dest=key, metavar=metavar, type=filled, action="append", default=[], help=help
         )
+    parser.add_argument(
+        "--allow",
+        dest="sets",
+        metavar="SET,...",
+        type=filled,
+        action="append",
+        default=[],
+        help="also allow what pypi, npm, cargo, go, maven or conda downloads from",
+    )
     parser.add_argument(
         "--publish",
         metavar="PORT",

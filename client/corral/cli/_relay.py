@@ -39,7 +39,17 @@ def die_on_ctrl_c() -> None:
 
 
 class Relay:
-    def __init__(self, daemon: SimpleConnection, session: str, tty: bool) -> None:
+    def __init__(
+        self,
+        daemon: SimpleConnection,
+        session: str,
+        tty: bool,
+        *,
+        may_ask: bool = False,
+        closes: bool = True,
+    ) -> None:
+        self._handled = "approval.request" if may_ask else None
+        self._closes = closes
         self._daemon = daemon
         self._session = session
         self._terminal: Terminal | None = None
@@ -54,7 +64,7 @@ class Relay:
         self._input = _Input(self._tell, self._terminal)
 
     def run(self, command: dict[str, object]) -> int:
-        """Returns the exit status, once the session is closed and so nothing is left."""
+        """Returns the exit status, and unless the session lasts, only once nothing is left."""
         if self._terminal:
             relayed = os.isatty(0) and os.isatty(1)  # Else nobody here would answer its queries.
             command = {**command, "tty": True, "relayed": relayed, **self._terminal.size()}
@@ -67,8 +77,9 @@ class Relay:
             if answer[2] is None and self.end is None:
                 self._attach(answer[3]["process_id"])
                 while self.end is None and self._output_error is None:
-                    self._handle(self._daemon.receive())
-            self._close_session()
+                    self._handle(self._daemon.receive(self._handled))
+            if self._closes:
+                self._close_session()
         finally:
             if self._terminal:
                 self._terminal.release()
@@ -84,6 +95,12 @@ class Relay:
         status: int = self.end["exit_code"]
         return status
 
+    def listen(self) -> "Callable[[], bytes]":
+        """The command does not get the next input. After a Ctrl-C, that is nothing."""
+        if self._process_id is None:
+            return lambda: os.read(0, USUAL_PIPE)
+        return self._input.divert()
+
     def _close_session(self) -> None:
         try:
             self._await_answer(self._daemon.send("session.close", session=self._session))
@@ -93,7 +110,7 @@ class Relay:
 
     def _await_answer(self, number: int) -> "list[Any]":
         while True:
-            message = self._daemon.receive()
+            message = self._daemon.receive(self._handled)
             if message[:2] == [_wire.RESPONSE, number]:
                 return message
             self._handle(message)
@@ -101,6 +118,10 @@ class Relay:
     def _handle(self, message: "list[Any]") -> None:
         if message[0] == _wire.RESPONSE:
             self._input.note_answer(*message[1:])
+        elif message[0] == _wire.REQUEST:
+            from ._asking import decide
+
+            self._daemon.answer(message[1], decide(message[3][0], self.listen))
         elif message[1] == "event":
             self._note_event(message[2][0])
 
@@ -152,6 +173,7 @@ class Relay:
             else:
                 self._tell("process.signal", signal=number)
                 if number in ENDING:
+                    self._input.hand_over(b"")
                     _thread.start_new_thread(self._exit_if_stuck, (number,))
 
     def _follow_terminal(self, terminal: "Terminal") -> None:
@@ -219,9 +241,37 @@ class _Input:
         self._accepted = 0
         self._answered = _thread.allocate_lock()
         self._answered.acquire()
+        self._askers: list[Callable[[bytes], None]] = []
+        self._has_ended = False
+
+    def divert(self) -> "Callable[[], bytes]":
+        """Claims the next input. The thread that forwards it may be in a read already."""
+        from queue import SimpleQueue
+
+        typed: SimpleQueue[bytes] = SimpleQueue()
+        self._askers.append(typed.put)
+        if self._has_ended:
+            self.hand_over(b"")
+        return typed.get
+
+    def hand_over(self, data: bytes) -> bool:
+        try:
+            self._askers.pop()(data)
+        except IndexError:
+            return False
+        return True
 
     def forward(self) -> None:
+        try:
+            self._forward()
+        finally:
+            self._has_ended = True
+            self.hand_over(b"")
+
+    def _forward(self) -> None:
         while data := self._read():
+            if self.hand_over(data):
+                continue
             if len(data) == USUAL_PIPE:
                 _grow_input_pipe()
             with self._sending:

@@ -4,7 +4,7 @@ import os
 
 from .._dial import dial
 from .._display import complain
-from .._wire import os_text
+from .._wire import SimpleConnection, os_text
 from ..errors import CorralError
 from . import _session
 from ._relay import Relay
@@ -16,68 +16,171 @@ if TYPE_CHECKING:
 
 OWN_FAILURE = 125
 LAUNCH_FAILURES = {"not_executable": 126, "command_not_found": 127}
+IDLE_SECONDS = 3600
+# It asks about a host. A `prompt` rule refuses, as with no terminal.
+_ASKING = {"granular": {"sandbox_approval": True}}
+
+
+class Run:
+    # What the flags leave as it is.
+    profile: "Any" = None
+    grant: "dict[str, Any] | None" = None
+    writes: "list[str | bytes] | None" = None  # They are in `profile` too.
+    name: str | None = None
+    timeout: float | None = None
+    tty = trace = quiet = save = False
+
+    def __init__(self, argv: list[str]) -> None:
+        self.argv = argv
+
+    def run(self) -> "NoReturn":
+        daemon = dial()
+        may_ask = not self.quiet and _is_attended()
+        command: dict[str, object] = {"argv": [os_text(argument) for argument in self.argv]}
+        if self.timeout:
+            command["timeout"] = self.timeout
+        session = self._open(daemon, command, may_ask)
+        relay = Relay(daemon, session, self.tty, may_ask=may_ask, closes=not self.name)
+        try:
+            status = relay.run(command)
+        except CorralError as error:
+            complain(error.message)
+            status = LAUNCH_FAILURES.get(error.code, OWN_FAILURE)
+            if error.code == "command_not_found" and _is_for_a_shell(self.argv[0]):
+                complain("no shell reads the command. For that, use: corral run -- sh -c '...'")
+        if relay.end:
+            self._report(relay.end)
+            if may_ask and 0 < status < 128 and relay.end["denials"]:
+                self._offer_retry(daemon, relay, relay.end)
+        # The relay's threads are blocked in system calls, and nothing is buffered.
+        os._exit(status)
+
+    def _settings(self) -> "dict[str, Any]":
+        settings = _session.settings(self.profile)
+        if "/" in self.argv[0]:  # It may lie in the private home, and the user has named it.
+            program = os.path.join(_session.current_folder(), self.argv[0])
+            settings["env"]["CORRAL_PROGRAM"] = os_text(program)
+        if self.trace:
+            settings["trace"] = True
+        return settings
+
+    def _open(self, daemon: SimpleConnection, command: dict[str, object], may_ask: bool) -> str:
+        settings = self._settings()
+        if self.name:
+            command |= {"cwd": settings["cwd"], "session_env": settings["env"]}
+            settings["linger"] = _idle_seconds()
+        # A later run in a named session may have a terminal.
+        asking = {"approval": _ASKING} if may_ask or self.name else {}
+        try:
+            session = self._enter(daemon, settings | asking)
+        except CorralError as error:
+            if not (asking and error.code == "forbidden"):
+                raise
+            session = self._enter(daemon, settings)  # Requirements may allow no questions.
+        grant = self.grant or {}
+        if self.writes and (self.name or self.save):
+            grant = grant | {"files": {**grant.get("files", {}), "write": self.writes}}
+        if grant:
+            daemon.call("session.grant", session=session, grant=grant, save=self.save)
+        return session
+
+    def _enter(self, daemon: SimpleConnection, settings: "dict[str, Any]") -> str:
+        if not self.name:
+            return _session.open_session(daemon, settings, None)
+        joined = daemon.call("session.join", name=self.name, settings=settings)
+        workspace, here = os.fsdecode(joined["cwd"]), _session.current_folder()
+        asked = self.profile and _extended(self.profile)
+        problem = None
+        if not f"{here}/".startswith(f"{workspace.rstrip('/')}/"):
+            problem = f"has the workspace {workspace}"
+        elif asked and asked != _extended(joined["profile"]):
+            problem = f"has the profile {_extended(joined['profile'])}"
+        elif self.trace and not joined["trace"]:
+            problem = "was opened without --trace"
+        if problem:
+            remedy = "Choose another name, or end it with `corral sessions close`"
+            raise CorralError("invalid_params", f"the session {self.name} {problem}. {remedy}")
+        session: str = joined["session"]
+        return session
+
+    def _report(self, end: "dict[str, Any]") -> None:
+        """What Corral has to add to the command's own output."""
+        if end["timed_out"] and os.isatty(2):
+            complain(f"the command was ended at its timeout of {self.timeout:g} s")
+        if end.get("limit"):
+            complain(end["limit"]["message"])
+        if not (self.trace or end["denials"] or end["created"] or end["notices"]):
+            return
+        from . import _flags
+
+        lines = [] if self.quiet else list(_flags.hints(end))
+        if self.trace and not end["denials"] and not end["error"]:
+            lines.append("nothing was denied")
+        if not self.quiet:
+            lines += _flags.warnings(end)
+        lines += _flags.notices(end | {"denials": []} if self.quiet else end)
+        for line in lines:
+            complain(line)
+
+    def _offer_retry(self, daemon: SimpleConnection, relay: Relay, end: "dict[str, Any]") -> None:
+        from . import _asking, _flags
+
+        grant = _asking.lacking(end)
+        if not (grant and _is_attended()):
+            return
+        question = f"Run it again from its start, with {_flags.spelled(grant)}?"
+        answer = _asking.ask(question, relay.listen)
+        if answer == "always":
+            session = _session.open_session(daemon, self._settings(), None)
+            daemon.call("session.grant", session=session, grant=grant, save=True)
+        if answer != "no":
+            _asking.run_again(_flags.flags_for(grant))
 
 
 def main(options: "Namespace") -> "NoReturn":
     from . import _flags
 
-    profile, grant = _flags.profile(options), _flags.grant(options)
-    run(options.argv, profile, grant, options.tty, options.timeout, options.trace)
+    run = Run(options.argv)
+    run.grant, run.writes = _flags.grant(options), _flags.written(options)
+    run.profile = _flags.profile(options)
+    run.name, run.timeout, run.tty = options.session, options.timeout, options.tty
+    run.trace, run.quiet, run.save = options.trace, options.quiet, options.save
+    if run.save and not (run.grant or run.writes):
+        raise CorralError("invalid_params", "--save keeps flags such as --allow, and none is given")
+    run.run()
 
 
-def run(
-    argv: list[str],
-    profile: object = None,
-    grant: object = None,
-    tty: bool = False,
-    timeout: float | None = None,
-    trace: bool = False,
-) -> "NoReturn":
-    settings = _session.settings(profile)
-    if "/" in argv[0]:  # It may lie in the private home, and the user has named it.
-        program = os.path.join(_session.current_folder(), argv[0])
-        settings["env"]["CORRAL_PROGRAM"] = os_text(program)
-    if trace:
-        settings["trace"] = True
-    command: dict[str, object] = {"argv": [os_text(argument) for argument in argv]}
-    if timeout:
-        command["timeout"] = timeout
+def run_if_plain(arguments: list[str]) -> None:
+    """The commonest forms have little to parse, and argparse takes as long as the sandbox."""
+    match arguments:
+        case ["run", "--", _, *_]:
+            Run(arguments[2:]).run()
+        case ["run", "--session", name, "--", _, *_] if name[:1].isalnum():
+            run = Run(arguments[4:])
+            run.name = name
+            run.run()
 
-    daemon = dial()
-    relay = Relay(daemon, _session.open_session(daemon, settings, grant), tty)
+
+def _extended(profile: "Any") -> object:
+    """A profile's name or file, without what `--write` has added."""
+    return profile.get("extends", "workspace") if isinstance(profile, dict) else profile
+
+
+def _idle_seconds() -> float:
+    text = os.environ.get("CORRAL_SESSION_SECONDS") or str(IDLE_SECONDS)
     try:
-        status = relay.run(command)
-    except CorralError as error:
-        complain(error.message)
-        status = LAUNCH_FAILURES.get(error.code, OWN_FAILURE)
-        if error.code == "command_not_found" and _is_for_a_shell(argv[0]):
-            complain("no shell reads the command. For that, use: corral run -- sh -c '...'")
-    if relay.end:
-        _report(relay.end, timeout, trace)
-    # The relay's threads are blocked in system calls, and nothing is buffered.
-    os._exit(status)
+        return float(text)
+    except ValueError:
+        message = f"CORRAL_SESSION_SECONDS must be a number of seconds, not {text!r}"
+        raise CorralError("invalid_params", message) from None
+
+
+def _is_attended() -> bool:
+    try:
+        return os.isatty(2) and os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:  # Its input is no terminal, or not its own.
+        return False
 
 
 def _is_for_a_shell(program: str) -> bool:
     return program in ("cd", "export", "source") or not set(program).isdisjoint(" =|&;<>")
-
-
-def _report(end: "dict[str, Any]", timeout: float | None, trace: bool) -> None:
-    """What Corral has to add to the command's own output."""
-    if end["timed_out"] and os.isatty(2):
-        complain(f"the command was ended at its timeout of {timeout:g} s")
-    if end.get("limit"):
-        complain(end["limit"]["message"])
-    if not (trace or end["denials"] or end["created"] or end["notices"]):
-        return
-    from . import _flags
-
-    lines: list[str] = []
-    if trace or os.isatty(2):  # A program that reads stderr expects only the command's.
-        lines += _flags.hints(end)
-        if trace and not lines and not end["error"]:
-            lines.append("nothing was denied")
-        lines += _flags.warnings(end)
-    lines += _flags.notices(end)
-    for line in lines:
-        complain(line)

@@ -38,6 +38,7 @@ class ExecPlan(NamedTuple):
     stream: bool = False  # Send the output to the client as it comes.
     login: bool = False  # Add the variables that `Executor.load_login` found.
     env: Mapping[Any, str] | None = None  # Added to the environment's variables, as given.
+    session_env: Mapping[Any, str] | None = None  # In place of those, and as little trusted.
     inherit_env: bool = True  # If not, `env` is all that the command gets.
     rows: int = 24
     cols: int = 80

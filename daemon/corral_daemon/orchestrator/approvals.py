@@ -210,19 +210,31 @@ class Approvals:
             if len(self._remembered) > limits.REMEMBERED_APPROVALS:
                 del self._remembered[next(iter(self._remembered))]
 
-    async def _save(self, caller: Caller, question: Question) -> None:
-        environment = question.environment
+    async def save(
+        self,
+        policy: SessionPolicy,
+        environment: Environment,
+        grant: Grant | None,
+        prefix: list[str] | None = None,
+        *,
+        unsandboxed: bool = False,
+    ) -> None:
+        """In the saved rules, for later sessions too."""
 
         def save() -> None:
-            if question.grant:
+            if grant:
                 workspace = environment.host + environment.cwd
-                rules.save_grant(workspace, environment.profile.name, question.grant)
-            if question.prefix:
-                rules.save_prefix(question.prefix, unsandboxed=not question.sandboxed)
+                rules.save_grant(workspace, environment.profile.name, grant)
+            if prefix:
+                rules.save_prefix(prefix, unsandboxed=unsandboxed)
 
+        await trio.to_thread.run_sync(save)  # It takes a lock, and evaluates the file.
+        await policy.reload_rules()
+
+    async def _save(self, caller: Caller, question: Question) -> None:
+        what = question.environment, question.grant, question.prefix
         try:
-            await trio.to_thread.run_sync(save)  # It takes a lock, and evaluates the file.
-            await caller.policy.reload_rules()
+            await self.save(caller.policy, *what, unsandboxed=not question.sandboxed)
         except (Refusal, OSError) as error:
             # The yes stands, and holds for this session.
             log.warning("an approval could not be saved: %s", error)

@@ -68,8 +68,8 @@ class Orchestrator:
 
     async def start(self, caller: Caller, request: Request) -> Job:
         """One attempt, for a program that will see to the rest itself."""
-        if request.plan.env:
-            self.audit.share.secrets.add(secrets_in(request.plan.env))
+        for variables in filter(None, (request.plan.env, request.plan.session_env)):
+            self.audit.share.secrets.add(secrets_in(variables))
         request, profile = await self._authorize(caller, request)
         return await self._attempt(caller, request, profile, 1)
 

@@ -30,6 +30,7 @@ from corral_daemon.rpc.process_methods import ProcessMethods, TerminalMethods
 from corral_daemon.rpc.session_methods import SessionMethods
 from corral_daemon.rpc.tool_methods import ToolMethods
 from corral_daemon.rpc.writer import Writer
+from corral_daemon.session.named import NamedSessions
 from corral_daemon.session.session import Session
 from corral_daemon.session.sessions import STOPPING, Sessions
 from corral_daemon.session.shared import Shared
@@ -62,12 +63,13 @@ class Daemon:
         self._connections: set[Connection] = set()
         self._trim_timer = trio.CancelScope()
         self._sessions = Sessions(shared, self._note_closed_session)
+        self._named = NamedSessions(self._sessions)
         self._running = trio.CancelScope()
         self._methods = {
             "hello": Method(Params, self._hello),
             "daemon.status": Method(Params, self._status),
             "daemon.stop": Method(Stop, self._stop, urgent=True),
-            **SessionMethods(self._sessions).table(),
+            **SessionMethods(self._sessions, self._named).table(),
             **ToolMethods(self._sessions).table(),
             **AgentMethods(self._sessions).table(),
             **PatchMethods(self._sessions).table(),
@@ -182,6 +184,7 @@ class Daemon:
             client.close()
             self._connections.discard(connection)
             self._sessions.disconnect(connection)
+            self._named.disconnect(connection)
             self._note_activity()
             ended.set()
 
@@ -210,8 +213,9 @@ class Daemon:
                     "profile": ", ".join(
                         e.profile.name for e in session.steps.context.environments.values()
                     ),
+                    "name": session.link.name,
                     "parent": session.agent.parent and session.agent.parent.id,
-                    "connected": session.link.connection is not None,
+                    "connected": bool(session.link.connection or session.link.guests),
                     "processes": sum(not job.is_gone for job in session.jobs),
                 }
                 for session in self._sessions
@@ -241,7 +245,7 @@ def _refusing_new_work(method: Method) -> Method:
 
 
 def _is_working(session: Session) -> bool:
-    connection = session.link.connection
-    if connection is None:  # Its results would be lost with the daemon anyway.
-        return False
-    return session.is_working or connection.backlog > 0
+    link = session.link
+    clients = [link.connection] if link.connection else link.guests
+    # With no client, its results would be lost with the daemon anyway.
+    return any(session.is_working or client.backlog > 0 for client in clients)

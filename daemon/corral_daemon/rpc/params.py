@@ -92,10 +92,16 @@ class ExplainTools(InSession):
 # process.* and terminal.*
 
 
+class Join(Params):
+    name: Annotated[str, Meta(pattern=r"\A[\w][\w.@:-]{0,99}\Z")]
+    settings: dict[str, Any] | None = None
+
+
 class Start(InSession):
     argv: Annotated[list[OsText], Meta(min_length=1)]
     cwd: OsText = OsText()
     env: dict[OsText, OsText] | None = None
+    session_env: dict[OsText, OsText] | None = None
     stdin: bool = False
     tty: bool = False
     rows: Rows = 24
@@ -200,6 +206,7 @@ class InEnvironment(InSession, kw_only=True):
 
 class AddGrant(InEnvironment):
     grant: dict[str, Any]
+    save: bool = False
 
 
 class ExplainPolicy(InEnvironment):

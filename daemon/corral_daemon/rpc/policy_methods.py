@@ -43,8 +43,10 @@ class PolicyMethods:
         context, orchestrator = session.steps.context, session.orchestrator
         environment = context.environment(params.environment_id)
         grant = await orchestrator.grants.pin(context.policy, environment, params.grant)
-        fields = {"grant": grant, "cwd": environment.cwd, **environment.via_field}
-        orchestrator.audit.commit("grant", None, fields)
+        fields = {"grant": grant, "cwd": environment.cwd, "saved": params.save}
+        orchestrator.audit.commit("grant", None, fields | environment.via_field)
+        if params.save:
+            await orchestrator.approvals.save(context.policy, environment, grant)
         orchestrator.grants.remember(environment, grant)
         return {}
 

@@ -110,12 +110,14 @@ class ProcessMethods:
     def _process(self, connection: Connection, params: InProcess) -> Running:
         return self._job(connection, params).running
 
-    def _admit(self, session: Session, params: Start, key: Key) -> tuple[Invocation, Request]:
+    def _admit(
+        self, connection: Connection, session: Session, params: Start, key: Key
+    ) -> tuple[Invocation, Request]:
         call_id = params.call_id or f"process-{secrets.token_hex(6)}"
         check_call_id(call_id)
         step = session.steps.current
         environment = step.context.environment(params.environment_id)
-        check_variable_names(params.env or {})
+        check_variable_names({**(params.env or {}), **(params.session_env or {})})
         plan = ExecPlan(
             call_id,
             params.argv,
@@ -125,24 +127,27 @@ class ProcessMethods:
             timeout=params.timeout,
             stream=params.stream,
             env=params.env,
+            session_env=params.session_env,
             rows=params.rows,
             cols=params.cols,
             relayed=params.relayed,
         )
         invocation = Invocation(Call(call_id, key, Kind.FUNCTION, None), step, Source.PROGRAM)
         session.dispatcher.admit(invocation)
+        if connection in session.link.guests:
+            session.link.guests[connection].add(call_id)
         return invocation, Request(plan, environment)
 
     async def _start(self, connection: Connection, params: Start) -> Json:
         session = self._sessions.held_by(connection, params.session)
-        invocation, request = self._admit(session, params, _START)
+        invocation, request = self._admit(connection, session, params, _START)
         start = partial(session.orchestrator.start, invocation, request._replace(live=True))
         job = await session.dispatcher.run_for_program(invocation, start)
         return {"process_id": job.id, "call_id": job.plan.call_id, "sandbox": job.process.sandbox}
 
     async def _run(self, connection: Connection, params: Run) -> Json | wire.Packed:
         session = self._sessions.held_by(connection, params.session)
-        invocation, request = self._admit(session, params, _RUN)
+        invocation, request = self._admit(connection, session, params, _RUN)
         run = partial(run_to_completion, session.orchestrator, invocation, request, params.input)
         job, stdout, stderr = await session.dispatcher.run_for_program(invocation, run)
         status = job.process.status

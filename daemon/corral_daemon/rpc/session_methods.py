@@ -1,22 +1,26 @@
 """The session.* methods."""
 
+import os
 from typing import Any
 
 from corral_daemon.base.errors import Refusal
 from corral_daemon.rpc.connection import Connection, Method
-from corral_daemon.rpc.params import InSession, given_settings
+from corral_daemon.rpc.params import InSession, Join, given_settings
 from corral_daemon.rpc.process_methods import listing
+from corral_daemon.session.named import NamedSessions
 from corral_daemon.session.sessions import Sessions
 from corral_daemon.tools.spec import Json, Source
 
 
 class SessionMethods:
-    def __init__(self, sessions: Sessions) -> None:
+    def __init__(self, sessions: Sessions, named: NamedSessions) -> None:
+        self._named = named
         self._sessions = sessions
 
     def table(self) -> dict[str, Method]:
         return {
             "session.open": Method(dict[str, Any], self._open),
+            "session.join": Method(Join, self._join),
             "session.update": Method(dict[str, Any], self._update),
             "session.resume": Method(InSession, self._resume),
             "session.close": Method(InSession, self._close, outlives=True, urgent=True),
@@ -29,6 +33,20 @@ class SessionMethods:
         session = await self._sessions.open(connection, given_settings(settings))
         session.link.quiet = quiet
         return {"session": session.id, **session.warnings()}
+
+    async def _join(self, connection: Connection, params: Join) -> Json:
+        given = None if params.settings is None else given_settings(params.settings)
+        session, is_new = await self._named.join(connection, params.name, given)
+        if not connection.open:  # It went while the session opened, and so has not been dismissed.
+            self._named.disconnect(connection)
+        context = session.steps.context
+        return {
+            "session": session.id,
+            "opened": is_new,
+            "cwd": os.fsencode(context.outside.cwd),
+            "profile": context.settings.profile,
+            "trace": context.settings.trace,
+        }
 
     async def _update(self, connection: Connection, params: Json) -> Json:
         id = params.pop("session", None)

@@ -65,6 +65,10 @@ class Link:
         # For each dispatch in flight: the results that wait for the rest.
         self._held: dict[object, list[dict[str, Any]]] = {}
         self.quiet = False
+        # A named session has guests in place of a connection, each with the ids of its calls.
+        self.name: str | None = None
+        self.guests: dict[Client, set[str]] = {}
+        self._guest_streams: dict[bytes, Client] = {}  # By the start of their frames.
         self.calls: Sized = ()  # Those that are running.
         self._changed = trio.lowlevel.ParkingLot()
 
@@ -74,6 +78,19 @@ class Link:
                 self._miss(results.pop(0))
         self.connection = connection
         self._changed.unpark_all()
+
+    def dismiss(self, guest: Client) -> set[str]:
+        """Returns the ids of its calls."""
+        streams = self._guest_streams.items()
+        self._guest_streams = {prefix: each for prefix, each in streams if each is not guest}
+        self._changed.unpark_all()
+        return self.guests.pop(guest)
+
+    def _client_of(self, call_id: str) -> Client | None:
+        for guest, calls in self.guests.items():
+            if call_id in calls:
+                return guest
+        return self.connection
 
     async def request(self, call_id: str, method: str, params: dict[str, Any]) -> Any:
         try:
@@ -90,12 +107,15 @@ class Link:
 
         try:
             while not answers:
-                if self.connection and not (asked and asked[0] is self.connection):
-                    asked = self.connection, self.connection.ask(method, params, on_answer)
+                client = self._client_of(call_id)
+                if client is None and self.name:
+                    raise Refusal("client_error", "the client that made the call has gone")
+                if client and not (asked and asked[0] is client):
+                    asked = client, client.ask(method, params, on_answer)
                 await self._changed.park()
         finally:
             # An id means something only on the connection that it was sent on.
-            if asked and not answers and asked[0] is self.connection:
+            if asked and not answers and asked[0] is self._client_of(call_id):
                 asked[0].withdraw(asked[1])
                 self.emit(call_id, "request.cancel", {"request": asked[1]})
         error, result = answers[0]
@@ -106,9 +126,9 @@ class Link:
         return result
 
     def emit(self, call_id: str, type: str, fields: dict[str, Any]) -> None:
-        if self.connection:
-            event = {"session": self._session_id, "call_id": call_id, "type": type, **fields}
-            self.connection.notify(event)
+        client = self._client_of(call_id)
+        if client:
+            client.notify({"session": self._session_id, "call_id": call_id, "type": type, **fields})
 
     def is_only_call(self) -> bool:
         if self.connection is None or len(self.calls) != 1:
@@ -120,7 +140,7 @@ class Link:
             await self.connection.caught_up()
 
     def output_prefix(self, call_id: str, process_id: int, stream: str) -> bytes:
-        return self._output_prefix(
+        prefix = self._output_prefix(
             {
                 "session": self._session_id,
                 "call_id": call_id,
@@ -129,8 +149,15 @@ class Link:
                 "stream": stream,
             }
         )
+        guest = self.name and self._client_of(call_id)
+        if guest:
+            self._guest_streams[prefix] = guest
+        return prefix
 
     def stream(self, frame: bytes | memoryview, resume: Callable[[], None]) -> bool:
+        for prefix, guest in self._guest_streams.items():
+            if frame[: len(prefix)] == prefix:
+                return guest.stream(frame, resume)
         return self.connection is None or self.connection.stream(frame, resume)
 
     @contextmanager

@@ -59,7 +59,7 @@ class Sessions:
 
     def held_by(self, connection: Client, id: str) -> Session:
         session = self.find(id)
-        if session.link.connection is not connection:
+        if session.link.connection is not connection and connection not in session.link.guests:
             problem = (
                 "has another connection" if session.link.connection else "must be resumed first"
             )
@@ -106,9 +106,11 @@ class Sessions:
         if session.agent.parent:
             root = session.agent.root.id
             raise Refusal("session_busy", f"session {id} is a child, and is resumed with {root}")
+        if session.link.name:
+            raise Refusal("session_busy", f"session {id} has a name, and is joined by that")
         if session.link.connection and session.link.connection.check_open():
             raise Refusal("session_busy", f"session {id} has another connection")
-        self._stop_lingering(session)
+        self.stop_lingering(session)
         family = self._family(session)
         for member in family:
             member.link.attach(connection)
@@ -124,14 +126,17 @@ class Sessions:
             if session.link.connection is connection and not session.agent.parent:
                 for member in self._family(session):
                     member.link.connection = None
-                self._lingering[session] = timer = trio.CancelScope()
-                self.shared.nursery.start_soon(self._linger, session, timer)
+                self.linger(session)
 
-    def _stop_lingering(self, session: Session) -> None:
+    def linger(self, session: Session) -> None:
+        self._lingering[session] = timer = trio.CancelScope()
+        self.shared.nursery.start_soon(self._close_later, session, timer)
+
+    def stop_lingering(self, session: Session) -> None:
         if session in self._lingering:
             self._lingering.pop(session).cancel()
 
-    async def _linger(self, session: Session, timer: trio.CancelScope) -> None:
+    async def _close_later(self, session: Session, timer: trio.CancelScope) -> None:
         with timer:
             await trio.sleep(session.steps.context.settings.linger)
         if not timer.cancel_called:
@@ -145,7 +150,7 @@ class Sessions:
         for member in reversed(family):
             self._open.pop(member.id, None)
             member.agent.leave()
-        self._stop_lingering(session)
+        self.stop_lingering(session)
         self._closing.update(family)
         with trio.CancelScope(shield=True):
             async with trio.open_nursery() as nursery:

@@ -19,6 +19,7 @@ _KNOWN_SHELLS = ("bash", "zsh", "sh", "dash")
 # Login files may print anything, so a mark shows where the listing begins.
 _LOGIN_MARK = "corral-login-snapshot"
 LOGIN_SCRIPT = f"printf '\\0{_LOGIN_MARK}\\0'; exec /usr/bin/env -0"
+_OF_THE_SESSION = ("CORRAL_SESSION_ID", "CORRAL_VERSION")
 _SET_BY_EVERY_SHELL = ("_", "SHLVL", "PWD", "OLDPWD")
 
 # With one of these missing, a package manager would quietly turn to the public registry.
@@ -67,6 +68,10 @@ class Variables:
         key = (profile, plan.for_model, plan.login, plan.tty, plan.tty and plan.relayed)
         if not plan.inherit_env:
             return _pack(plan.env or {})
+        if plan.session_env is not None:
+            own = {name: self._given[name] for name in _OF_THE_SESSION if name in self._given}
+            others = Variables({**plan.session_env, **own})
+            return others.packed(plan._replace(session_env=None), profile)
         if plan.env:
             return _pack({**self._for(*key), **plan.env})
         packed = self._packed.get(key)

@@ -4,13 +4,22 @@ Its entry point, in the group `corral.extensions`, is a function that takes the 
 section in config.toml and returns an `Extension`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from .functions import Content, Tool, ToolCall, tool
 
-__all__ = ["CallFinished", "CallStarted", "Content", "Extension", "Tool", "ToolCall", "tool"]
+__all__ = [
+    "CallFinished",
+    "CallStarted",
+    "Content",
+    "Extension",
+    "StepInfo",
+    "Tool",
+    "ToolCall",
+    "tool",
+]
 
 
 @dataclass(frozen=True)
@@ -34,10 +43,21 @@ class CallFinished:
     seconds: float
 
 
+@dataclass(frozen=True)
+class StepInfo:
+    """A step that is being opened."""
+
+    session: str
+    settings: dict[str, Any]  # A copy of the session's, with every default filled in.
+    store: dict[Any, Any]  # Empty. The extension's tools get it as `ToolCall.store` in this step.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Extension:
     """The listeners are plain functions. They are called in order, in a thread."""
 
     tools: Sequence[Tool[..., Any]] = ()
+    # Gives more tools, for one step. It is a plain function too.
+    choose_tools: Callable[[StepInfo], Iterable[Tool[..., Any]]] | None = None
     on_start: Callable[[CallStarted], object] | None = None
     on_finish: Callable[[CallFinished], object] | None = None

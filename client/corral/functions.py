@@ -24,6 +24,8 @@ class ToolCall:
     call_id: str
     extra: Mapping[str, Any]  # The provider's own fields on the call.
     cwd: str | None = field(default=None, kw_only=True)  # The workspace, for an extension.
+    # For an extension: what it keeps for as long as the call's step lasts.
+    store: dict[Any, Any] = field(default_factory=dict, kw_only=True)
     # A thread cannot be stopped from outside, so a long plain function should watch this.
     cancelled: threading.Event = field(default_factory=threading.Event)
 

@@ -232,3 +232,45 @@ def test_its_web_search_takes_the_place_of_the_hosted_one(daemon, install):
     menu = session.call("step.open")["tools"]
     assert menu[-1]["name"] == "web_search" and all(t["type"] != "web_search" for t in menu)
     assert session.tool("web_search", {"name": "web"})["output"] == "hello web"
+
+
+PER_STEP = """
+@tool
+def count(call: ToolCall):
+    call.store["calls"] += 1
+    return call.store["calls"]
+
+@tool(namespace="web")
+def run(): ...
+
+@tool(namespace="image_gen")
+def imagegen(): ...
+
+def choose(step):
+    step.store["calls"] = 10
+    return {"big": [count], "": []}[step.settings["provider"]["model"]]
+
+def setup(options):
+    return Extension(tools=[run, imagegen], choose_tools=choose)
+"""
+
+
+def test_tools_follow_the_step(daemon, install):
+    install("per_step", PER_STEP)
+    enable(daemon, per_step={})
+    session = daemon.session()
+
+    def offered(**settings):
+        session.call("session.update", **settings)
+        names = {each.get("name", each["type"]) for each in session.call("step.open")["tools"]}
+        return names & {"count", "web", "web_search", "image_gen"}
+
+    assert offered(provider={"web_search": True, "images": False}) == {"web"}
+    assert offered(provider={"model": "raises"}) == {"web", "image_gen"}
+    off = {"web_search": "disabled", "features": {"image_generation": False}}
+    assert offered(provider={"model": "big"}, **off) == {"count"}
+    first, second = (session.call("step.open")["step"] for _ in range(2))
+    counts = [session.tool("count", {}, step=step)["output"] for step in (first, second, first)]
+    assert counts == ["11", "11", "12"]
+    searching = {"provider": {"web_search": True}, "web_search": "live"}
+    assert offered(allowed_tools=["web_search"], **searching) == {"web_search"}

@@ -6,6 +6,7 @@ orders.json: `tools`, `page` (tools to a page), `modern`, `hold` (start once `go
 
 import json
 import os
+import queue
 import subprocess
 import sys
 import threading
@@ -14,6 +15,7 @@ from pathlib import Path
 
 folder = Path(sys.argv[1])
 lock = threading.Lock()
+replies = queue.Queue()
 
 
 def orders():
@@ -39,6 +41,17 @@ def text(value):
     return {"content": [{"type": "text", "text": value}]}
 
 
+def ask(question, params):
+    request = {"method": "elicitation/create", "params": question}
+    if "inputResponses" in params:
+        return text(json.dumps(params["inputResponses"]["q"]))
+    if orders().get("modern"):
+        return {"resultType": "input_required", "inputRequests": {"q": request}}
+    send(id="q", **request)
+    reply = replies.get()
+    return text(json.dumps(reply.get("result") or reply["error"]))
+
+
 def call(id, params):
     arguments = params.get("arguments") or {}
     if "wait" in arguments:
@@ -60,6 +73,8 @@ def call(id, params):
         result = json.loads(arguments["result"])
     elif "state" in arguments and "requestState" not in params:
         result = {"resultType": "input_required", "requestState": arguments["state"]}
+    elif "ask" in arguments:
+        result = ask(arguments["ask"], params)
     elif "repeat" in arguments:
         result = text("line\n" * arguments["repeat"])
     elif "write" in arguments:
@@ -116,7 +131,9 @@ if orders().get("hold"):
 print("A banner, which is not JSON.", flush=True)
 for line in sys.stdin:
     message = json.loads(line)
-    note(message)
-    if "id" in message:
+    note({"method": "reply"} | message)
+    if "method" not in message:
+        replies.put(message)
+    elif "id" in message:
         handle(message["id"], message["method"], message.get("params") or {})
 note({"method": "input ended"})

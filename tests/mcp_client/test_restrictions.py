@@ -90,7 +90,7 @@ def test_a_table_of_codex_loads(connect, mock):
         name="Mock",
         startup_timeout_ms=20_000,
         env_vars=[{"name": "SAMPLE", "source": "local"}],
-        scopes=["read"],
+        auth="oauth",
         tools={"echo": {"output_token_limit": 50}},
     )
     servers = {"m": table, "far": server.table(environment_id="remote")}

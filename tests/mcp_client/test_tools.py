@@ -210,6 +210,10 @@ def test_results(connect, mock):
 
     failed = returning(session, {"content": [words], "isError": True})
     assert (failed["status"], failed["output"][1]["text"]) == ("failed", "a\r\nb")
+    for extra in ({}, {"retry": 5}):
+        error = {"content": [words], "structuredContent": extra, "isError": True}
+        said = [item["text"] for item in returning(session, error)["output"][1:]]
+        assert said == ["a\r\nb", *(['{"retry":5}'] if extra else [])]
     assert "bad idea" in call(session, "echo", {"error": "bad idea"})["output"]
     assert "not valid MCP" in returning(session, {"content": "words"})["output"]
     assert returning(session, {"content": [PNG | {"mimeType": "image/jpg"}]})["output"][1] == image

@@ -80,6 +80,18 @@ def test_a_strict_collision_names_both_and_changes_nothing(open_session, kit):
 
 
 @pytest.mark.parametrize(
+    "fields", [{"name": "exec"}, {"name": "tool_search"}, {"name": "x", "namespace": "tool_search"}]
+)
+def test_a_displaced_tool_is_a_collision(open_session, kit, fields):
+    tools = [fields, kit.tool("rare", exposure="deferred")]
+    session = open_session(dynamic_tools=tools, code_mode="on")
+    assert kit.explain(session, fields["name"])[-1]["state"] == "collision"
+    with pytest.raises(RpcError, match=r"tool_collision.*core and the client"):
+        session.call("session.update", strict_collisions=True)
+    session.call("session.update", strict_collisions=True, code_mode="off", dynamic_tools=[fields])
+
+
+@pytest.mark.parametrize(
     "fields",
     [
         {"parameters": {"type": "string"}},
@@ -157,7 +169,7 @@ def test_tool_search_comes_with_a_deferred_tool_and_displaces_a_namesake(open_se
     namesake, deferred = kit.tool("tool_search"), kit.tool("x", exposure="deferred")
     alone = open_session(dynamic_tools=[namesake])
     assert alone.call("step.open")["tools"][-1]["type"] == "function"
-    both = open_session(dynamic_tools=[namesake, deferred], strict_collisions=True)
+    both = open_session(dynamic_tools=[namesake, deferred])
     assert [entry["type"] for entry in both.call("step.open")["tools"][len(CORE) :]] == [
         "tool_search"
     ]

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from ..functions import Tool, ToolCall, describe_error, output_of
-from ..results import ApprovalRequest, Decision, Question
+from ..results import ApprovalRequest, Decision, Elicitation, PluginSuggestion, Question
 from .connection import Connection, Handler, Params, log
 
 Tools = Iterable[Tool[..., Any]]
@@ -15,6 +15,8 @@ Table = dict[tuple[str | None, str], Tool[..., Any]]
 Answer = Decision | tuple[Decision, str]  # With a reason for the model.
 OnApproval = Callable[[ApprovalRequest], Answer | Awaitable[Answer]]
 OnInput = Callable[[list[Question]], Any]
+OnElicitation = Callable[[Elicitation], Any]
+OnPlugin = Callable[[PluginSuggestion], Any]
 OnAgent = Callable[[Any], Any]
 
 # More than the daemon keeps open.
@@ -104,6 +106,8 @@ class Callbacks:
     ) -> None:
         self.toolbox = Toolbox(tools)
         self.agents: AgentHost | None = None
+        self.on_elicitation: OnElicitation | None = None
+        self.on_plugin: OnPlugin | None = None
         self.asks = on_approval is not None  # Whether approvals may be requested.
         self._connection = connection
         self._on_approval = on_approval
@@ -112,12 +116,14 @@ class Callbacks:
 
     @property
     def any(self) -> bool:
-        return bool(self.toolbox.current or self.asks or self._on_input or self.agents)
+        handlers = self._on_input, self.on_elicitation, self.on_plugin, self.agents
+        return bool(self.toolbox.current or self.asks or any(handlers))
 
     def for_child(self, call_id: str) -> "Callbacks":
         """Those of the agent that this call has spawned."""
         tools = self.toolbox.of_call(call_id)
         child = Callbacks(self._connection, tools, self._on_approval, self._on_input)
+        child.on_elicitation, child.on_plugin = self.on_elicitation, self.on_plugin
         child._parent = self
         return child
 
@@ -130,7 +136,11 @@ class Callbacks:
             settings.setdefault("approval", "on-request")
         # Even with no handler, someone must be listening to refuse.
         self.asks |= settings.get("approval", "never") != "never"
-        handlers = {"request_user_input": self._on_input, "collaboration": self.agents}
+        handlers = {
+            "request_user_input": self._on_input,
+            "mcp_elicitation": self.on_elicitation,
+            "collaboration": self.agents,
+        }
         features = {name: True for name, handler in handlers.items() if handler}
         if features and (opening or "features" in settings):
             settings["features"] = {**features, **(settings.get("features") or {})}
@@ -144,6 +154,10 @@ class Callbacks:
             return partial(self._approve, self._on_approval, cancelled)
         if method == "input.request" and self._on_input:
             return partial(self._ask, self._on_input)
+        if method == "elicitation.request" and self.on_elicitation:
+            return partial(self._elicit, self.on_elicitation)
+        if method == "plugin.install" and self.on_plugin:
+            return partial(self._install, self.on_plugin)
         if method == "agent.run" and self.agents:
             # Not in the handler's task, which the child's next event could overtake.
             self.agents.start(request)
@@ -173,6 +187,16 @@ class Callbacks:
         questions = [Question.from_wire(question) for question in request["questions"]]
         answers: Mapping[str, object] = await self._connection.run(partial(on_input, questions))
         return {"answers": dict(answers)}
+
+    async def _elicit(self, on_elicitation: OnElicitation, request: Params) -> Params:
+        answer = await self._connection.run(partial(on_elicitation, Elicitation.from_wire(request)))
+        if isinstance(answer, Mapping):
+            return {"action": "accept", "content": dict(answer)}
+        return {"action": "cancel" if answer is None else "accept" if answer is True else "decline"}
+
+    async def _install(self, on_plugin: OnPlugin, request: Params) -> Params:
+        answer = await self._connection.run(partial(on_plugin, PluginSuggestion.from_wire(request)))
+        return {"installed": bool(answer)}
 
 
 async def _accept(request: Params) -> Params:

@@ -29,7 +29,9 @@ class Features(Table, frozen=True):
     view_image: bool = True
     update_plan: bool = True
     mcp_resources: bool = True
-    # These two need a client that answers requests.
+    image_generation: bool = True  # If an extension has the tool.
+    # These need a client that answers requests.
+    mcp_elicitation: bool = False
     request_user_input: bool = False
     collaboration: bool = False
 
@@ -45,6 +47,14 @@ class Provider(Table, frozen=True):
     images: bool = True
     file_tools: bool | None = None  # Read, Write and Edit. By default the format decides.
     image_details: tuple[str, ...] = ("auto", "low", "high")
+
+
+class Plugin(Table, frozen=True):
+    """One that the client could install."""
+
+    id: Annotated[str, Meta(min_length=1, max_length=limits.ID_LENGTH)]
+    name: Annotated[str, Meta(max_length=limits.ID_LENGTH)] = ""
+    description: str = ""
 
 
 class ScriptLimits(Table, frozen=True):
@@ -91,6 +101,7 @@ class Settings(Table, frozen=True):
     dynamic_tools: Annotated[list[Any], Meta(max_length=limits.TOOLS)] = []
     allowed_tools: list[str] | None = None
     strict_collisions: bool = False
+    agent_tools: Literal["collaboration", "multi_agent_v1"] = "collaboration"
     code_mode: Literal["off", "on", "only"] = "off"
     script_limits: ScriptLimits = ScriptLimits()
 

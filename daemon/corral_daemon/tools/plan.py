@@ -26,6 +26,7 @@ _LISTED = {
     Exposure.DEFERRED_MODEL_ONLY: Exposure.DIRECT_MODEL_ONLY,
 }
 
+WEB_RUN = Key("web", "run")
 _WEB_SEARCH = Key(None, "web_search")
 _PROVIDER = "the provider"
 
@@ -54,20 +55,32 @@ class Registry:
             if winner and winner.gives_way:
                 self._skip(self._tools.pop(tool.key), "off", f"{tool.origin} has that name")
                 winner = None
-            if winner is None:
+            if (
+                tool.kind is Kind.HOSTED
+                and (rival := self._tools.get(WEB_RUN))
+                and rival.searches_web
+            ):
+                self._skip(tool, "off", f"{WEB_RUN} of {rival.origin} takes its place")
+            elif winner is None:
                 self._tools[tool.key] = tool
-            elif self._settings.strict_collisions and tool.kind is not Kind.HOSTED:
-                message = f"the tool {tool.key} comes from both {winner.origin} and {tool.origin}"
-                raise Refusal("tool_collision", message)
             else:
-                self._skip(tool, "collision", f"it lost a collision to {winner.origin}")
+                self._collide(tool, winner.origin)
 
     def force(self, tool: Tool, *, first: bool = False) -> None:
         """Register one of the tools that the others are reached through, displacing a namesake."""
-        loser = self._tools.pop(tool.key, None)
-        if loser:
-            self._skip(loser, "collision", f"it lost a collision to {tool.origin}")
+        self.displace(tool.key)
         self._tools = {tool.key: tool, **self._tools} if first else {**self._tools, tool.key: tool}
+
+    def displace(self, key: Key) -> None:
+        """Make way for a core tool."""
+        if key in self._tools:
+            self._collide(self._tools.pop(key), "core")
+
+    def _collide(self, loser: Tool, winner: str) -> None:
+        if self._settings.strict_collisions and loser.kind is not Kind.HOSTED:
+            message = f"the tool {loser.key} comes from both {winner} and {loser.origin}"
+            raise Refusal("tool_collision", message)
+        self._skip(loser, "collision", f"it lost a collision to {winner}")
 
     def expose(self, key: Key, exposure: Exposure) -> None:
         self._tools[key] = replace(self._tools[key], exposure=exposure)
@@ -128,14 +141,17 @@ def plan(context: Context, sources: Iterable[ToolSource], front: Front | None = 
             if not searches and isinstance(tool, Tool) and tool.exposure in _LISTED:
                 tool = replace(tool, exposure=_LISTED[tool.exposure])
             registry.add(tool)
+    scripts_only = context.settings.code_mode == "only"
+    needs_search = _make_way_for_search(registry, scripts_only)
     # The rest depend on all the others. Allowing a tool allows the way to it.
     for tool in reversed(list(front(context, registry) if front else ())):
         if isinstance(tool, Tool):
             registry.force(tool, first=True)
         else:
             registry.add(tool)
-    withdrawn = _withdraw(registry) if context.settings.code_mode == "only" else frozenset()
-    _add_search(registry)
+    withdrawn = _withdraw(registry) if scripts_only else frozenset()
+    if needs_search:
+        registry.force(search.search_tool([tool for tool in registry if tool.surfaces.search]))
     return Step(context, registry, withdrawn)
 
 
@@ -147,10 +163,18 @@ def _withdraw(registry: Registry) -> frozenset[Key]:
     return frozenset(tool.key for tool in both)
 
 
-def _add_search(registry: Registry) -> None:
-    deferred = [tool for tool in registry if tool.surfaces.search and tool.key != search.KEY]
-    if deferred:
-        registry.force(search.search_tool(deferred))
+def _make_way_for_search(registry: Registry, scripts_only: bool) -> bool:
+    """Whether the step gets tool_search, which takes the namespace of its name too."""
+    needed = any(
+        tool.surfaces.search
+        and tool.key != search.KEY
+        and not (scripts_only and tool.surfaces.script)
+        for tool in registry
+    )
+    for tool in list(registry) if needed else ():
+        if search.KEY.name == (tool.key.namespace or tool.key.name):
+            registry.displace(tool.key)
+    return needed
 
 
 def _never(_: object) -> NoReturn:

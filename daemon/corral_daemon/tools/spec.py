@@ -147,6 +147,7 @@ class Tool:
     # whose call holds the gate.
     gated: bool = True
     read_only: bool = False
+    searches_web: bool = False  # It takes the place of the provider's own search.
     for_reviewers: bool = False  # Whether a restricted session has it.
     hook_view: HookView | None = None
     pre_hooks: bool = True

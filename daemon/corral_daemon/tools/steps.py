@@ -1,7 +1,7 @@
 """A session's steps: the current plan, and those that the client has opened."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 
 from corral_daemon.base import limits
@@ -49,6 +49,20 @@ class Steps:
         menu = self._menus.get(format)
         if menu is None or menu.outdated:
             menu = self._menus[format] = Menu(self.current, format, self._found)
+        return self._keep(menu)
+
+    def open_own(
+        self,
+        format: Format,
+        context: Context,
+        replaced: Mapping[ToolSource, ToolSource],
+        added: list[ToolSource],
+    ) -> tuple[int, Menu]:
+        """A step with a plan of its own, from other sources than the session's."""
+        sources = [*(replaced.get(source, source) for source in self._sources), *added]
+        return self._keep(Menu(plan(context, sources, self._front), format, self._found))
+
+    def _keep(self, menu: Menu) -> tuple[int, Menu]:
         self._last_id += 1
         self._open[self._last_id] = menu
         if len(self._open) > limits.OPEN_STEPS:

@@ -1,6 +1,6 @@
 """A session as an agent: its place in a tree of them, its turns and its mailbox."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from enum import StrEnum
 
 import trio
@@ -34,6 +34,11 @@ class Agent:
         self.model_options: Json = {}  # What `spawn_agent` asked of its host.
         self.spawned_by = ""  # A call of its parent's.
         self.hosted = False  # Whether the client has agreed to run it.
+        self.answer: str | None = None  # What its latest turn ended with.
+        self.closed = False  # By `close_agent`. It may be resumed.
+        # For a child: these end its processes, and its whole session.
+        self.end_processes: Callable[[], Awaitable[None]] | None = None
+        self.discard: Callable[[], Awaitable[None]] | None = None
         self.forbids: Callable[[Invocation], bool] = lambda invocation: False
         # These two are one for the whole tree. The lock is held while settings pass down it.
         self.settling = trio.StrictFIFOLock()
@@ -120,6 +125,7 @@ class Agent:
 
     def follow_up(self, sender: "Agent", task: str) -> None:
         assert self.parent
+        self.closed = False
         if not self.active:
             self.parent._check_new_turn()
         self.send(sender, "task", task)
@@ -138,6 +144,29 @@ class Agent:
         """Also returns when nobody is left who could send any."""
         while not self._mailbox and self.others_are_active():
             await self._changed.park()
+
+    async def wait_for_change(self) -> None:
+        """Until a message is sent, a turn ends or an agent closes, anywhere in the tree."""
+        await self._changed.park()
+
+    def drop_reports(self, child: "Agent") -> None:
+        """The caller knows by another way how the child's turns ended."""
+        self._mailbox = [
+            each
+            for each in self._mailbox
+            if each["sender"] != child.path or each["kind"] in ("task", "message")
+        ]
+
+    async def close(self) -> None:
+        """Returns once nothing of it or of its descendants runs. Their sessions stay."""
+        family = list(self.family())
+        for each in family:
+            each.closed = True
+        self._changed.unpark_all()
+        for each in family:
+            await each.interrupt()
+            if each.end_processes:
+                await each.end_processes()
 
     def others_are_active(self) -> bool:
         return any(agent.active for agent in self.root.family() if agent is not self)
@@ -166,8 +195,11 @@ class Agent:
             self.state, text = State.COMPLETED, message
         else:
             self.state, text = State.FAILED, error
+        self.answer = text
         # A report is never refused: a full mailbox stops new turns instead.
-        self.parent._put(self, self.state, text or "")
+        if not self.closed:
+            self.parent._put(self, self.state, text or "")
+        self._changed.unpark_all()
         if self._task_is_unread:
             self._begin_turn()
 
@@ -175,7 +207,7 @@ class Agent:
         if self.parent:
             self._calls.add(invocation)
             # Its host may have been waiting for the model, and not have heard yet.
-            if self.state is State.STOPPING or self.forbids(invocation):
+            if self.state is State.STOPPING or self.closed or self.forbids(invocation):
                 invocation.cancel()
 
     def finished(self, invocation: Invocation, outcome: Outcome) -> None:

@@ -6,6 +6,7 @@ daemons never need it.
 """
 
 import copy
+import dataclasses
 import importlib
 import inspect
 import logging
@@ -139,4 +140,6 @@ def _set_up(name: str, options: dict[str, Any]) -> "Extension":
         raise refuse("one of its tools is not decorated with `tool`")
     if any(map(inspect.iscoroutinefunction, (extension.on_start, extension.on_finish))):
         raise refuse("a listener must be a plain function, not an async one")
-    return Extension(tools=tools, on_start=extension.on_start, on_finish=extension.on_finish)
+    if inspect.iscoroutinefunction(extension.choose_tools):
+        raise refuse("choose_tools must be a plain function, not an async one")
+    return dataclasses.replace(extension, tools=tools)

@@ -23,9 +23,17 @@ from corral_daemon.tools.context import Context
 from corral_daemon.tools.spec import Exposure
 
 _Seconds = Annotated[float, Meta(gt=0, le=86_400)]
+_Url = Annotated[str, Meta(pattern=r"^https?://[^\s/]")]
 _KEYS_OF = {
     "command": ("args", "env", "env_vars", "cwd", "profile"),
-    "url": ("bearer_token_env_var", "http_headers", "env_http_headers"),
+    "url": (
+        "bearer_token_env_var",
+        "http_headers",
+        "env_http_headers",
+        "oauth",
+        "scopes",
+        "oauth_resource",
+    ),
 }
 _INHERITED = ("HOME", "LANG", "LC_ALL", "LOGNAME", "SHELL", "TERM", "TMPDIR", "TZ", "USER")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -33,10 +41,9 @@ _HEADER_VALUE = re.compile(r"[\t -~]*")
 
 
 # Keys of Codex's that change nothing here.
-_OAUTH = "Corral does not support OAuth, so give the token in bearer_token_env_var"
 _HELPER = "Corral runs no such helper, so give the headers in env_http_headers"
 _IGNORED = {
-    **dict.fromkeys(("oauth", "oauth_resource", "scopes", "auth"), _OAUTH),
+    "auth": "a server that asks for OAuth gets it, unless it is given a token",
     **dict.fromkeys(("http_headers_helper", "http_headers_helper_env_vars"), _HELPER),
     "startup_readiness": "a step waits for a server that is `required`, and briefly for others",
     "tool_input_schema_max_bytes": "schemas are passed on whole",
@@ -55,6 +62,21 @@ class _Variable(Table, frozen=True):
     source: Literal["local"] = "local"
 
 
+class OAuthTable(Table, frozen=True):
+    client_id: str | None = None
+    client_secret_env_var: str | None = None
+    private_key_env_var: str | None = None
+    client_metadata_url: Annotated[str, Meta(pattern=r"^https://[^\s/]+/\S")] | None = None
+    issuer: _Url | None = None
+    callback_port: Annotated[int, Meta(ge=0, le=65_535)] = 0
+    callback_url: _Url | None = None
+    grant: Literal["authorization_code", "client_credentials"] = "authorization_code"
+
+    @property
+    def secret_variable(self) -> str | None:
+        return self.client_secret_env_var or self.private_key_env_var
+
+
 class ServerTable(Table, frozen=True):
     command: OsText | None = None
     args: tuple[OsText, ...] = ()
@@ -63,10 +85,13 @@ class ServerTable(Table, frozen=True):
     cwd: OsText | None = None
     profile: str | dict[str, Any] | None = None
 
-    url: Annotated[str, Meta(pattern=r"^https?://[^\s/]")] | None = None
+    url: _Url | None = None
     bearer_token_env_var: str | None = None
     http_headers: dict[str, str] = {}
     env_http_headers: dict[str, str] = {}
+    oauth: OAuthTable = OAuthTable()
+    scopes: tuple[Annotated[str, Meta(pattern=r"^\S+\Z")], ...] | None = None
+    oauth_resource: str | None = None
 
     enabled: bool = True
     required: bool = False
@@ -128,6 +153,14 @@ def read_table(server: str, entry: Any) -> ServerTable:
     for key in _KEYS_OF[other]:
         if key in entry:
             raise _mistake(server, f"`{key}` is only for a server with a `{other}`")
+    oauth = table.oauth
+    if oauth.client_secret_env_var and oauth.private_key_env_var:
+        raise _mistake(server, "oauth: a client has a secret or a private key, not both")
+    if oauth.secret_variable and not (oauth.client_id and oauth.issuer):
+        # Or the server could choose who gets the secret.
+        raise _mistake(server, "oauth: a secret or a private key needs `client_id` and `issuer`")
+    if oauth.grant == "client_credentials" and not oauth.secret_variable:
+        raise _mistake(server, "oauth: client_credentials needs a secret or a private key")
     for name in table.env:
         if not name or "=" in name:
             raise _mistake(server, f"env: {name!r} cannot be the name of a variable")
@@ -148,15 +181,28 @@ class Program:
 
 
 @dataclass(frozen=True)
+class Login:
+    table: OAuthTable
+    secret: str | None  # The client's secret or private key.
+    scopes: tuple[str, ...] | None
+    resource: str | None
+
+
+@dataclass(frozen=True)
 class Remote:
     url: str
     headers: dict[str, str]
+    login: Login | None  # Unless the headers have a token.
 
 
 def endpoint_of(server: str, table: ServerTable, context: Context) -> Program | Remote:
     path_context = context.outside.path_context
     if table.url:
-        return Remote(table.url, _headers(server, table, path_context.variables))
+        headers = _headers(server, table, path_context.variables)
+        login = (
+            None if "authorization" in headers else _login(server, table, path_context.variables)
+        )
+        return Remote(table.url, headers, login)
     assert table.command
     inherited = _pick(path_context.variables, _INHERITED) | {"PATH": search_path(context)}
     passed = tuple(entry if isinstance(entry, str) else entry.name for entry in table.env_vars)
@@ -173,6 +219,14 @@ def endpoint_of(server: str, table: ServerTable, context: Context) -> Program | 
         path_context,
         context.outside.umask,
     )
+
+
+def _login(server: str, table: ServerTable, variables: Mapping[str, str]) -> Login:
+    source = table.oauth.secret_variable
+    secret = variables.get(source, "").strip() if source else None
+    if secret == "":
+        raise _mistake(server, f"oauth: the session has no variable {source}")
+    return Login(table.oauth, secret, table.scopes, table.oauth_resource)
 
 
 def _pick(variables: Mapping[str, str], names: tuple[str, ...]) -> dict[str, str]:

@@ -21,6 +21,12 @@ def tool_outcome(result: Json, seconds: float, open_spill: OpenSpill, tokens: in
     images = [item for item in items if item["type"] == "input_image"]
     output: str | list[Json]
     structured = result.get("structuredContent")
+    words = [item["text"] for item in items if "text" in item]
+    # It stands for the text only in a success, and only if it says anything.
+    if words and (result.get("isError") or structured == {}):
+        if structured:
+            items.append(_text(_compact(structured)))
+        structured = None
     if structured is not None:
         text = _fit(_compact(structured), open_spill, tokens)
         output = [_text(f"{header}\n{text}"), *images] if images else f"{header}\n{text}"

@@ -18,6 +18,7 @@ from corral_daemon.base.errors import Refusal, shortage
 from corral_daemon.handlers.mcp.config import Remote
 from corral_daemon.handlers.mcp.listing import Listing, recall, remember
 from corral_daemon.handlers.mcp.program import Launcher
+from corral_daemon.handlers.mcp.questions import Questions
 from corral_daemon.handlers.mcp.sdk import ConnectionLost, SessionEnded
 from corral_daemon.tools.invocation import Invocation
 from corral_daemon.tools.spec import Json
@@ -61,6 +62,7 @@ class Server:
         name: str,
         identity: bytes,
         endpoint: Launcher | Remote,
+        questions: Questions,
         startup_seconds: float,
         nursery: trio.Nursery,
         on_change: Callable[[], None],
@@ -72,6 +74,7 @@ class Server:
         self.has_started = False
         self._identity = identity
         self._endpoint = endpoint
+        self._questions = questions
         self._startup_seconds = startup_seconds
         self._nursery = nursery
         self._on_change = on_change
@@ -107,12 +110,24 @@ class Server:
             async with invocation.standing_aside():
                 await self._connected()
 
-    async def request(self, ask: Request, seconds: float) -> Json:
+    async def request(self, ask: Request, seconds: float, call_id: str = "") -> Json:
         try:
-            return await self._ask(ask, seconds)
+            return await self._ask(ask, seconds, call_id)
         except SessionEnded:
             # Only then is it certain that the server did nothing, so that asking again is safe.
-            return await self._ask(ask, seconds)
+            return await self._ask(ask, seconds, call_id)
+
+    async def set_login(self, *, wanted: bool) -> None:
+        if not isinstance(self._endpoint, Remote):
+            raise self._refusal("only a server with a URL has a login")
+        await _import_sdk()
+        from corral_daemon.handlers.mcp.sdk.client import set_login
+
+        try:
+            await set_login(self._endpoint, self._questions, wanted=wanted)
+        except Refusal as refusal:
+            raise Refusal(refusal.code, self._about(refusal.message)) from None
+        self._retry_at = -math.inf
 
     def stop(self) -> None:
         self._closed = True
@@ -151,10 +166,10 @@ class Server:
             raise self._refusal(run.problem)
         return run, run.client
 
-    async def _ask(self, ask: Request, seconds: float) -> Json:
+    async def _ask(self, ask: Request, seconds: float, call_id: str) -> Json:
         run, client = await self._connected()
         try:
-            with trio.fail_after(seconds):
+            with trio.fail_after(seconds) as timeout, self._questions.timing(timeout, call_id):
                 result = await ask(client)
         except trio.TooSlowError:
             raise self._refusal(f"it did not answer in {seconds:g} s (tool_timeout_sec)") from None
@@ -207,15 +222,18 @@ class Server:
                 event.set()
 
     async def _connect(self, run: _Run) -> None:
-        sdk = f"{__package__}.sdk.client"
-        await trio.to_thread.run_sync(importlib.import_module, sdk, abandon_on_cancel=True)
+        await _import_sdk()
         from corral_daemon.handlers.mcp.sdk.client import connect
 
         run.loaded_at = trio.current_time()
         run.loaded.set()
-        with trio.move_on_after(self._startup_seconds) as starting:
-            async with connect(self._endpoint, run.note_change) as client:
+        with (
+            trio.move_on_after(self._startup_seconds) as starting,
+            self._questions.timing(starting),
+        ):
+            async with connect(self._endpoint, self._questions, run.note_change) as client:
                 self._publish(await client.list_tools(), None)
+                self._questions.stop_timing(starting)
                 starting.deadline = math.inf
                 run.client, self.has_started = client, True
                 run.settled.set()
@@ -246,6 +264,11 @@ class Server:
         if (listing, problem) != (self.listing, self.problem):
             self.listing, self.problem = listing, problem
             self._on_change()
+
+
+async def _import_sdk() -> None:
+    sdk = f"{__package__}.sdk.client"
+    await trio.to_thread.run_sync(importlib.import_module, sdk, abandon_on_cancel=True)
 
 
 async def _wait_briefly(run: _Run) -> None:

@@ -10,6 +10,7 @@ import trio
 
 from corral_daemon.audit.log import Audit
 from corral_daemon.base.errors import Refusal
+from corral_daemon.base.peer import Peer
 from corral_daemon.executor.interface import Runtime
 from corral_daemon.handlers.mcp.config import (
     Program,
@@ -20,6 +21,7 @@ from corral_daemon.handlers.mcp.config import (
 )
 from corral_daemon.handlers.mcp.listing import namespaces_of
 from corral_daemon.handlers.mcp.program import Launcher
+from corral_daemon.handlers.mcp.questions import Questions
 from corral_daemon.handlers.mcp.server import Request, Server
 from corral_daemon.tools.context import Context
 from corral_daemon.tools.spec import Json
@@ -31,8 +33,8 @@ class Binding:
     table: ServerTable
     server: Server
 
-    async def request(self, ask: Request) -> Json:
-        return await self.server.request(ask, self.table.tool_timeout_sec)
+    async def request(self, ask: Request, call_id: str = "") -> Json:
+        return await self.server.request(ask, self.table.tool_timeout_sec, call_id)
 
 
 class Unusable(NamedTuple):
@@ -42,17 +44,25 @@ class Unusable(NamedTuple):
     required: bool = False
 
 
+def _allows_elicitation(context: Context) -> bool:
+    approval = context.settings.approval
+    is_refused = not isinstance(approval, str) and not approval.granular.mcp_elicitations
+    return context.settings.features.mcp_elicitation and not is_refused
+
+
 class Servers:
     def __init__(
         self,
         open_runtime: Callable[[], Runtime],
         audit: Audit,
+        peer: Peer,
         nursery: trio.Nursery,
         on_change: Callable[[], None],
     ) -> None:
         """`on_change` hears that a new plan would differ from the last."""
         self.wanted = False  # Until then, a session pays nothing for its servers.
         self.audit = audit
+        self._peer = peer
         self._open_runtime = open_runtime
         self._nursery = nursery
         self._on_change = on_change
@@ -105,11 +115,16 @@ class Servers:
 
     async def call_for_hook(self, context: Context, name: str, tool: str, arguments: Json) -> Json:
         """The user's own call, which the limits on the model's tools do not concern."""
+        return await self.named(context, name).request(
+            lambda client: client.call_tool(tool, arguments)
+        )
+
+    def named(self, context: Context, name: str) -> Binding:
         entry = self.of(context).get(name)
         if not isinstance(entry, Binding):
             problem = entry.reason if entry else f"there is no MCP server {name!r}"
             raise Refusal("mcp_failed", problem)
-        return await entry.request(lambda client: client.call_tool(tool, arguments))
+        return entry
 
     async def aclose(self) -> None:
         self._closed = True
@@ -139,15 +154,18 @@ class Servers:
                 namespace, "invalid", refusal.message, has_switch(entry, "required", True)
             )
         # Hashed, because it outlives the session, and variables and headers hold secrets.
-        seconds = table.startup_seconds
-        identity = hashlib.sha256(repr((name, endpoint, seconds)).encode()).digest()
+        seconds, can_ask = table.startup_seconds, _allows_elicitation(context)
+        identity = hashlib.sha256(repr((name, endpoint, seconds, can_ask)).encode()).digest()
         if identity not in self._servers:
             connector = (
                 Launcher(name, endpoint, self._open_runtime, self.audit)
                 if isinstance(endpoint, Program)
                 else endpoint
             )
-            server = Server(name, identity, connector, seconds, self._nursery, self._on_change)
+            questions = Questions(name, self._peer if can_ask else None)
+            server = Server(
+                name, identity, connector, questions, seconds, self._nursery, self._on_change
+            )
             self._servers[identity] = server
         return Binding(namespace, table, self._servers[identity])
 

@@ -126,7 +126,7 @@ class McpTools:
         self._servers.audit.commit("external", invocation.call_id, fields)
         began = time.monotonic()
         result = await server.request(
-            lambda client: client.call_tool(name, invocation.arguments), seconds
+            lambda client: client.call_tool(name, invocation.arguments), seconds, invocation.call_id
         )
         return tool_outcome(result, time.monotonic() - began, self._open_spill, tokens)
 
@@ -204,7 +204,7 @@ class ResourceTools:
     async def _read(self, invocation: Invocation) -> Outcome:
         name, uri = invocation.arguments.server, invocation.arguments.uri
         binding = await self._started(name, invocation)
-        result = await binding.request(lambda client: client.read_resource(uri))
+        result = await binding.request(lambda client: client.read_resource(uri), invocation.call_id)
         found = {"server": name, "uri": uri, "contents": result["contents"]}
         return json_outcome(found, self._open_spill)
 

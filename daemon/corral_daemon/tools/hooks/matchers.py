@@ -17,7 +17,11 @@ from corral_daemon.base.spelling import folded
 from corral_daemon.tools.spec import Key
 
 # The further names that Codex matches a tool by.
-_ALIASES = {"apply_patch": ("Write",), "collaboration__spawn_agent": ("spawn_agent", "Agent")}
+_ALIASES = {
+    "apply_patch": ("Write",),
+    "collaboration__spawn_agent": ("spawn_agent", "Agent"),
+    "multi_agent_v1__spawn_agent": ("spawn_agent", "Agent", "collaboration__spawn_agent"),
+}
 # What other agents, and earlier versions of Codex, call a tool.
 _FOREIGN = {
     "exec_command": "sh shell shell_command local_shell unified_exec container.exec terminal "
@@ -28,6 +32,7 @@ _FOREIGN = {
     "update_plan": "TodoWrite",
     "request_user_input": "AskUserQuestion",
     "collaboration__spawn_agent": "Task",
+    "multi_agent_v1__spawn_agent": "Task",
     "list_mcp_resources": "ListMcpResourcesTool",
     "read_mcp_resource": "ReadMcpResourceTool",
 }

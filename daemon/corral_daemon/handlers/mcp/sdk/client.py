@@ -2,10 +2,12 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from functools import partial
 from typing import Any
 
 import trio
 from mcp import ClientSession, types
+from mcp.client.oauth import OAuthError
 from mcp.client.subscriptions import SubscriptionLost, listen
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 from mcp_types.methods import validate_server_result
@@ -16,7 +18,9 @@ from corral_daemon.base.errors import Refusal
 from corral_daemon.handlers.mcp.config import Remote
 from corral_daemon.handlers.mcp.listing import Listed, Listing, make_listing, read_tool
 from corral_daemon.handlers.mcp.program import Launcher
+from corral_daemon.handlers.mcp.questions import Questions
 from corral_daemon.handlers.mcp.sdk import ConnectionLost, SessionEnded
+from corral_daemon.handlers.mcp.sdk.oauth import Authorization
 from corral_daemon.handlers.mcp.sdk.transports import describe, open_http, open_stdio
 from corral_daemon.tools.spec import Json
 
@@ -26,13 +30,15 @@ _LONGEST_PAUSE = 60
 
 @contextlib.asynccontextmanager
 async def connect(
-    endpoint: Launcher | Remote, on_change: Callable[[], None]
+    endpoint: Launcher | Remote, questions: Questions, on_change: Callable[[], None]
 ) -> AsyncIterator["Client"]:
     """Raises a Refusal if it fails, then or later. `on_change` hears that the tools may differ."""
-    streams = open_http(endpoint) if isinstance(endpoint, Remote) else open_stdio(endpoint)
+    streams = (
+        open_http(endpoint, questions) if isinstance(endpoint, Remote) else open_stdio(endpoint)
+    )
     try:
         async with streams as (incoming, outgoing):
-            client = Client(incoming, outgoing, on_change)
+            client = Client(incoming, outgoing, questions, on_change)
             async with client.session, trio.open_nursery() as nursery:
                 await client.greet()
                 nursery.start_soon(client.subscribe)
@@ -44,16 +50,37 @@ async def connect(
         raise group.subgroup(trio.Cancelled) or group from None
 
 
+async def set_login(remote: Remote, questions: Questions, *, wanted: bool) -> None:
+    """Logs in anew, or else revokes and deletes the tokens."""
+    if remote.login is None:
+        raise Refusal("invalid_params", "it is given a token, and so has no use for OAuth")
+    with _as_refusal():
+        auth = Authorization(remote, remote.login, questions).auth
+        if not wanted:
+            await auth.delete_tokens()
+        elif remote.login.table.grant == "client_credentials":
+            await auth.refresh()
+        elif questions.can_ask:
+            questions.login_declined = False
+            await auth.authorize()
+        else:
+            raise Refusal("invalid_params", "a login needs a session that allows elicitation")
+
+
 class Client:
     """A request that is cancelled tells the server so, and its late reply is dropped."""
 
-    def __init__(self, incoming: Any, outgoing: Any, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, incoming: Any, outgoing: Any, questions: Questions, on_change: Callable[[], None]
+    ) -> None:
+        self._questions = questions
         self._on_change = on_change
         self._page: list[Listed] = []
         self._shown_to_sdk: set[str] = set()
         self.session = ClientSession(
             incoming,
             outgoing,
+            elicitation_callback=self._elicit if questions.can_ask else None,
             message_handler=self._hear,
             client_info=types.Implementation(name="corral", version=VERSION),
             middleware=[self._screen_tools],
@@ -75,7 +102,7 @@ class Client:
         tools = self._capabilities.tools
         pause = 1
         while self.session.discover_result and tools and tools.list_changed:
-            with contextlib.suppress(MCPError, SubscriptionLost):
+            with contextlib.suppress(MCPError, OAuthError, SubscriptionLost):
                 async with listen(self.session, tools_list_changed=True) as changes:
                     self._on_change()  # One may have come just before.
                     async for _ in changes:
@@ -86,6 +113,18 @@ class Client:
     async def _hear(self, message: object) -> None:
         if isinstance(message, types.ToolListChangedNotification):
             self._on_change()
+
+    async def _elicit(
+        self, context: object, params: types.ElicitRequestParams
+    ) -> types.ElicitResult | types.ErrorData:
+        try:
+            if isinstance(params, types.ElicitRequestURLParams):
+                answer = await self._questions.visit(params.message, params.url)
+            else:
+                answer = await self._questions.fill_in(params.message, params.requested_schema)
+            return types.ElicitResult(**answer)
+        except (Refusal, ValueError) as error:
+            return types.ErrorData(code=types.INVALID_PARAMS, message=describe(error))
 
     @property
     def _capabilities(self) -> types.ServerCapabilities:
@@ -135,18 +174,34 @@ class Client:
         return result | {"tools": accepted}
 
     async def call_tool(self, name: str, arguments: Json) -> Json:
-        return await _final(
-            lambda state: self.session.call_tool(
-                name, arguments, request_state=state, allow_input_required=True
-            )
-        )
+        return await self._final(partial(self.session.call_tool, name, arguments))
 
     async def read_resource(self, uri: str) -> Json:
-        return await _final(
-            lambda state: self.session.read_resource(
-                uri, request_state=state, allow_input_required=True
-            )
-        )
+        return await self._final(partial(self.session.read_resource, uri))
+
+    async def _final(self, send: Callable[..., Awaitable[types.Result]]) -> Json:
+        """A server may answer "not yet", with questions or a state. The caller has the deadline."""
+        state = None
+        answers: dict[str, types.ElicitResult] = {}
+        with _as_refusal():
+            while True:
+                result = await send(
+                    request_state=state, input_responses=answers or None, allow_input_required=True
+                )
+                if not isinstance(result, types.InputRequiredResult):
+                    return _plain(result)
+                state, asked = result.request_state, result.input_requests or {}
+                answers = {name: await self._answer(request) for name, request in asked.items()}
+                if not answers:
+                    await trio.sleep(_RETRY_SECONDS)
+
+    async def _answer(self, request: types.InputRequest) -> types.ElicitResult:
+        if not (isinstance(request, types.ElicitRequest) and self._questions.can_ask):
+            raise Refusal("mcp_failed", "it asks for input, which this session cannot give")
+        answer = await self._elicit(None, request.params)
+        if isinstance(answer, types.ErrorData):
+            raise Refusal("mcp_failed", answer.message)
+        return answer
 
     async def list_resources(self, field: str, cursor: str | None, *, whole: bool) -> Json:
         """`field` is `resources` or `resourceTemplates`."""
@@ -176,7 +231,7 @@ def _as_refusal() -> Iterator[None]:
         raise SessionEnded("it has ended the session") from None
     except ConnectionClosedError as error:
         raise ConnectionLost(f"the connection was lost: {error.message}") from None
-    except (MCPError, ValueError) as error:
+    except (MCPError, OAuthError, ValueError) as error:
         raise Refusal("mcp_failed", describe(error)) from None
 
 
@@ -194,20 +249,6 @@ async def _walk(
             if cursor in seen or len(seen) == limits.MCP_PAGES:
                 raise Refusal("limit", "the pages of its list never end")
             seen.add(cursor)
-
-
-async def _final(send: Callable[[str | None], Awaitable[types.Result]]) -> Json:
-    """A server may answer "not yet", with a state to send back. The caller has the deadline."""
-    state = None
-    with _as_refusal():
-        while True:
-            result = await send(state)
-            if not isinstance(result, types.InputRequiredResult):
-                return _plain(result)
-            if result.input_requests:
-                raise Refusal("mcp_failed", "it asks the user for input, which Corral cannot give")
-            state = result.request_state
-            await trio.sleep(_RETRY_SECONDS)
 
 
 def _plain(result: types.Result) -> Json:

@@ -6,6 +6,7 @@ puts no bound on most messages, so one server could fill the memory of every ses
 
 import contextlib
 import json
+import re
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -14,6 +15,7 @@ import httpx2
 import pydantic
 import trio
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
+from mcp.client.oauth import OAuthError
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import MCPError
 from mcp.shared.message import SessionMessage
@@ -24,9 +26,13 @@ from corral_daemon.base.errors import Refusal
 from corral_daemon.executor.process import Running, Service
 from corral_daemon.handlers.mcp.config import Remote
 from corral_daemon.handlers.mcp.program import Launcher
+from corral_daemon.handlers.mcp.questions import Questions
+from corral_daemon.handlers.mcp.sdk import oauth
+from corral_daemon.handlers.mcp.sdk.routing import Router
 
 _MESSAGE_BYTES = limits.FRAME_BYTES
 _DETAIL_LENGTH = 2000
+_NO_SESSION = re.compile(rb"session|not initialized", re.IGNORECASE)
 
 
 def _too_large() -> Refusal:
@@ -44,6 +50,8 @@ def describe(error: BaseException) -> str:
     match min(_leaves(error), key=lambda leaf: isinstance(leaf, MCPError)):
         case Refusal() as refusal:
             return refusal.message
+        case OAuthError() as refused:
+            text = oauth.describe(refused)
         case MCPError() as answer:
             text = f"{answer.message} (error {answer.code})"
         case pydantic.ValidationError() as invalid:
@@ -73,27 +81,49 @@ class _Bounded(httpx2.AsyncByteStream):
         await self._body.aclose()
 
 
-async def _inspect(response: httpx2.Response) -> None:
-    """The SDK does not tell why a request was refused, and bounds only event streams."""
-    if response.status_code == httpx2.codes.UNAUTHORIZED and response.request.method == "POST":
-        problem = "it answered 401 Unauthorized; check bearer_token_env_var and the headers"
-        raise Refusal("mcp_failed", problem)
+async def _bound(response: httpx2.Response) -> None:
+    """The SDK bounds only event streams."""
     if not response.headers.get("content-type", "").lower().startswith("text/event-stream"):
         assert isinstance(response.stream, httpx2.AsyncByteStream)
         response.stream = _Bounded(response.stream)
 
 
-@contextlib.asynccontextmanager
-async def open_http(remote: Remote) -> AsyncIterator[tuple[Any, Any]]:
-    def make_client() -> httpx2.AsyncClient:
-        # Each request has its own deadline. A compressed body would get round the bound.
-        headers = {"accept-encoding": "identity", **remote.headers}
-        return httpx2.AsyncClient(
-            headers=headers, timeout=None, event_hooks={"response": [_inspect]}
-        )
+async def _explain_refusal(response: httpx2.Response) -> None:
+    if response.status_code == httpx2.codes.UNAUTHORIZED and response.request.method == "POST":
+        problem = "it answered 401 Unauthorized; check bearer_token_env_var and the headers"
+        raise Refusal("mcp_failed", problem)
 
+
+async def _notice_restart(response: httpx2.Response) -> None:
+    """The protocol has 404 for an unknown session, but many servers answer 400."""
+    request = response.request
+    if (
+        response.status_code != 400
+        or request.method != "POST"
+        or "mcp-session-id" not in request.headers
+    ):
+        return
+    body = await response.aread()
+    answer = _parse(body)
+    # One that has read the request's id, and does not speak of the session, has some other reason.
+    if not (answer and getattr(answer.message, "id", None) is not None) or _NO_SESSION.search(body):
+        response.status_code = httpx2.codes.NOT_FOUND
+
+
+@contextlib.asynccontextmanager
+async def open_http(remote: Remote, questions: Questions) -> AsyncIterator[tuple[Any, Any]]:
+    login = remote.login
     async with (
-        await trio.to_thread.run_sync(make_client) as http,  # Loading certificates is slow.
+        httpx2.AsyncClient(
+            transport=Router(),
+            auth=oauth.Authorization(remote, login, questions).auth if login else None,
+            # A compressed body would get round the bound.
+            headers={"accept-encoding": "identity", **remote.headers},
+            timeout=None,  # Each request has its own deadline.
+            event_hooks={
+                "response": [_bound, _notice_restart, *([] if login else [_explain_refusal])]
+            },
+        ) as http,
         streamable_http_client(
             remote.url, http_client=http, max_sse_event_size=_MESSAGE_BYTES
         ) as streams,
@@ -146,7 +176,7 @@ async def _read(
     raise Refusal("mcp_failed", f"it exited with code {service.process.exit_code}")
 
 
-def _parse(line: bytearray) -> SessionMessage | None:
+def _parse(line: bytes | bytearray) -> SessionMessage | None:
     """Many servers print a banner or a log among their messages."""
     try:
         value = json.loads(line.decode("utf-8-sig", errors="replace"))

@@ -142,3 +142,14 @@ def test_a_hook_for_patches_guards_them(start_daemon, workspace):
         assert edit(session, path, "a", "b")["status"] == "blocked"
     session.tool("Write", {"file_path": "fine", "content": "x"})
     assert contents(workspace) == {"moved": b"x"}
+
+
+def test_a_read_outside_the_profile_names_its_grant_or_asks(daemon, open_session, client):
+    fill(daemon.home, {"notes.txt": "mine"})
+    arguments = {"file_path": str(daemon.home / "notes.txt")}
+    assert (
+        'It needs the grant {"files": {"read"' in open_session().tool("Read", arguments)["output"]
+    )
+    client.handlers["approval.request"] = lambda _: {"decision": "approved"}
+    assert open_session(approval="on-request").tool("Read", arguments)["output"] == "     1\tmine"
+    (daemon.home / "notes.txt").unlink()

@@ -99,3 +99,9 @@ def test_heavy_and_animated_images(session, workspace):
     assert decoded(view(session, workspace, noise.getvalue()))[1] < 3.75 * 2**20
     animation = picture("gif", (9, 9), save_all=True, append_images=[Image.new("RGB", (9, 9))])
     assert decoded(view(session, workspace, animation, "responses"))[0].format == "PNG"
+
+
+def test_a_damaged_comment_does_not_cost_the_image(session, workspace):
+    whole = picture()
+    damaged = whole[:33] + b"\0\0\0\1tEXtx0000" + whole[33:]
+    assert decoded(view(session, workspace, damaged))[1] == len(whole)

@@ -18,7 +18,7 @@ from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.executor.interface import Runtime
 from corral_daemon.handlers import bare_python
-from corral_daemon.handlers.images.structure import Shape, shape_of
+from corral_daemon.handlers.images.structure import Shape, repaired, shape_of
 from corral_daemon.tools.invocation import Invocation
 from corral_daemon.tools.results import image_item, image_kind
 from corral_daemon.tools.spec import Json, Outcome, Status
@@ -118,6 +118,7 @@ def _read(url: str) -> tuple[bytes, Shape]:
         data = base64.b64decode(encoded) if head.startswith("data:") else b""
     except ValueError:
         raise ValueError("is cut short or damaged") from None
+    data = repaired(image_kind(data), data)
     return data, _shape(data)
 
 

@@ -1,8 +1,9 @@
 """Walks an image file's blocks to its end marker. No pixel is decoded, so this is safe anywhere."""
 
+import contextlib
 import struct
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 _JPEG_FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
@@ -24,16 +25,31 @@ def shape_of(kind: str, data: bytes) -> Shape | None:
     return shape if shape and shape.width and shape.height else None
 
 
-def _png(data: bytes) -> Shape | None:
-    view, at, names = memoryview(data), 8, set[bytes]()
-    while b"IEND" not in names:
-        length, name = struct.unpack_from(">I4s", data, at)
+def repaired(kind: str, data: bytes) -> bytes:
+    """A PNG without its damaged optional chunks, which some decoders skip and others refuse."""
+    with contextlib.suppress(struct.error):
+        if kind == "png" and not all(is_sound for _, _, is_sound in _chunks(data)):
+            kept = (
+                chunk for name, chunk, is_sound in _chunks(data) if is_sound or name[:1].isupper()
+            )
+            return b"".join([data[:8], *kept])
+    return data
+
+
+def _chunks(png: bytes) -> Iterator[tuple[bytes, memoryview, bool]]:
+    """Each one's name, all its bytes, and whether its checksum holds."""
+    view, at, name = memoryview(png), 8, b""
+    while name != b"IEND":
+        length, name = struct.unpack_from(">I4s", png, at)
         end = at + 8 + length
-        if struct.unpack_from(">I", data, end)[0] != zlib.crc32(view[at + 4 : end]):
-            return None
-        names.add(name)
+        (checksum,) = struct.unpack_from(">I", png, end)
+        yield name, view[at : end + 4], checksum == zlib.crc32(view[at + 4 : end])
         at = end + 4
-    if data[12:16] != b"IHDR" or b"IDAT" not in names:
+
+
+def _png(data: bytes) -> Shape | None:
+    names = {name if is_sound else None for name, _, is_sound in _chunks(data)}
+    if None in names or data[12:16] != b"IHDR" or b"IDAT" not in names:
         return None
     return Shape(*struct.unpack_from(">II", data, 16))
 

@@ -197,7 +197,9 @@ class Client:
 
     async def _answer(self, request: types.InputRequest) -> types.ElicitResult:
         if not (isinstance(request, types.ElicitRequest) and self._questions.can_ask):
-            raise Refusal("mcp_failed", "it asks for input, which this session cannot give")
+            raise Refusal(
+                "mcp_failed", "it asks the user for input, which this session cannot give"
+            )
         answer = await self._elicit(None, request.params)
         if isinstance(answer, types.ErrorData):
             raise Refusal("mcp_failed", answer.message)

@@ -159,6 +159,8 @@ class Session(_Blocking[session.Session]):
     checkpoints = _blocking(session.Session.checkpoints)
     checkpoint_diff = _blocking(session.Session.checkpoint_diff)
     restore = _blocking(session.Session.restore)
+    login = _blocking(session.Session.login)
+    logout = _blocking(session.Session.logout)
     update = _blocking(session.Session.update)
     close = _blocking(session.Session.close)
 

@@ -296,6 +296,27 @@ class Question(_Record):
 
 
 @dataclass
+class Elicitation(_Record):
+    """What an MCP server asks the user: to fill in a form, or to visit a page."""
+
+    server: str
+    mode: Literal["form", "url"]
+    message: str
+    schema: dict[str, Any] | None  # Of the form.
+    url: str | None
+
+
+@dataclass
+class PluginSuggestion(_Record):
+    """One of a step's plugins, which the model would like to have."""
+
+    id: str
+    name: str
+    description: str
+    reason: str
+
+
+@dataclass
 class AgentInfo(_Record):
     agent: str  # Its session.
     path: str

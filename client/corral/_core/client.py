@@ -6,7 +6,16 @@ from typing import Any
 from .. import _dial
 from ..results import ProcessInfo, Resumed, Status
 from .agent import Children, Wrap
-from .callbacks import Callbacks, OnAgent, OnApproval, OnInput, Tools, table_of
+from .callbacks import (
+    Callbacks,
+    OnAgent,
+    OnApproval,
+    OnElicitation,
+    OnInput,
+    OnPlugin,
+    Tools,
+    table_of,
+)
 from .connection import (
     Connection,
     Handler,
@@ -42,15 +51,19 @@ class Client(Resource):
         on_approval: OnApproval | None = None,
         on_input: OnInput | None = None,
         on_agent: OnAgent | None = None,
+        on_elicitation: OnElicitation | None = None,
+        on_plugin: OnPlugin | None = None,
         **settings: Any,
     ) -> Session:
         """Opens a session on the workspace `cwd`. `env` and `umask` default to this process's.
 
         `tools` run in this process. `on_approval` decides what needs approval, and makes
         `on-request` the default policy. `on_input` answers the model's questions to the user,
-        and `on_agent` runs one turn of an agent that the model has spawned.
+        and `on_agent` runs one turn of an agent that the model has spawned. `on_elicitation`
+        answers MCP servers' questions, and `on_plugin` installs a plugin that the model suggests.
         """
         callbacks = self._callbacks(tools, on_approval, on_input, on_agent)
+        callbacks.on_elicitation, callbacks.on_plugin = on_elicitation, on_plugin
         settings["cwd"] = cwd
         settings["env"] = os.environb if env is None else env
         settings["umask"] = _dial.umask() if umask is None else umask
@@ -79,9 +92,12 @@ class Client(Resource):
         on_approval: OnApproval | None = None,
         on_input: OnInput | None = None,
         on_agent: OnAgent | None = None,
+        on_elicitation: OnElicitation | None = None,
+        on_plugin: OnPlugin | None = None,
     ) -> Session:
         """Takes over a lingering session. Its `resumed` says what happened meanwhile."""
         callbacks = self._callbacks(tools, on_approval, on_input, on_agent)
+        callbacks.on_elicitation, callbacks.on_plugin = on_elicitation, on_plugin
         # Its events and requests may come before the answer.
         relieved = self._connection.delegate(session, callbacks if callbacks.any else None)
         replaced = self._connection.listen(session, on_event)

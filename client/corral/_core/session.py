@@ -210,13 +210,30 @@ class Session(Resource):
 
     @opening
     async def step(
-        self, format: Literal["responses", "chat", "anthropic", "mcp"] = "responses"
+        self,
+        format: Literal["responses", "chat", "anthropic", "mcp"] = "responses",
+        *,
+        plugins: Sequence[Mapping[str, str]] = (),
     ) -> Step:
-        """Freezes the tools and settings for one model request, in the shape of that API."""
-        opened = await self._connection.call("step.open", {"session": self.id, "format": format})
+        """Freezes the tools and settings for one model request, in the shape of that API.
+
+        `plugins` are those that the model may suggest, each with `id`, `name` and `description`.
+        """
+        fields: dict[str, Any] = {"session": self.id, "format": format}
+        if plugins:
+            fields["plugins"] = [dict(plugin) for plugin in plugins]
+        opened = await self._connection.call("step.open", fields)
         return Step(
             self._connection, self.id, opened["step"], opened["tools"], self._callbacks.toolbox
         )
+
+    async def login(self, server: str) -> None:
+        """Logs in to an MCP server with OAuth. `on_elicitation` gets the page to visit."""
+        await self._connection.call("mcp.login", {"session": self.id, "server": server})
+
+    async def logout(self, server: str) -> None:
+        """Revokes and deletes an MCP server's tokens."""
+        await self._connection.call("mcp.logout", {"session": self.id, "server": server})
 
     async def update(self, /, *, tools: Tools | None = None, **settings: Any) -> None:
         """Changes settings, from the next step on. `tools` replaces all the dynamic tools."""

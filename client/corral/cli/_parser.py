@@ -47,6 +47,7 @@ def parse(arguments: list[str]) -> Namespace:
         _audit,
         _mcp,
         _completion,
+        _login,
     ):
         family(commands.add_parser)
     if not arguments:
@@ -186,6 +187,16 @@ def _tools(add: AddCommand) -> None:
     )
     _add_json_flag(parser)
     parser.set_defaults(main="daemon.tools")
+
+
+def _login(add: AddCommand) -> None:
+    for name, main, help in (
+        ("login", "login.log_in", "log in to an MCP server of config.toml, with OAuth"),
+        ("logout", "login.log_out", "revoke and delete an MCP server's tokens"),
+    ):
+        parser = add(name, help=help)
+        parser.add_argument("server", metavar="SERVER")
+        parser.set_defaults(main=main)
 
 
 def _doctor(add: AddCommand) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from corral_daemon.base import limits
-from corral_daemon.base.settings import Table
+from corral_daemon.base.settings import Plugin, Table
 from corral_daemon.base.text import OsText
 from corral_daemon.executor.interface import Explainable
 
@@ -59,6 +59,11 @@ class Stop(Params):
 
 class OpenStep(InSession):
     format: str = "responses"
+    plugins: Annotated[list[Plugin], Meta(max_length=limits.TOOLS)] = []
+
+
+class OfServer(InSession):
+    server: str
 
 
 class InStep(InSession):

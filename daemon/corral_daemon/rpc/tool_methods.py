@@ -1,17 +1,27 @@
 """The step.* and tool.* methods."""
 
+from functools import partial
 from weakref import WeakKeyDictionary
 
 from corral_daemon.base.errors import Refusal
+from corral_daemon.handlers.plugins import PluginTools
 from corral_daemon.rpc import wire
 from corral_daemon.rpc.connection import Connection, Method
-from corral_daemon.rpc.params import Dispatch, ExplainTools, InCall, InStep, OpenStep, ToolCall
+from corral_daemon.rpc.params import (
+    Dispatch,
+    ExplainTools,
+    InCall,
+    InStep,
+    OfServer,
+    OpenStep,
+    ToolCall,
+)
 from corral_daemon.session.sessions import Sessions
 from corral_daemon.tools import search
 from corral_daemon.tools.formats import responses
 from corral_daemon.tools.formats.menu import Menu, format_named
 from corral_daemon.tools.invocation import Invocation
-from corral_daemon.tools.plan import Step, explain
+from corral_daemon.tools.plan import Step, ToolSource, explain
 from corral_daemon.tools.results import check_call_id
 from corral_daemon.tools.spec import Call, Json, Kind, Source, key_of
 
@@ -29,13 +39,18 @@ class ToolMethods:
             "tool.call": Method(ToolCall, self._call, outlives=True),
             "tool.cancel": Method(InCall, self._cancel, urgent=True),
             "tool.explain": Method(ExplainTools, self._explain),
+            "mcp.login": Method(OfServer, partial(self._set_login, wanted=True)),
+            "mcp.logout": Method(OfServer, partial(self._set_login, wanted=False)),
         }
 
     async def _open_step(self, connection: Connection, params: OpenStep) -> wire.Packed:
         format = format_named(params.format)
         session = self._sessions.held_by(connection, params.session)
-        await session.prepare_step()
-        id, menu = session.steps.open(format)
+        added: list[ToolSource] = []
+        if params.plugins:
+            reload = partial(self._sessions.update, session, {})
+            added.append(PluginTools(params.plugins, session.link, reload).tools)
+        id, menu = await session.open_step(format, added)
         if menu not in self._packed_menus:
             self._packed_menus[menu] = wire.pack(menu.entries)
         return wire.Packed(wire.pack({"step": id, "tools": None})[:-1] + self._packed_menus[menu])
@@ -92,6 +107,11 @@ class ToolMethods:
         session = self._sessions.find(params.session)
         await session.prepare_step()
         return {"tools": explain(session.steps.current, params.name)}
+
+    async def _set_login(self, connection: Connection, params: OfServer, *, wanted: bool) -> Json:
+        session = self._sessions.held_by(connection, params.session)
+        await session.set_login(params.server, wanted=wanted)
+        return {}
 
     async def _cancel(self, connection: Connection, params: InCall) -> Json:
         session = self._sessions.held_by(connection, params.session)

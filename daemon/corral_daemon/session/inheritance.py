@@ -31,6 +31,7 @@ _OF_TOOLS = (
     "dynamic_tools",
     "allowed_tools",
     "strict_collisions",
+    "agent_tools",
     "code_mode",
     "script_limits",
 )

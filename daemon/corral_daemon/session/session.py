@@ -14,7 +14,8 @@ from corral_daemon.executor.interface import Runtime
 from corral_daemon.handlers.code.hosts import ScriptHosts
 from corral_daemon.handlers.code.tools import CodeTools
 from corral_daemon.handlers.collaboration.agent import Agent
-from corral_daemon.handlers.collaboration.tools import CollaborationTools, Spawner
+from corral_daemon.handlers.collaboration.family import Spawner
+from corral_daemon.handlers.collaboration.tools import CollaborationTools
 from corral_daemon.handlers.conversation import ConversationTools
 from corral_daemon.handlers.dynamic import DynamicTools
 from corral_daemon.handlers.extensions.tools import ExtensionTools
@@ -38,6 +39,8 @@ from corral_daemon.session.shared import Shared
 from corral_daemon.tools import search
 from corral_daemon.tools.context import Context
 from corral_daemon.tools.dispatch import Dispatcher
+from corral_daemon.tools.formats.format import Format
+from corral_daemon.tools.formats.menu import Menu
 from corral_daemon.tools.hooks.runner import Hooks
 from corral_daemon.tools.invocation import Invocation
 from corral_daemon.tools.lifecycle import Lifecycle, record_session
@@ -66,7 +69,7 @@ class Session:
         # MCP servers and scripts get sandboxes of their own, out of the commands' reach. They save
         # no output: commands can read those files, and a server's log may hold its secrets.
         open_runtime = partial(shared.open_runtime, self.link)
-        self._mcp = Servers(open_runtime, audit, shared.nursery, self._tools_changed)
+        self._mcp = Servers(open_runtime, audit, self.link, shared.nursery, self._tools_changed)
         self._collides = False
         self.agent = Agent(self.id, self.link)
         self._collaboration = CollaborationTools(self.agent, spawn)
@@ -174,6 +177,19 @@ class Session:
         """Give the sources that start on demand their chance, before a menu is made."""
         await self._mcp.prepare(self.steps.context)
         self._refuse_collision()
+
+    async def open_step(self, format: Format, added: list[ToolSource]) -> tuple[int, Menu]:
+        """`added` are the sources that only this step has."""
+        await self.prepare_step()
+        context = self.steps.context
+        chosen = await self._extensions.choose(context)
+        if not (chosen or added):
+            return self.steps.open(format)
+        replaced: dict[ToolSource, ToolSource] = {self._extensions.tools: chosen} if chosen else {}
+        return self.steps.open_own(format, context, replaced, added)
+
+    async def set_login(self, server: str, *, wanted: bool) -> None:
+        await self._mcp.named(self.steps.context, server).server.set_login(wanted=wanted)
 
     async def _prepared_step(self) -> Step:
         await self.prepare_step()

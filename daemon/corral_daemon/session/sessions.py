@@ -16,7 +16,7 @@ import trio
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.handlers.collaboration.agent import Agent, State
-from corral_daemon.handlers.collaboration.tools import Spawn
+from corral_daemon.handlers.collaboration.family import Spawn
 from corral_daemon.session import inheritance
 from corral_daemon.session.link import Client
 from corral_daemon.session.session import Session
@@ -197,6 +197,8 @@ class Sessions:
             call_id = invocation.call_id
             parent.agent.adopt(child.agent, asked.task_name, call_id, asked.message, wishes)
             child.agent.forbids = partial(_is_revoked, child)
+            child.agent.end_processes = child.jobs.kill_all
+            child.agent.discard = partial(self.close, child)
             await child.adopt(inheritance.inherited(context, child.id, child.runtime))
         return child
 

@@ -1,5 +1,6 @@
 """Starting the cell program, and the messages that it speaks (native/src/common/protocol.h)."""
 
+import fcntl
 import os
 import socket
 import struct
@@ -26,6 +27,18 @@ _MAX_PACKET = _HEADER.size + 2 * 4096  # The longest text is a path and a few wo
 _ONE_DESCRIPTOR = socket.CMSG_LEN(4)
 _SEND_FLAGS = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 _RECEIVE_FLAGS = int(socket.MSG_CMSG_CLOEXEC | socket.MSG_DONTWAIT)
+
+
+def _hold_open(program: str) -> str:
+    """A path that leads to it even after its environment has been deleted or upgraded."""
+    try:
+        with open(program, "rb") as file:
+            return f"/proc/self/fd/{fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, _CHANNEL + 1)}"
+    except OSError:  # Starting it will say why.
+        return program
+
+
+_OPEN_PROGRAM = _hold_open(PROGRAM)
 
 
 class Type(IntEnum):
@@ -202,7 +215,7 @@ def pack_steps(steps: Iterable[Step]) -> bytes:
 def start_program(channel: socket.socket) -> int:
     """Start a cell that holds nothing of the daemon's but `channel`, and return its pid."""
     return os.posix_spawn(
-        PROGRAM,
+        _OPEN_PROGRAM,
         ["corral-cell"],
         {},
         file_actions=[
@@ -214,7 +227,7 @@ def start_program(channel: socket.socket) -> int:
 
 def start_remover(private_folder: str) -> int:
     """Start a process that only removes what a cell has left, and return its pid."""
-    return os.posix_spawn(PROGRAM, ["corral-cell", private_folder], {})
+    return os.posix_spawn(_OPEN_PROGRAM, ["corral-cell", private_folder], {})
 
 
 def send(

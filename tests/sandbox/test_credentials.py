@@ -39,7 +39,7 @@ def test_later_credentials_are_closed_to_new_and_running_commands(
     if change == "replaced":
         for name in NAMES:
             put(home / name, "old")
-    script = "cd; cat " + " ".join(NAMES)
+    script = f"cd {home}; cat " + " ".join(NAMES)
     running, control = waiting(session, script), waiting(unconfined, script)
     shutil.rmtree(home / ".ssh", ignore_errors=True)
     for name in NAMES:

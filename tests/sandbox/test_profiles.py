@@ -2,6 +2,7 @@
 
 import hashlib
 import select
+import shutil
 import socket
 
 import pytest
@@ -84,11 +85,11 @@ def test_a_rule_that_would_not_hold_is_refused(files, open_session):
 def test_caches_last_for_each_workspace_and_spare_the_hosts(open_session, root, home):
     put(home / ".cache/tool/entry", "the host's")
     before = snapshot(home)
-    places = "$XDG_CACHE_HOME/tool $npm_config_cache $CARGO_HOME $GOMODCACHE $PIP_CACHE_DIR"
+    places = "$XDG_CACHE_HOME/tool $HOME/.npm $CARGO_HOME $HOME/.unknown $PIP_CACHE_DIR"
     env = {"PIP_CACHE_DIR": f"{home}/pip"}
     first = open_session(env=env)
     first.output(f"set -e; for d in {places}; do mkdir -p $d; echo -n . >$d/entry; done")
-    assert fails(first, "touch ~/.cache/tool/entry")
+    assert fails(first, f"touch {home}/.cache/tool/entry")
     first.call("session.close")
     read = f"for d in {places}; do cat $d/entry 2>&-; done; true"
     assert open_session(env=env).output(read) == "....."
@@ -102,7 +103,7 @@ def test_what_the_host_has_downloaded_is_found(open_session, home):
         ".cache/ms-playwright/chromium-1/chrome": "$XDG_CACHE_HOME/ms-playwright/chromium-1/chrome",
         ".cache/huggingface/hub/models--m/w": "$XDG_CACHE_HOME/huggingface/hub/models--m/w",
         ".cargo/registry/cache/index/c.crate": "$CARGO_HOME/registry/cache/index/c.crate",
-        "go/pkg/mod/example.invalid/m@v1/m.go": "$GOMODCACHE/example.invalid/m@v1/m.go",
+        "go/pkg/mod/example.invalid/m@v1/m.go": "~/go/pkg/mod/example.invalid/m@v1/m.go",
     }
     for name in found:
         put(home / name, ".")
@@ -121,8 +122,8 @@ def test_a_link_left_in_place_of_a_cache_widens_nothing(open_session, daemon, wo
     (root / "other").mkdir()
     cache = daemon.home / ".cache/corral" / hashlib.sha256(bytes(workspace)).hexdigest()[:16]
     first = open_session()
-    assert first.output("dirname $XDG_CACHE_HOME") == f"{cache}\n"
-    cache.rmdir()
+    assert first.output("dirname $HOME") == f"{cache}\n"
+    shutil.rmtree(cache)
     cache.symlink_to(root / "other")
     open_session().output('touch ../other/made; mkdir -p "$XDG_CACHE_HOME"')
     assert not list((root / "other").iterdir())

@@ -27,8 +27,8 @@ TOOLCHAINS = """
     .local/share/uv/python .local/share/uv/tools .local/pipx/venvs .local/pipx/shared
     .local/share/pipx/venvs .local/share/pipx/shared .local/share/pypoetry/venv
     .cache/pypoetry/virtualenvs .local/share/hatch/env .local/share/pdm/python
-    miniconda miniconda3 anaconda3 miniforge3 mambaforge micromamba .conda/envs .conda/pkgs
-    .local/share/mamba/envs .local/share/mamba/pkgs
+    miniconda miniconda3 anaconda3 miniforge3 mambaforge micromamba .conda/envs
+    .local/share/mamba/envs
 
     .nvm .config/nvm .fnm .local/share/fnm .nodenv .volta/bin .volta/tools .npm-global
     .bun/bin .bun/install/global .deno/bin .local/share/pnpm/global .local/share/pnpm/.tools
@@ -112,6 +112,7 @@ NAMES_MODULES = re.compile(
 )
 SCRIPTS_VARIABLE = "CORRAL_SCRIPTS"
 _SCRIPT = re.compile(r".*\.(py|[cm]?[jt]s|sh|rb|pl|php|jar)")
+NAMES_CACHE = re.compile(r"(?i).*cache.*|GOBIN|DENO_DIR|CONDA_PKGS_DIRS|UV_TOOL_BIN_DIR")
 NAMES_CERTIFICATES = re.compile(r"(?i).*(_CA_?(BUNDLE|CERTS|FILE|INFO)|CERT_FILE)|PIP_CERT")
 
 # The entries of an installation that are open, beside the programs at its top.
@@ -150,7 +151,7 @@ IN_PARENT_FOLDERS = re.compile(
 
 
 def is_about_paths(variable: str) -> bool:
-    forms = (NAMES_INSTALLATION, NAMES_PROGRAM, NAMES_MODULES, NAMES_CERTIFICATES)
+    forms = (NAMES_INSTALLATION, NAMES_PROGRAM, NAMES_MODULES, NAMES_CERTIFICATES, NAMES_CACHE)
     return variable in ("PATH", SCRIPTS_VARIABLE, *MOVED_BY) or any(
         f.fullmatch(variable) for f in forms
     )

@@ -88,6 +88,7 @@ static void resize(const char *options) {
 }
 
 int main(int argc, char **argv) {
+    MUST(prctl(PR_SET_NAME, "corral-cell")); /* It was started by a descriptor's number. */
     if (argc == 2) { /* In the place of a reaper that was killed. */
         remove_leftovers(argv[1]);
         return 0;

@@ -15,7 +15,7 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from corral import paths as own_paths
 from corral_daemon.base.text import within, within_any
@@ -45,6 +45,7 @@ _GIT_FILES = (
     *("gpg.*.allowedsignersfile", "mailmap.file", "diff.orderfile"),
 )
 _GIT_AS_THEY_ARE = ("core.hookspath", "init.templatedir", "http.sslcainfo", "http.*.sslcainfo")
+GITDIR_IN_HOME = re.compile(rb'("gitdir(?:/i)?:)~(?=/)')
 _EXEC = re.compile(r"""\bexec +["']?((?:/|\$HOME/|\$\{HOME\}/|~/)[^\s"';$]+)""")
 # These hold thousands of packages, and no settings.
 _PACKAGE_STORE = re.compile(r"/(\.cache|\.m2|\.nuget|\.yarn|\.cargo|pkgs?)(/|$)")
@@ -53,19 +54,55 @@ _MAX_OPEN = 1024
 _MAX_KEPT = 64
 
 
-_kept: dict[object, Opened] = {}
+_kept: dict[object, "_Search"] = {}
 
 
 def search(profile: Profile) -> Opened:
-    """Callers share the result, and must not change it."""
     assert profile.home
-    key = (profile.home, profile.workspace, profile.write, profile.repository)
-    found = _kept.get(key)
-    if not (found and found.is_current()):
+    writable = [profile.workspace, *(rule.path for rule in profile.write)]
+    # Commands that can write a whole home have no need to plant a link in it.
+    writable = [root for root in writable if not any(within(h, root) for h in profile.home.folders)]
+    # Most of the work is the same for every workspace, unless PATH leads into it.
+    shared = _kept_search(profile, [], _Search.add_shared, None)
+    if shared.files.has_looked_in(writable):
+        shared = _kept_search(profile, writable, _Search.add_shared, None)
+    place = (profile.workspace, profile.repository)
+    own = _kept_search(profile, writable, _Search.add_for_workspace, place)
+    one, other = shared.found, own.found
+    settings = one.settings | other.settings
+    opened = other.open | one.open
+    return Opened(
+        {path: opened[path] for path in _outermost(opened.keys() - settings)},
+        settings,
+        one.names_home_to_git,
+        one.links | other.links,
+        one.linked_credentials,
+        one.watched,
+        shared.files.stamps | own.files.stamps,
+    )
+
+
+def _kept_search(
+    profile: Profile, writable: list[str], add: Callable[["_Search"], None], place: object
+) -> "_Search":
+    assert profile.home
+    key = (profile.home, tuple(writable), place)
+    made = _kept.get(key)
+    if not (made and made.files.still_holds()):
         if len(_kept) >= _MAX_KEPT:
             _kept.clear()
-        found = _kept[key] = _Search(profile, profile.home).run()
-    return found
+        made = _Search(profile, profile.home, writable)
+        add(made)
+        _kept[key] = made
+    return made
+
+
+def _outermost(paths: Iterable[str]) -> list[str]:
+    kept: list[str] = []
+    for path in sorted(paths, key=lambda path: path.split("/")):
+        if not (kept and within(path, kept[-1])):
+            kept.append(path)
+    return kept[:_MAX_OPEN]
 
 
 def places(where: Home, names: list[str], folders: tuple[str, ...]) -> Iterator[str]:
@@ -80,27 +117,24 @@ def places(where: Home, names: list[str], folders: tuple[str, ...]) -> Iterator[
 
 
 class _Search:
-    def __init__(self, profile: Profile, where: Home) -> None:
+    def __init__(self, profile: Profile, where: Home, writable: list[str]) -> None:
         self._profile = profile
         self._where = where
-        self._found = Opened()
-        writable = [profile.workspace, *(rule.path for rule in profile.write)]
-        # Commands that can write a whole home have no need to plant a link in it.
-        writable = [root for root in writable if not any(within(h, root) for h in where.folders)]
-        self._files = Lookup(list(where.private), [*writable, own_paths.cache_folder()])
+        self.found = Opened()
+        self.files = Lookup(list(where.private), [*writable, own_paths.cache_folder()])
         self._closed = [rule.path for rule in (*profile.credentials, *profile.own)]
         # A folder that holds one of these is more than a toolchain.
         self._personal = with_parents([*where.private, *self._closed, own_paths.cache_folder()])
         self._searched: set[tuple[str, str]] = set()
 
-    def run(self) -> Opened:
-        where, files, found = self._where, self._files, self._found
+    def add_shared(self) -> None:
+        where, files, found = self._where, self.files, self.found
         for folder in where.private:
-            files.depend_on(folder)
+            files.depend_on(folder, whole=False)
         self._add_settings()
-        found.settings_folders = {
-            path for path in files.stamps if files.is_private(path) and os.path.isdir(path)
-        }
+        for path, stamp in files.stamps.items():
+            if path in where.private or (files.is_private(path) and os.path.isdir(path)):
+                found.watched[path] = stamp[0] if stamp else None
         for path in self._closed:
             entry = files.follow(path, any_link=True) if files.is_private(path) else None
             if entry and entry.links:
@@ -113,12 +147,11 @@ class _Search:
             for path in filter(os.path.isabs, map(self._expanded, value.split(":"))):
                 self._add_named_by(variable, path)
         self._add_program(sys.executable)
+
+    def add_for_workspace(self) -> None:
         for name in _USUAL_VENVS:
             self._add_base_python(f"{self._profile.workspace}/{name}")
         self._add_above_workspace()
-        self._keep_outermost()
-        found.stamps = files.stamps
-        return found
 
     def _expanded(self, path: str) -> str:
         return re.sub(r"^(~|\$HOME|\$\{HOME\})(?=/|$)", lambda _: self._where.folders[0], path)
@@ -132,79 +165,72 @@ class _Search:
         """Whether it is open now. Outside the private folders, all is."""
         if not entry or entry.path in self._personal or within_any(entry.path, self._closed):
             return False
-        self._found.links.update(entry.links)
-        if self._files.is_private(entry.path) and (entry.is_file or entry.is_folder):
-            self._found.open.setdefault(entry.path, (origin, entry.status.st_ino))
+        self.found.links.update(entry.links)
+        if self.files.is_private(entry.path) and (entry.is_file or entry.is_folder):
+            self.found.open.setdefault(entry.path, (origin, entry.status.st_ino))
         return True
 
     def _open_entries(self, folder: Entry, wanted: list[str]) -> None:
-        self._found.links.update(folder.links)
-        if len(wanted) < len(self._files.names_in(folder.path)) or not self._open(folder):
+        self.found.links.update(folder.links)
+        if len(wanted) < len(self.files.names_in(folder.path)) or not self._open(folder):
             for name in wanted:
-                entry = self._files.follow(f"{folder.path}/{name}")
+                entry = self.files.follow(f"{folder.path}/{name}")
                 if entry and (not entry.links or within(entry.path, folder.path)):
                     self._open(entry)
-
-    def _keep_outermost(self) -> None:
-        kept: dict[str, tuple[str, int]] = {}
-        outer = "\0"
-        for path in sorted(
-            self._found.open.keys() - self._found.settings, key=lambda path: path.split("/")
-        ):
-            if not within(path, outer) and len(kept) < _MAX_OPEN:
-                outer, kept[path] = path, self._found.open[path]
-        self._found.open = kept
 
     # Settings
 
     def _add_settings(self) -> None:
         where = self._where
         for pattern in places(where, home.SETTINGS, where.folders[:1]):
-            for entry in self._files.matching(pattern):
+            for entry in self.files.matching(pattern):
                 self._copy(entry)
         for path in ("/etc/gitconfig", *places(where, list(_GIT_CONFIGS), where.folders[:1])):
             self._add_named_by_git(path)
 
     def _copy(self, entry: Entry) -> None:
         if entry.is_file:
-            self._found.settings.add(entry.path)
-            self._found.links.update(entry.links)
+            self.found.settings.add(entry.path)
+            self.found.links.update(entry.links)
 
     def _copy_if_secret(self, entry: Entry) -> bool:
         """Each copy costs a look before every command, so a file with no secret gets none."""
-        text = self._files.read(entry, MAX_BYTES) if entry.is_file else b""
+        text = self.files.read(entry, MAX_BYTES) if entry.is_file else b""
         if without_secrets(os.path.basename(entry.path), text) == text:
             return False
         self._copy(entry)
         return True
 
     def _add_named_by_git(self, path: str) -> None:
-        file = self._files.follow(path)
+        file = self.files.follow(path)
         if not (file and self._is_first("git", file.path)):
             return
-        if self._files.could_be_planted(file.path):
+        if self.files.could_be_planted(file.path):
             return
-        for setting in config.read(os.fsdecode(self._files.read(file, MAX_BYTES))):
+        text = self.files.read(file, MAX_BYTES)
+        if GITDIR_IN_HOME.search(text):
+            self.found.names_home_to_git.add(file.path)
+        for setting in config.read(os.fsdecode(text)):
             named = self._expanded(setting.value)
             if setting.key in _GIT_INCLUDES:
                 named = os.path.join(os.path.dirname(path), named)
                 self._add_named_by_git(named)
             elif setting.key not in _GIT_FILES + _GIT_AS_THEY_ARE or not os.path.isabs(named):
                 continue
-            entry = self._files.follow(named)
+            entry = self.files.follow(named)
             if setting.key in _GIT_AS_THEY_ARE:
                 self._open(entry, _FOR_GIT)
             elif entry and not within_any(entry.path, self._closed):
                 self._copy(entry)
 
     def _add_above_workspace(self) -> None:
-        files, repository = self._files, self._profile.repository
+        files, repository = self.files, self._profile.repository
         for path in repository or ():
             self._open(files.follow(path), _REPOSITORY)
         for folder in filter(files.is_private, with_parents([self._profile.workspace])):
             if folder == self._profile.workspace:
                 continue
-            for name in filter(home.IN_PARENT_FOLDERS.fullmatch, files.names_in(folder)):
+            for name in files.names_in(folder, home.IN_PARENT_FOLDERS.fullmatch):
                 entry = files.follow(f"{folder}/{name}")
                 if entry and not self._copy_if_secret(entry):
                     self._open(entry, _ABOVE)
@@ -214,17 +240,17 @@ class _Search:
     # Toolchains
 
     def _add_known_toolchain(self, entry: Entry | None) -> None:
-        if not (entry and self._open(entry) and self._files.is_private(entry.path)):
+        if not (entry and self._open(entry) and self.files.is_private(entry.path)):
             return
         if not _PACKAGE_STORE.search(entry.path):
             for pattern in home.INSTALLATIONS_IN_TOOLCHAIN:
-                for prefix in self._files.matching(f"{entry.path}/{pattern}"):
+                for prefix in self.files.matching(f"{entry.path}/{pattern}"):
                     self._copy_secrets_in(prefix)
 
     def _copy_secrets_in(self, prefix: Entry) -> None:
         if prefix.is_folder and self._is_first("secrets", prefix.path):
             for pattern in home.SETTINGS_IN_INSTALLATION:
-                for entry in self._files.matching(f"{prefix.path}/{pattern}"):
+                for entry in self.files.matching(f"{prefix.path}/{pattern}"):
                     if within(entry.path, prefix.path):
                         self._copy_if_secret(entry)
 
@@ -238,18 +264,18 @@ class _Search:
         elif home.NAMES_PROGRAM.fullmatch(variable):
             self._add_program(path)
         elif home.NAMES_CERTIFICATES.fullmatch(variable):
-            entry = self._files.follow(path) if self._files.is_private(path) else None
-            if entry and entry.is_file and b"PRIVATE KEY" not in self._files.read(entry, MAX_BYTES):
+            entry = self.files.follow(path) if self.files.is_private(path) else None
+            if entry and entry.is_file and b"PRIVATE KEY" not in self.files.read(entry, MAX_BYTES):
                 self._open(entry)
-        elif self._files.is_private(path) and self._files.follow(f"{path}/bin"):
-            self._add_installation(self._files.follow(path))
+        elif self.files.is_private(path) and self.files.follow(f"{path}/bin"):
+            self._add_installation(self.files.follow(path))
 
     def _add_folder_on_path(self, path: str) -> None:
-        files = self._files
+        files = self.files
         folder = None if path in _SYSTEM_FOLDERS else files.follow(path)
         if not (folder and folder.is_folder):
             return
-        self._found.links.update(folder.links)
+        self.found.links.update(folder.links)
         if not self._is_first("programs", folder.path):
             return
         self._add_around(folder.path)
@@ -264,20 +290,20 @@ class _Search:
                 self._add_program(self._expanded(reference))
 
     def _is_program(self, path: str) -> bool:
-        entry = self._files.follow(path)
+        entry = self.files.follow(path)
         return entry is not None and entry.is_program
 
     def _add_program(self, path: str) -> None:
         if not self._is_first("program", path):
             return
         # A virtual environment's `python` is a link, and needs what lies around the link.
-        folder = self._files.follow(os.path.dirname(path))
-        if folder and self._files.look(f"{os.path.dirname(folder.path)}/pyvenv.cfg"):
+        folder = self.files.follow(os.path.dirname(path))
+        if folder and self.files.look(f"{os.path.dirname(folder.path)}/pyvenv.cfg"):
             self._add_around(folder.path)
-        program = self._files.follow(path)
+        program = self.files.follow(path)
         if program and program.is_program and self._open(program):
             self._add_around(os.path.dirname(program.path))
-            if not self._files.could_be_planted(program.path):
+            if not self.files.could_be_planted(program.path):
                 for reference in _references_of(program.path):
                     self._add_program(self._expanded(reference))
 
@@ -286,13 +312,13 @@ class _Search:
         before, modules, _ = f"{folder}/".partition("/node_modules/")
         above, name = os.path.split(folder)
         if modules:  # Packages find each other there.
-            self._open(self._files.follow(f"{before}/node_modules"))
+            self._open(self.files.follow(f"{before}/node_modules"))
         else:
             prefix = above if name in toolchains.PROGRAM_FOLDERS else folder
-            self._add_installation(self._files.follow(prefix))
+            self._add_installation(self.files.follow(prefix))
 
     def _add_installation(self, prefix: Entry | None) -> None:
-        files = self._files
+        files = self.files
         if not prefix or prefix.path in self._personal or not self._is_first("top", prefix.path):
             return
         if files.look(f"{prefix.path}/pyvenv.cfg"):
@@ -312,44 +338,44 @@ class _Search:
 
     def _add_modules(self, path: str) -> None:
         """Often a project, whose hidden files are no part of its code."""
-        entry = self._files.follow(path)
-        if not entry or entry.path in self._personal or not self._files.is_private(entry.path):
+        entry = self.files.follow(path)
+        if not entry or entry.path in self._personal or not self.files.is_private(entry.path):
             return
         if entry.is_folder:
-            names = self._files.names_in(entry.path)
+            names = self.files.names_in(entry.path)
             self._open_entries(entry, [name for name in names if not name.startswith(".")])
         else:
             self._open(entry)
 
     def _add_script(self, path: str) -> None:
         """With the project that it belongs to, whose top may be the folder above its own."""
-        script = self._files.follow(path)
+        script = self.files.follow(path)
         if script and script.is_file and self._open(script):
             folder = os.path.dirname(script.path)
             self._add_around(folder)
             for top in (folder, os.path.dirname(folder)):
-                if any(self._files.look(f"{top}/{name}") for name in _PROJECT_FILES):
+                if any(self.files.look(f"{top}/{name}") for name in _PROJECT_FILES):
                     self._add_modules(top)
                     self._add_around(f"{top}/.venv/bin")
 
     def _add_named_by_venv(self, venv: str) -> None:
         self._add_base_python(venv)
-        if not self._files.could_be_planted(venv):
-            for packages in self._files.matching(f"{venv}/lib/*/site-packages"):
-                self._files.depend_on(packages.path)
-                for path in _modules_named_in(packages.path, self._files.stamps[packages.path]):
+        if not self.files.could_be_planted(venv):
+            for packages in self.files.matching(f"{venv}/lib/*/site-packages"):
+                self.files.depend_on(packages.path)
+                for path in _modules_named_in(packages.path, self.files.stamps[packages.path]):
                     self._add_modules(path)
 
     def _add_base_python(self, venv: str) -> None:
         """Whoever wrote the venv, an installation of Python is safe to open."""
-        files = self._files
+        files = self.files
         files.depend_on(f"{venv}/pyvenv.cfg")
         named = toolchains.base_interpreter(read_text(f"{venv}/pyvenv.cfg"))
         for path in [f"{venv}/bin/python", *named] if named else ():
             python = files.follow(path, any_link=True)
             prefix = os.path.dirname(os.path.dirname(python.path)) if python else ""
             if python and any(files.matching(f"{prefix}/lib/python*/os.py")):
-                self._found.links.update(python.links)
+                self.found.links.update(python.links)
                 self._add_installation(files.follow(prefix))
 
 

@@ -8,16 +8,17 @@ denied" and not seem absent. Without namespaces, Landlock simply has no rule for
 
 import glob
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 from corral_daemon.base.text import within, within_any
-from corral_daemon.local.home.search import search
+from corral_daemon.local.home.search import GITDIR_IN_HOME, search
 from corral_daemon.local.sandbox import copies
 from corral_daemon.local.sandbox.paths import ResolvedPaths, Walker, private_home, with_parents
 from corral_daemon.policy import defaults, home
-from corral_daemon.policy.profile import EVERYTHING, Profile, Rule
+from corral_daemon.policy.profile import EVERYTHING, Home, Profile, Rule
 from corral_daemon.policy.secrets.files import without_secrets
 
 SETTINGS = "it is a tool's settings, which commands read with any secret taken out"
@@ -35,8 +36,6 @@ def close_home(profile: Profile, walker: Walker) -> None:
     if may_read:
         paths.in_home = search(profile)
     paths.private = [folder for folder in home.private_folders(profile) if os.path.isdir(folder)]
-    for folder in paths.private:
-        walker.watch_root(folder)
     for path, (origin, _) in paths.in_home.open.items():
         if private_home(paths, path):
             paths.read[path] = origin
@@ -49,12 +48,15 @@ def exposed_credentials(profile: Profile, walker: Walker) -> Iterator[Rule]:
     """Those that need a rule of their own: the private home does not close them, nor a copy."""
     found = walker.paths.in_home
     holders = with_parents(walker.shown_roots())
+    # Nearly all lie in a private folder and in nothing that is open there.
+    private = tuple(f"{folder}/" for folder in walker.paths.private)
+    opened = tuple(f"{root}/" for root in walker.shown_roots() if root.startswith(private))
     for rule in profile.credentials:
         if rule.path in found.linked_credentials:
             if os.path.realpath(rule.path) not in found.settings:
                 yield rule
         elif rule.path not in found.settings:
-            is_closed = within_any(rule.path, walker.paths.private) and walker.is_hidden(rule.path)
+            is_closed = rule.path.startswith(private) and not rule.path.startswith(opened)
             if not is_closed or rule.path in holders:
                 yield rule
 
@@ -73,9 +75,26 @@ def add_settings(profile: Profile, walker: Walker) -> None:
             is_wanted = False
         else:
             is_wanted = path in credentials or (bool(paths.private) and not within_any(path, named))
-        if is_wanted and not within_any(path, paths.deny):
-            rewrite = partial(without_secrets, os.path.basename(path))
-            copies.show_copy(walker, path, SETTINGS, rewrite)
+        if within_any(path, paths.deny) or not profile.home:
+            continue
+        if is_wanted:
+            copies.show_copy(walker, path, SETTINGS, partial(_safe_copy, path, profile.home))
+        elif path in found.names_home_to_git and _is_only_read(paths, path):
+            copies.show_copy(walker, path, SETTINGS, partial(_with_real_home, profile.home))
+
+
+def _is_only_read(paths: ResolvedPaths, path: str) -> bool:
+    return within_any(path, paths.read) and not within_any(path, paths.write)
+
+
+def _safe_copy(path: str, where: Home, text: bytes) -> bytes:
+    return _with_real_home(where, without_secrets(os.path.basename(path), text))
+
+
+def _with_real_home(where: Home, text: bytes) -> bytes:
+    """Git matches `includeIf "gitdir:~/work/"` against real paths, and HOME is a mirror."""
+    real = re.sub(rb'[][*?\\"]', rb"?", os.fsencode(where.folders[0]))
+    return GITDIR_IN_HOME.sub(lambda condition: condition[1] + real, text)
 
 
 def add_outline(profile: Profile, paths: ResolvedPaths) -> None:
@@ -83,7 +102,7 @@ def add_outline(profile: Profile, paths: ResolvedPaths) -> None:
     links = (*paths.in_home.links, *_links_to_named(profile, paths))
     holders = [os.path.dirname(path) for path in (*shown, *links)]
     # Tools try many names in these, and must hear that one is absent.
-    holders += (*paths.private, *paths.in_home.settings_folders)
+    holders += (*paths.private, *filter(paths.in_home.watched.get, paths.in_home.watched))
     paths.outline = sorted(
         folder
         for folder in with_parents(holders)

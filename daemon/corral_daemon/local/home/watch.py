@@ -11,6 +11,7 @@ import time
 
 import trio
 
+from corral_daemon.local.home import links, mirror
 from corral_daemon.local.home.lookup import Opened
 from corral_daemon.local.home.search import search
 from corral_daemon.local.sandbox.paths import ResolvedPaths
@@ -29,6 +30,29 @@ class HomeWatch:
         self._found = paths.in_home
         self._watch = _watch_for(self._found)
         self._next_check = 0.0
+        self._own = mirror.mirrors_of(profile).get("HOME")
+        self._own_watch = Watch()
+        self._own_entries = self._look_at_own()
+        self._needs_links = False
+
+    def _look_at_own(self) -> dict[str, bool]:
+        if not self._own:
+            return {}
+        self._own_watch.close()
+        self._own_watch = Watch()
+        self._own_watch.add(self._own.path, entries=True)
+        return links.entries_of(self._own)
+
+    def take_notices(self) -> list[str]:
+        """About what commands have done to the top of the workspace's own home."""
+        if not self._own or not self._own_watch.changed():
+            return []
+        before = self._own_entries
+        with contextlib.suppress(OSError):
+            self._own_entries = links.entries_of(self._own) if self._closed else self._look_at_own()
+        if any(is_link > self._own_entries.get(name, False) for name, is_link in before.items()):
+            self._needs_links = True
+        return links.notices(self._own, before, self._own_entries)
 
     def is_quiet(self) -> bool:
         """The places of settings are checked for each command, and all others once a second."""
@@ -37,7 +61,7 @@ class HomeWatch:
             if not self._found.is_current():
                 return False
             self._next_check = now + _RECHECK_SECONDS
-        return not self._watch.changed()
+        return not (self._needs_links or self._watch.changed())
 
     async def finds_the_same(self) -> bool:
         found = await trio.to_thread.run_sync(search, self._profile)
@@ -45,6 +69,11 @@ class HomeWatch:
             return False
         self._watch.close()
         self._watch, self._found, self._next_check = _watch_for(found), found, 0.0
+        self._needs_links = False
+        await trio.to_thread.run_sync(links.update, self._profile, self._paths)
+        if self._own:
+            restored = links.entries_of(self._own)
+            self._own_entries |= {name: True for name, is_link in restored.items() if is_link}
         if self.outlines is not None:
             # The view may be retired while the thread works.
             await trio.to_thread.run_sync(_extend, self._paths.outline, os.dup(self.outlines))
@@ -52,6 +81,7 @@ class HomeWatch:
 
     def close(self) -> None:
         self._closed = True
+        self._own_watch.close()
         self._watch.close()
         if self.outlines is not None:
             os.close(self.outlines)
@@ -60,7 +90,7 @@ class HomeWatch:
 
 def _watch_for(found: Opened) -> Watch:
     watch = Watch()
-    for folder in sorted(found.settings_folders):
+    for folder in sorted(found.watched):
         watch.add(folder, entries=True)
     return watch
 

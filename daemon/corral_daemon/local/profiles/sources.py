@@ -143,10 +143,12 @@ def built_in(name: str, where: PathContext) -> Profile:
 
 def _home(where: PathContext) -> Home:
     folders = tuple(dict.fromkeys(map(os.path.realpath, where.homes)))
-    named = filter(os.path.isabs, (where.variables.get(v, "") for v in home.PRIVATE_VARIABLES))
-    usual_runtime = f"/run/user/{os.geteuid()}"
+    given = filter(os.path.isabs, (where.variables.get(v, "") for v in home.PRIVATE_VARIABLES))
+    usual = (f"{folders[0]}/{name}" for name in (".config", ".cache", ".local"))
+    named = [*given, *filter(os.path.islink, usual)]
+    named += filter(os.path.isdir, [f"/run/user/{os.geteuid()}"])
     private: list[str] = []
-    for folder in sorted({*folders, *map(os.path.realpath, named), usual_runtime}):
+    for folder in sorted({*folders, *map(os.path.realpath, named)}):
         shared = any(within(f, folder) for f in (*_SYSTEM_FOLDERS, *defaults.PRIVATE_FOLDERS))
         if not (shared or defaults.is_replaced(folder) or within_any(folder, private)):
             private.append(folder)

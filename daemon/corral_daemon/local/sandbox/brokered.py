@@ -34,10 +34,11 @@ def view_steps(
     profile: Profile, paths: ResolvedPaths, abi: int, broker: Broker, private: str
 ) -> list[Step]:
     """`private` is the cell's folder, which holds its TMPDIR."""
-    own = [f"{private}/tmp", *([profile.cache] if profile.cache in paths.write else [])]
-    paths = replace(copies.with_originals_closed(paths), exceptions={*paths.exceptions, own[0]})
-    closed = zones.closed(paths)
-    written = [root for root in paths.write if root not in own]
+    own = [f"{private}/tmp"]
+    paths = replace(paths, exceptions={*paths.exceptions, *own})
+    closed = zones.closed(copies.with_closed(paths, copies.secret_originals(paths)))
+    paths = copies.with_closed(paths, paths.copies)
+    written = list(paths.write)
 
     roots = {root: None for root in (*paths.read, *written) if root not in _MIXED[:2]}
     mixed = [path for path in _MIXED if path not in roots or path in _MIXED[:2]]

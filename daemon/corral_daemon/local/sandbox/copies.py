@@ -6,7 +6,7 @@ mounted over the file. Without them the file is closed, and the broker opens the
 
 import os
 import stat
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
 from corral_daemon.base.errors import shortage
@@ -14,6 +14,8 @@ from corral_daemon.local.sandbox.paths import ResolvedPaths, Walker, closed_by
 from corral_daemon.policy.secrets.files import secret_values
 from corral_native.cell import Do, Step
 
+# Its copy holds nothing back, so the real file needs no closing.
+ACCOUNTS = "/etc/passwd"
 MAX_BYTES = 512 << 10
 # All of a view's copies travel in one message, in hex.
 _MAX_TOTAL_BYTES = 2 << 20
@@ -76,12 +78,16 @@ def drop_hidden(walker: Walker) -> None:
             del paths.copies[path], paths.read_only[path]
 
 
-def with_originals_closed(paths: ResolvedPaths) -> ResolvedPaths:
+def secret_originals(paths: ResolvedPaths) -> list[str]:
+    return [path for path in paths.copies if path != ACCOUNTS]
+
+
+def with_closed(paths: ResolvedPaths, originals: Collection[str]) -> ResolvedPaths:
     """As Landlock and the broker must see them where there are no mounts."""
     return replace(
         paths,
-        deny=paths.deny | {path: paths.read_only[path] for path in paths.copies},
-        masks=paths.masks | dict.fromkeys(paths.copies, False),
+        deny=paths.deny | {path: paths.read_only[path] for path in originals},
+        masks=paths.masks | dict.fromkeys(originals, False),
     )
 
 

@@ -7,6 +7,7 @@ right to each of its siblings, and to those of each folder above it.
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 
 from corral_daemon.base.text import within, within_any
+from corral_daemon.local.sandbox.copies import secret_originals
 from corral_daemon.local.sandbox.paths import ResolvedPaths, private_home
 from corral_daemon.policy import defaults
 from corral_native import landlock
@@ -21,7 +22,7 @@ def behind_mounts(paths: ResolvedPaths, private: Mapping[str, int], broker: Brok
     # What the private home closes is not in the view at all.
     denied = [
         path
-        for path in (*paths.deny, *paths.copies)
+        for path in (*paths.deny, *secret_originals(paths))
         if not within_any(path, settled) and not private_home(paths, path)
     ]
     return [

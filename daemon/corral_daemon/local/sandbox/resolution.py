@@ -6,6 +6,7 @@ import stat
 
 from corral_daemon.base.errors import shortage
 from corral_daemon.base.text import within, within_any
+from corral_daemon.local.home import mirror
 from corral_daemon.local.home import view as home_view
 from corral_daemon.local.sandbox import copies
 from corral_daemon.local.sandbox.paths import ResolvedPaths, Walker, private_home
@@ -32,6 +33,7 @@ def resolve_paths(profile: Profile, output_folder: str | None, watch: Watch) -> 
     copies.drop_hidden(walker)
     home_view.add_settings(profile, walker)
     protection.add_git_folders(profile, walker)
+    mirror.add_account(profile, paths)
     home_view.add_outline(profile, paths)
     return paths
 

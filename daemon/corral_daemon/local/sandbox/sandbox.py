@@ -5,6 +5,7 @@ view is confined once, and lends out keepers until the host changes a path that 
 """
 
 import errno
+import os
 import socket
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
@@ -15,6 +16,7 @@ from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.poller import Poller
 from corral_daemon.base.text import visible, within
+from corral_daemon.local.home import links
 from corral_daemon.local.home.watch import HomeWatch
 from corral_daemon.local.sandbox import brokered, namespaces, seccomp_filter
 from corral_daemon.local.sandbox.broker import BrokerChannel
@@ -24,7 +26,7 @@ from corral_daemon.local.sandbox.host import Host
 from corral_daemon.local.sandbox.paths import ResolvedPaths
 from corral_daemon.local.sandbox.resolution import resolve_paths
 from corral_daemon.local.sandbox.view import Keeper, View
-from corral_daemon.local.workspace import toolchains
+from corral_daemon.local.workspace import caches, toolchains
 from corral_daemon.local.workspace.git import locks
 from corral_daemon.local.workspace.git.repair import Repair, open_git_folders
 from corral_daemon.local.workspace.journal.recovery import Recovery
@@ -45,6 +47,7 @@ class Sandbox:
         self._output_folder = output_folder
         self._cells: dict[bool, Cell] = {}  # By whether it confines.
         self._views: dict[Profile, View] = {}
+        self._caches: dict[str, int | None] = {}  # What keeps each from being removed.
         self._building = trio.Lock()
         self._closed = False
         self._tmp_bytes = 0  # The first profile's, until `resize_tmp`.
@@ -133,9 +136,7 @@ class Sandbox:
         self._tmp_bytes = self._tmp_bytes or host.limits(profile).tmp
         async with self._opening_cell(confined=True) as cell:
             # With thousands of rules or submodules, this is too slow for the daemon's loop.
-            paths = await trio.to_thread.run_sync(
-                resolve_paths, profile, self._output_folder, watch
-            )
+            paths = await trio.to_thread.run_sync(self._resolve, profile, watch)
         broker = host.broker_for(profile)
         _check(profile, paths)
         written = [rule.path for rule in profile.write if rule.path in paths.write]
@@ -175,6 +176,16 @@ class Sandbox:
             raise
         return View(host, profile, cell, channel, watch, paths, reports, repair, home)
 
+    def _resolve(self, profile: Profile, watch: Watch) -> ResolvedPaths:
+        if profile.cache:
+            held = self._caches.get(profile.cache)
+            self._caches[profile.cache] = caches.hold(profile.cache, profile.workspace)
+            if held is not None:
+                os.close(held)
+        paths = resolve_paths(profile, self._output_folder, watch)
+        links.prepare(profile, paths)
+        return paths
+
     async def _cell(self, *, confined: bool) -> Cell:
         async with self._opening_cell(confined=confined) as cell:
             return cell
@@ -211,6 +222,9 @@ class Sandbox:
                     self.retire(profile)
                 for cell in self._cells.values():
                     await cell.aclose()
+                for held in filter(None, self._caches.values()):
+                    os.close(held)
+                self._caches.clear()
 
 
 def _check(profile: Profile, paths: ResolvedPaths) -> None:

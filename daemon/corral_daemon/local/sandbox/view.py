@@ -161,6 +161,9 @@ class View:
             return True
         return self._is_whole() and self._home is not None and await self._home.finds_the_same()
 
+    def take_notices(self) -> list[str]:
+        return self._home.take_notices() if self._home else []
+
     def _is_whole(self) -> bool:
         return self.cell.alive and not (
             self._watch.changed() or (self.reports and self.reports.stale)

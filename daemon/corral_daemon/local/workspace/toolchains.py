@@ -76,7 +76,16 @@ def record_writable(roots: Iterable[str], homes: Iterable[str]) -> None:
         with contextlib.suppress(OSError):  # Confined commands run even if that disk is full.
             record = _record_of(root, os.lstat(root))
             os.makedirs(os.path.dirname(record), 0o700, exist_ok=True)
-            os.close(os.open(record, os.O_CREAT | os.O_CLOEXEC, 0o600))
+            with open(record, "xb") as file:
+                file.write(os.fsencode(root))
+
+
+def forget_deleted() -> None:
+    for record in glob.glob(f"{glob.escape(paths.state_folder())}/writable/*"):
+        root = read_text(record)
+        if root and not os.path.lexists(root):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(record)
 
 
 def was_writable(path: str, status: os.stat_result) -> bool:

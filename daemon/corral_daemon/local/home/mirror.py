@@ -122,14 +122,16 @@ def _digest(paths: list[str]) -> str:
 
 def redirect(variables: Mapping[str, str], profile: Profile, temporary: str) -> dict[str, str]:
     """The variables that lead tools to the mirrors or, with no cache, to `temporary`."""
-    if not profile.cache:
+    if not (profile.cache and profile.home):
         names = ["XDG_CACHE_HOME", "npm_config_cache"]
         if "XDG_RUNTIME_DIR" in variables and not profile.unix_sockets:
             names.append("XDG_RUNTIME_DIR")
         names += (n for n, v in variables.items() if home.NAMES_CACHE.fullmatch(n) and v[:1] == "/")
         return {name: f"{temporary}/{name.lower()}" for name in names}
     mirrors = mirrors_of(profile)
-    moved = {name: mirror.path for name, mirror in mirrors.items() if name in variables}
+    # A later run in the session may bring other values, for which no mirror has been made.
+    unchanged = (name for name, value in profile.home.variables if variables.get(name) == value)
+    moved = {name: mirrors[name].path for name in unchanged if name in mirrors}
     own = mirrors.get("HOME")
     if own:
         moved["HOME"] = own.path

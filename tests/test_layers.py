@@ -17,6 +17,7 @@ PAGE = CHECKOUT / "docs/internals/architecture.md"
 LAYERS = re.findall(r"^\| `(\w+)/` +\|", PAGE.read_text(), re.M)
 # What the two sides must agree on, and what extensions are written against.
 SHARED_WITH_THE_DAEMON = {"corral.paths", "corral.version", "corral.extension", "corral.functions"}
+SHARED_WITH_THE_DAEMON.add("corral._caches")  # `corral cache` works with no daemon.
 FILES = {
     ".".join(path.relative_to(CHECKOUT / top).with_suffix("").parts).removesuffix(".__init__"): path
     for top in ("client", "daemon", "native")

@@ -28,6 +28,7 @@ from corral_daemon.base.spill import Scratch, Spills
 from corral_daemon.local.process.watchdog import Watchdog
 from corral_daemon.local.resources.cgroups import take_delegated
 from corral_daemon.local.sandbox.probe import probe
+from corral_daemon.local.workspace import caches
 from corral_daemon.local.workspace.checkpoints.trackers import Trackers
 from corral_daemon.local.workspace.protection.service import Guards
 from corral_daemon.rpc.daemon import Daemon
@@ -85,6 +86,7 @@ async def _serve(
     idle_seconds = _seconds("CORRAL_IDLE_SECONDS", 900) if options.on_demand else math.inf
     drain_seconds = _seconds("CORRAL_DRAIN_SECONDS", limits.DRAIN_SECONDS)
     silence_seconds = _seconds("CORRAL_REMOTE_SECONDS", 0) or limits.REMOTE_SILENCE_SECONDS
+    cache_bytes = caches.limit()
     umask = os.umask(0o077)
     source = private or Listener(options.socket, given)
     _start_log(foreground=options.ready_fd is None and not private)
@@ -108,6 +110,7 @@ async def _serve(
     try:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(poller.run)
+            nursery.start_soon(caches.keep_within, cache_bytes)
             own_paths = (options.socket, scratch.path)
             state = paths.state_folder()
             trackers = Trackers(f"{state}/checkpoints", (*own_paths, state), poller, nursery)

@@ -38,6 +38,7 @@ def parse(arguments: list[str]) -> Namespace:
         _run,
         _sessions,
         _undo,
+        _cache,
         _daemon,
         _processes,
         _tools,
@@ -137,6 +138,22 @@ def _undo(add: AddCommand) -> None:
         "--force", action="store_true", help="also overwrite files that were changed again since"
     )
     parser.set_defaults(main="undo.undo")
+
+
+def _cache(add: AddCommand) -> None:
+    parser = add("cache", help="list or remove the workspaces' caches")
+    actions = parser.add_subparsers(metavar="ACTION", required=True)
+
+    parser = actions.add_parser("list", help="show each workspace's cache and its size")
+    _add_json_flag(parser)
+    parser.set_defaults(main="cache.show")
+
+    parser = actions.add_parser(
+        "prune", help="remove those of deleted workspaces, and the oldest beyond the limit"
+    )
+    parser.add_argument("--all", action="store_true", help="remove every one that is not in use")
+    _add_json_flag(parser)
+    parser.set_defaults(main="cache.prune")
 
 
 def _daemon(add: AddCommand) -> None:

@@ -46,7 +46,6 @@ from corral_daemon.local.sandbox.host import Host
 from corral_daemon.local.sandbox.sandbox import Sandbox
 from corral_daemon.local.terminal.screen import Screen, require_emulator
 from corral_daemon.local.terminal.waiting import Condition
-from corral_daemon.local.workspace import caches
 from corral_daemon.local.workspace.checkpoints.service import LocalCheckpoints
 from corral_daemon.local.workspace.checkpoints.tracker import Call
 from corral_daemon.local.workspace.checkpoints.trackers import Trackers
@@ -281,8 +280,6 @@ class LocalExecutor:
             profile = resolve.resolve(source, where)
         else:  # A long one takes a second to read.
             profile = await trio.to_thread.run_sync(resolve.resolve, source, where)
-        if profile.cache:
-            await caches.share_host_stores(where.variables, where.home, profile.cache)
         return profile
 
     async def without_writes(self, profile: Profile) -> Profile:

@@ -189,7 +189,23 @@ class Daemon:
             ended.set()
 
     async def _hello(self, connection: Connection, params: Params) -> Json:
+        if not os.access(cell.PROGRAM, os.F_OK) and self._give_way():
+            raise Refusal("stopping", "the daemon's own files have been deleted; connect again")
         return {"protocol": PROTOCOL, "version": VERSION, "pid": os.getpid()}
+
+    def _give_way(self) -> bool:
+        """With its environment gone, it cannot import what it has not used yet.
+
+        So it leaves the socket to a daemon that the client starts, and ends with its last session.
+        It stays if a session waits for a client, which could not find it again.
+        """
+        is_awaited = any(session.link.connection is None for session in self._sessions)
+        if is_awaited or self._idle_seconds == math.inf or not isinstance(self._source, Listener):
+            return False
+        if not self._source.give_up_path():
+            return False
+        self._idle_seconds = 0
+        return True
 
     async def _status(self, connection: Connection, params: Params) -> Json:
         host = self._shared.host

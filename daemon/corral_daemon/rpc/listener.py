@@ -99,14 +99,21 @@ class Listener:
             with contextlib.suppress(OSError):
                 self._spare = socket.socket(socket.AF_UNIX)
 
+    def give_up_path(self) -> bool:
+        """Lets another daemon listen there. False if the path is a service manager's."""
+        if self._lock is None:
+            return False
+        with contextlib.suppress(FileNotFoundError):
+            # A socket unit may have been started since, in its place.
+            if os.path.samestat(os.lstat(self.path), self._file):
+                os.unlink(self.path)
+        os.close(self._lock)
+        self._lock = None
+        return True
+
     def close(self) -> None:
         self._spare.close()
-        if self._lock is not None:
-            with contextlib.suppress(FileNotFoundError):
-                # A socket unit may have been started since, in its place.
-                if os.path.samestat(os.lstat(self.path), self._file):
-                    os.unlink(self.path)
-            os.close(self._lock)
+        self.give_up_path()
         self.socket.close()
 
 

@@ -58,6 +58,8 @@ class DenialCollector:
         # Git often exits with 0 after a refusal, so these count whatever the exit code is.
         for denial in keeper.take_git_denials():
             self.add(denial)
+        for notice in keeper.view.take_notices():
+            self.observer.noticed(notice)
         if exit_code is not None and (exit_code or self._profile.trace):
             self._reports = keeper.reports()
 

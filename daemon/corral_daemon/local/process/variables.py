@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 
 from corral_daemon.base import limits
 from corral_daemon.executor.process import ExecPlan
-from corral_daemon.local.workspace import caches
+from corral_daemon.local.home import mirror
 from corral_daemon.local.workspace.git.names import SETTINGS_UNDER_THE_GRANT
 from corral_daemon.policy.profile import Profile
 from corral_daemon.policy.secrets.values import URL_USER, is_secret
@@ -72,6 +72,11 @@ class Variables:
             own = {name: self._given[name] for name in _OF_THE_SESSION if name in self._given}
             others = Variables({**plan.session_env, **own})
             return others.packed(plan._replace(session_env=None), profile)
+        script = plan.argv[-1] if plan.argv else ""
+        real = ("~/" in script or "HOME" in script) and mirror.real_home_for(script, profile)
+        if real:
+            home = {"HOME": real} | dict(profile.set_variables)
+            return _pack({**self._for(*key), **home, **(plan.env or {})})
         if plan.env:
             return _pack({**self._for(*key), **plan.env})
         packed = self._packed.get(key)
@@ -186,7 +191,7 @@ def _for_profile(variables: Mapping[str, str], profile: Profile) -> dict[str, st
         result = {name: value for name, value in result.items() if not _PROXY.fullmatch(name)}
         temporary_cache = f"/tmp/corral-cache-{variables.get('CORRAL_SESSION_ID', '')}"
         result["CORRAL_SANDBOX"] = profile.name
-        result |= caches.redirect(variables, profile.cache or temporary_cache)
+        result |= mirror.redirect(result, profile, temporary_cache)
         for name in ("TMPDIR", "TMP", "TEMP"):  # A launch sets TMPDIR, which is the cell's.
             result.pop(name, None)
         if profile.git_commit:

@@ -77,7 +77,7 @@ FILES = {
     "reference/rules python 1": "rules/example.rules",
 }
 # These wait for a person, or need the daemon to be on the host's network.
-ONLY_PARSED = {"attach", "--follow", "--tty", "doctor"}
+ONLY_PARSED = {"login", "logout", "attach", "--follow", "--tty", "doctor"}
 
 
 def each(found):

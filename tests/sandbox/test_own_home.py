@@ -62,6 +62,8 @@ def test_what_misses_the_real_home_is_said(open_session, home):
     session = open_session()
     [denial] = session.run('touch "$HOME/report"')["denials"]
     assert (denial["operation"], denial["target"]) == ("write", f"{home}/report")
+    assert fails(session, "cp -a /etc/group ~/report") and fails(session, "echo >~/report")
+    session.output("test -e ~/report || mkdir ~/.tool")
     [notice] = session.run("cd; echo text >report")["notices"]
     assert notice.startswith(f"{home}/report was not written") and not (home / "report").exists()
     assert Path(notice.partition("went to ")[2].partition(",")[0]).read_text() == "text\n"
@@ -81,11 +83,13 @@ def test_a_write_grant_reaches_the_real_folder(open_session, home):
 
 @on_both_tiers
 def test_nothing_is_planted_for_git_or_a_shell(open_session, home):
-    put(home / ".profile")
+    put(home / ".profile"), put(home / ".gitconfig", "")
     session = open_session()
     for name in (".gitconfig", ".config/git/config", ".ssh/config", ".zshenv", ".bash_profile"):
         remove = f"cd; rm -rf {name.removesuffix('/config')}; mkdir -p $(dirname {name})"
         assert fails(session, f"{remove}; echo x >{name}")
+    [denial] = session.run("git config --global a.b c")["denials"]
+    assert denial["target"].startswith(f"{home}/.gitconfig")
     assert fails(session, "mv ~/.config ~/.moved") and fails(session, "mv ~ ~.moved")
     assert session.output("bash -lc 'echo quiet; exit'") == "quiet\n"
 

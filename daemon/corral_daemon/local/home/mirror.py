@@ -43,8 +43,13 @@ _MOVED_BY = {
     "XDG_RUNTIME_DIR": RUNTIME,
     "PRE_COMMIT_HOME": ".cache/pre-commit",
 }
-_IN_HOME = re.compile(
-    r"""(?:(?<![^\s>=])~|\$HOME"?|\$\{HOME\}"?)/(\w[\w.+-]{0,254}+)(?![^\s/"';&|)])"""
+# A redirect, or one of the usual commands that make files, and then a name in the home.
+_MAKES_IN_HOME = re.compile(
+    r"""(?x)
+    (?: >\ * | \b(?:touch|mkdir|cp|mv|ln|tee|install|rsync|clone|venv|tar|zip|curl|wget)
+        \ (?:[^\n;&|]{0,512}?[\ =])? )
+    (?: ~ | "?\$HOME"? | "?\$\{HOME\}"? ) / (\w[\w.+-]{0,254}+) (?![^\s/"';&|)])
+    """
 )
 _MAX_KEPT = 64
 
@@ -149,11 +154,11 @@ def redirect(variables: Mapping[str, str], profile: Profile, temporary: str) -> 
 
 
 def real_home_for(script: str, profile: Profile) -> str | None:
-    """The real home, if the script names a new file in it that is not hidden, as `~/report` is.
+    """The real home, if the script makes a file in it that is not hidden, as `~/report` is.
 
     That is meant for the user. In the mirror it would seem to succeed, where it should be denied.
     """
-    names = _IN_HOME.findall(script.partition("<<")[0])  # A heredoc's text is no path.
+    names = _MAKES_IN_HOME.findall(script.partition("<<")[0])  # A heredoc's text is no path.
     own = mirrors_of(profile).get("HOME") if names else None
     if not own:
         return None

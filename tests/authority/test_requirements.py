@@ -29,6 +29,8 @@ def test_what_a_session_may_ask_for_is_capped(requiring, root, outside):
         writing(root),
         {"git": "commit"},
         {"files": {"read": ["/", "~/.ssh"]}},
+        {"files": {"read": ["/"]}},
+        {"files": {"also_read": ["~/notes"]}},
         {"files": {"devices": ["/dev/gpu0"]}},
         {"network": {"allow": ["a.example.org"]}},
         {"network": {"unix_sockets": [f"{root}/socket"]}},

@@ -4,6 +4,7 @@ import shlex
 
 import pytest
 
+from executor.tools import FAR_SIDE
 from harness import NO_USER_NAMESPACES
 from patch.helpers import add, contents, delete, fill, heredoc, move, patch, update
 
@@ -65,3 +66,10 @@ def test_a_command_that_hides_it_is_told_how(open_session, workspace):
     session = open_session(env={"PATH": f"{workspace}:/usr/bin:/bin"})
     assert "end it with `# apply_patch`" in session.exec("tool")["output"]
     assert session.output("tool # apply_patch").endswith("A made\n")
+
+
+def test_on_another_host(open_session):
+    session = open_session(environments=[{"id": "far", "via": FAR_SIDE}])
+    assert session.output(heredoc(add("a", "x")) + "\ncat a").endswith("A a\nx\n")
+    session.tool("Edit", {"file_path": "a", "old_string": "x", "new_string": "y"})
+    assert session.tool("Read", {"file_path": "a"})["output"] == "     1\ty"

@@ -7,7 +7,7 @@ from .version import VERSION
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from . import aio
-    from .blocking import Agent, Client, Files, Process, Session, Step, connect
+    from .blocking import Agent, Client, Files, Process, Session, Step, Workspace, connect
     from .functions import Content, Tool, ToolCall, tool
     from .results import (
         AgentInfo,
@@ -95,6 +95,7 @@ __all__ = [
     "ToolCall",
     "ToolInfo",
     "ToolUsage",
+    "Workspace",
     "aio",
     "connect",
     "tool",

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-from ._core import agent, client, files, process, session, step
+from ._core import agent, client, files, process, session, step, workspace
 from ._core.blocking_connection import BlockingConnection, complete
 from ._core.connection import Handler, Listener, Params
 from ._core.files import OsText
@@ -16,7 +16,7 @@ from ._core.resource import Resource
 from ._dial import dial
 from .results import AgentMessage, CallResult, Resumed
 
-__all__ = ["Agent", "Client", "Files", "Process", "Session", "Step", "connect"]
+__all__ = ["Agent", "Client", "Files", "Process", "Session", "Step", "Workspace", "connect"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -187,6 +187,19 @@ class Session(_Blocking[session.Session]):
         self._core.handle(method, _as_coroutine(handler))
 
 
+class Workspace(_Blocking[workspace.Workspace]):
+    """`path` is a fresh folder, and `session` works in it. Closing removes both."""
+
+    def __init__(self, core: workspace.Workspace) -> None:
+        super().__init__(core)
+        self.path = core.path
+        self.session = Session(core.session)
+
+    mark = _blocking(workspace.Workspace.mark)
+    diff = _blocking(workspace.Workspace.diff)
+    close = _blocking(workspace.Workspace.close)
+
+
 class Agent:
     """A child agent, as `on_agent` gets it for each turn."""
 
@@ -218,6 +231,7 @@ class Client(_Blocking[client.Client]):
     """A connection to the daemon."""
 
     session = _opening(client.Client.session, Session)
+    workspace = _opening(client.Client.workspace, Workspace)
     resume = _opening(client.Client.resume, Session)
     status = _blocking(client.Client.status)
     processes = _blocking(client.Client.processes)

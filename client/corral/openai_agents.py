@@ -1,7 +1,6 @@
 """Corral behind openai-agents' ShellTool and ApplyPatchTool. Needs the `openai-agents` extra."""
 
 import asyncio
-import json
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -20,6 +19,7 @@ from agents import (
 
 from . import aio, blocking
 from ._core.connection import new_call_id
+from ._shell import NOT_RUN, denial_notes
 from .errors import CorralError
 from .results import CallResult, ExecResult
 
@@ -27,7 +27,6 @@ __all__ = ["PatchEditor", "ShellExecutor", "tools"]
 
 Session = aio.Session | blocking.Session
 
-_NOT_RUN = 126
 _REFUSALS = ("failed", "blocked", "rejected", "aborted")
 
 
@@ -111,12 +110,7 @@ def _patch(headers: dict[str, str], diff: str) -> str:
 
 def _output_of(command: str, ran: ExecResult) -> ShellCommandOutput:
     """Both streams are in `stdout`, in their order. `stderr` has what Corral says."""
-    notes = [
-        f"Sandbox denied: {denial.operation} {denial.target!r}."
-        + (f" It needs the grant {json.dumps(denial.grant)}." if denial.grant else "")
-        for denial in ran.denials
-    ]
-    notes += ran.notices
+    notes = [*denial_notes(ran), *ran.notices]
     outcome = (
         ShellCallOutcome("timeout") if ran.timed_out else ShellCallOutcome("exit", ran.exit_code)
     )
@@ -124,7 +118,7 @@ def _output_of(command: str, ran: ExecResult) -> ShellCommandOutput:
 
 
 def _not_run(command: str, why: str) -> ShellCommandOutput:
-    return ShellCommandOutput("", why, ShellCallOutcome("exit", _NOT_RUN), command)
+    return ShellCommandOutput("", why, ShellCallOutcome("exit", NOT_RUN), command)
 
 
 async def _ask(session: Session, method: str, *arguments: Any, **options: Any) -> Any:

@@ -31,6 +31,13 @@ def test_input_and_output_larger_than_any_buffer(sdk):
     assert sdk.run(["sh", "-c", "head -c 300000 /dev/zero >&2"]).stderr == bytes(300_000)
 
 
+def test_an_input_larger_than_a_frame(sdk):
+    data = random.randbytes(1 << 20) * 33
+    ran = sdk.run(["sh", "-c", "cat; echo done >&2; exit 3"], input=data)
+    assert (ran.exit_code, ran.stderr, ran.process_id) == (3, b"done\n", None)
+    assert ran.stdout == data and sdk.run(["true"], input=data).exit_code == 0
+
+
 def test_the_limit_is_exact_and_loud(sdk):
     assert len(sdk.run(["head", "-c", str(64 << 20), "/dev/zero"]).stdout) == 64 << 20
     with pytest.raises(corral.CorralError, match="more than 64 MiB to stdout") as caught:

@@ -1,6 +1,7 @@
 """A connection to the daemon, as its user sees it."""
 
 import os
+from functools import partial
 from typing import Any
 
 from .. import _dial
@@ -24,6 +25,7 @@ from .connection import (
 )
 from .resource import Resource, opening
 from .session import Environment, OsText, Session, wire_settings
+from .workspace import Folder, Source, Workspace
 
 
 class Client(Resource):
@@ -81,6 +83,23 @@ class Client(Resource):
         return Session(
             self._connection, opened["session"], callbacks, bool(settings.get("one_shot"))
         )
+
+    @opening
+    async def workspace(self, /, source: Source | None = None, **options: Any) -> Workspace:
+        """A fresh folder with a session on it. `options` are those of `session`.
+
+        `source` is a folder to copy, or a function that is given the new folder to fill.
+        """
+        folder, workspace = Folder(), None
+        try:
+            await self._connection.run(partial(folder.fill, source))
+            session = await self.session(folder.path, **options)
+            workspace = Workspace(self._connection, folder, session)
+            await workspace.mark()
+        except BaseException:
+            await (workspace.close() if workspace else self._connection.run_shielded(folder.remove))
+            raise
+        return workspace
 
     @opening
     async def resume(

@@ -181,6 +181,11 @@ class Connection(ABC):
             if error.code not in (unless, "unknown_session", "disconnected", "stopping"):
                 raise
 
+    async def run_shielded(self, function: Callable[[], object]) -> None:
+        """Like `run`, for cleaning up."""
+        with self._shield():
+            await self.run(function)
+
     def listen(self, session: str | None, listener: Listener | None) -> Listener | None:
         """Sets or removes a session's listener, and returns the one that it had."""
         replaced = self._listeners.pop(session, None)

@@ -12,10 +12,11 @@ from .._core.process import Process
 from .._core.resource import opening
 from .._core.session import Session
 from .._core.step import Step
+from .._core.workspace import Workspace
 from .._dial import dial
 from ._connection import AsyncConnection
 
-__all__ = ["Agent", "Client", "Files", "Process", "Session", "Step", "connect"]
+__all__ = ["Agent", "Client", "Files", "Process", "Session", "Step", "Workspace", "connect"]
 
 
 @opening

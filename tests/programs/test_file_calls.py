@@ -142,8 +142,12 @@ def test_the_wire(session, workspace):
 def test_nil_means_absent_in_settings_too(open_session):
     features = {"view_image": None}
     session = open_session(profile=None, quiet=None, features=features, allowed_tools=[])
-    session.call("session.update", allowed_tools=None, linger=None)
+    session.call("session.update", profile="read-only")
+    session.call("session.update", profile=None, linger=None)
+    assert session.call("policy.show")["profile"] == "read-only"
     assert session.call("step.open", format=None)["tools"] == []
+    session.call("session.update", allowed_tools=None)
+    assert session.call("step.open")["tools"]
     assert session.call("process.run", argv=["true"], cwd=None, tty=None)["exit_code"] == 0
 
 

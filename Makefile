@@ -5,9 +5,10 @@ BIN := $(VENV)/bin
 C_FILES := $(shell find native/src -type f) native/build_extension.py setup.py
 EVERYTHING_VERSION := 2026.8.31
 EVERYTHING := build/server-everything-$(EVERYTHING_VERSION)
+FRAMEWORKS := build/frameworks
 CURRENT_GIT := build/current-git
 
-.PHONY: setup demo test soak test-servers test-git test-toolchains test-old-kernel test-sanitized fuzz lint bench clean
+.PHONY: setup demo test soak test-servers test-frameworks test-git test-toolchains test-old-kernel test-sanitized fuzz lint bench clean
 
 setup: $(VENV)/.built
 
@@ -51,6 +52,17 @@ test-git: setup test-servers
 # Large real tools against local mirrors. Each test skips unless its tool is on PATH.
 test-toolchains: setup
 	$(BIN)/python -m pytest tests/toolchains $(ARGS)
+
+# They are large, and so have an environment of their own. pip takes many minutes to resolve them.
+$(FRAMEWORKS)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(FRAMEWORKS)
+	$(FRAMEWORKS)/bin/python -m pip install --quiet uv
+	$(FRAMEWORKS)/bin/uv pip install --quiet --python $(FRAMEWORKS)/bin/python \
+	    --editable '.[inspect-ai,deepagents,mini-swe-agent,ray]' pytest pytest-timeout pytest-trio
+	touch $@
+
+test-frameworks: setup $(FRAMEWORKS)/.installed
+	$(FRAMEWORKS)/bin/python -m pytest tests/frameworks $(ARGS)
 
 CALLS ?= 100000
 SESSIONS ?= 100

@@ -80,6 +80,11 @@ FILES = {
 ONLY_PARSED = {"login", "logout", "attach", "--follow", "--tty", "doctor"}
 
 
+def is_run_here(name):
+    """tests/frameworks and tests/programs run those of the frameworks' guide."""
+    return name not in FILES and not name.startswith("guide/frameworks")
+
+
 def each(found):
     return pytest.mark.parametrize(("name", "text"), found, ids=[name for name, _ in found])
 
@@ -123,7 +128,7 @@ def run(daemon, *argv, **variables):
     return subprocess.run(argv, cwd=daemon.workspace, env=env, text=True, **options)
 
 
-@each([example for example in examples("python") if example.name not in FILES])
+@each([example for example in examples("python") if is_run_here(example.name)])
 def test_python(name, text, daemon, local):
     turns, sequel, printed = PYTHON[name]
     if text.startswith("async with"):

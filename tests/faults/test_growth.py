@@ -83,7 +83,7 @@ def test_grants_in_all_the_places_of_a_session(session, root):
         ]
         for id in sent:
             session.client.answer(id)
-    session.call("session.update", environments=[{"id": "default"}])
+    session.call("session.update", environments=None)
     with pytest.raises(RpcError, match=r"limit.*4096 grants"):
         session.call("session.grant", grant=writing(folders[0]))
     session.output("true")

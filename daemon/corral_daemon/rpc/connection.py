@@ -248,8 +248,12 @@ class Connection:
             raise Refusal("limit", message)
         if type(params) is not list or len(params) > 1:
             raise Refusal("invalid_params", f"{name}: params must be an array holding one map")
+        fields = params[0] if params else {}
+        # Nil means absent. A method that takes a plain map sees to that itself.
+        if type(fields) is dict and None in fields.values() and method.params != dict[str, Any]:
+            fields = {name: value for name, value in fields.items() if value is not None}
         try:
-            return method, convert(_without_nils(params[0]) if params else {}, method.params)
+            return method, convert(fields, method.params)
         except msgspec.ValidationError as error:
             raise Refusal("invalid_params", f"{name}: {error}") from None
 
@@ -269,12 +273,6 @@ class Connection:
             self._writer.flush()
         else:  # More answers are about to come, and do better to go together.
             self._writer.flush_soon()
-
-
-def _without_nils(params: object) -> object:
-    if type(params) is dict and None in params.values():
-        return {name: value for name, value in params.items() if value is not None}
-    return params
 
 
 def _fault(error: Exception) -> Refusal:

@@ -11,6 +11,9 @@ from corral_daemon.session.named import NamedSessions
 from corral_daemon.session.sessions import Sessions
 from corral_daemon.tools.spec import Json, Source
 
+# No value of these means "not set", so in an update nil does.
+_CLEARABLE = ("allowed_tools", "env", "environments", "purpose", "umask")
+
 
 class SessionMethods:
     def __init__(self, sessions: Sessions, named: NamedSessions) -> None:
@@ -27,10 +30,11 @@ class SessionMethods:
         }
 
     async def _open(self, connection: Connection, settings: Json) -> Json:
+        settings = given_settings(settings)
         quiet = settings.pop("quiet", False)
         if not isinstance(quiet, bool):
             raise Refusal("invalid_params", "session.open: `quiet` must be true or false")
-        session = await self._sessions.open(connection, given_settings(settings))
+        session = await self._sessions.open(connection, settings)
         session.link.quiet = quiet
         return {"session": session.id, **session.warnings()}
 
@@ -53,7 +57,8 @@ class SessionMethods:
         if not isinstance(id, str):
             raise Refusal("invalid_params", "session.update: `session` must be a string")
         session = self._sessions.held_by(connection, id)
-        await self._sessions.update(session, given_settings(params))
+        cleared = {name: None for name in _CLEARABLE if params.get(name, True) is None}
+        await self._sessions.update(session, given_settings(params) | cleared)
         return session.warnings()
 
     async def _resume(self, connection: Connection, params: InSession) -> Json:

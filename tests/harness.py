@@ -29,10 +29,12 @@ INSTALLED_IN_TMP = sorted(
 _BENEATH = dict(
     word.split("=", 1) for word in shlex.split(os.environ.get("TEST_DAEMON_VARIABLES", ""))
 )
-# What undo may keep open with no session, by part of its name. tests/undo sees these go. SQLite
+# What the daemon may keep open with no session, by part of its name. tests/undo sees these go. SQLite
 # keeps the descriptor of each connection that closed beside another, and gives it to the next.
 _WARM = {
-    "inotify": 16,
+    "inotify": 17,
+    "/mountinfo": 1,
+    "corral-filter": 16,  # Each seccomp program is compiled once, when it is first needed.
     "/protection/": 8,
     "/checkpoints/running/": 8,
     "/store.db-": 3,

@@ -84,7 +84,8 @@ def test_exec_refuses_an_argument_that_would_have_no_effect(user, session, wrong
 
 def test_exec_takes_the_other_arguments_of_the_tool():
     refused = {"cmd", "screen", "wait_for", "quiet_ms", "yield_time_ms", "timeout_ms"}
-    assert set(ARGUMENTS) == set(ExecArguments.__struct_fields__) - refused
+    derived = {"may_patch", "programs"}
+    assert set(ARGUMENTS) == set(ExecArguments.__struct_fields__) - refused - derived
 
 
 def test_a_session_takes_the_clients_variables_and_umask(client, monkeypatch):

@@ -1,6 +1,5 @@
 """The manual's examples, run as they are printed, in a small project."""
 
-import os
 import re
 import shlex
 import subprocess
@@ -24,6 +23,10 @@ PROJECT = {
     "src/app.py": 'def greet(name):\n    print("Hi", name)\n',
     "test_app.py": "def test_it(): pass\n",
     "out/keep": "",
+    "before.toml": "",
+    "agent.toml": "",
+    "main.toml": 'files.deny = ["/srv/app/keys"]',
+    "proposed.toml": 'network.allow = ["*.example.org"]',
 }
 # What the Python examples take for granted.
 GIVEN = """
@@ -103,12 +106,13 @@ def local(daemon, root):
 
     def replace(text):
         for named, own in places.items():
-            text = re.sub(f"(?<=[ '\"]){named}", own, text)
+            text = re.sub(f"(?<=[ '\"\n]){named}", own, text)
         return text
 
     for folder in (root / "srv/site", root / "data/out", daemon.home / "datasets/out"):
         folder.mkdir(parents=True)
     put(daemon.home / ".netrc", "secret")
+    put(daemon.home / ".bash_history", "secret")
     put(daemon.home / ".ssh/id_ed25519", "secret")
     for path, text in PROJECT.items():
         put(daemon.workspace / path, replace(text))
@@ -181,13 +185,12 @@ def test_command_lines(name, text, daemon, local):
 
 
 def words(text):
-    return sorted(re.sub(r"\w{3} \d\d \d\d:\d\d:\d\d", "WHEN", text).split())
+    return sorted(re.sub(r"\w{3} \d\d \d\d:\d\d:\d\d|\b[0-9a-f]{16}\b", "VARIES", text).split())
 
 
 @each(examples("console"))
 def test_transcripts(name, text, daemon, local):
     for line, shown in exchanges(local(text)):
-        # On a terminal, where `corral run` names what was denied.
-        ran = run(daemon, "script", "-qec", line, os.devnull)
+        ran = run(daemon, "bash", "-c", line)
         if not line.split()[-1].startswith(">"):  # The page leaves out that command's stderr.
             assert words(ran.stdout) == words(shown), ran.stdout

@@ -1,11 +1,12 @@
 """What a client or a model can pile up in the daemon has an end."""
 
-import os
 import shutil
 import subprocess
 
 import pytest
+from PIL.PngImagePlugin import PngInfo
 
+import pictures
 from authority.tools import writing
 from corral_daemon.base import limits
 from harness import RpcError, until
@@ -21,8 +22,9 @@ def daemon(start_daemon):
 @pytest.fixture
 def picture(workspace):
     """Its result has 16 MiB, less a little."""
-    (workspace / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n")
-    os.truncate(workspace / "a.png", 12 * MIB - 100)
+    padding = PngInfo()
+    padding.add(b"paDd", bytes(12 * MIB - 200))
+    (workspace / "a.png").write_bytes(pictures.picture(pnginfo=padding))
     return '{"path": "a.png"}'
 
 
@@ -49,8 +51,8 @@ def test_the_output_of_one_dispatch(session, picture):
         for n, (name, arguments) in enumerate(calls)
     ]
     step = session.call("step.open")["step"]
-    *pictures, plan = session.call("step.dispatch", step=step, items=items)["results"]
-    notes = [result["output"] for result in pictures if isinstance(result["output"], str)]
+    *images, plan = session.call("step.dispatch", step=step, items=items)["results"]
+    notes = [result["output"] for result in images if isinstance(result["output"], str)]
     assert len(notes) == 2 and "left out" in notes[0]
     assert plan["output"] == "Plan updated"
 

@@ -73,7 +73,7 @@ class User:
         for process in psutil.process_iter():
             with suppress(psutil.Error):
                 matches = set(words) <= set(process.cmdline())
-                if matches and process.environ().get("HOME") == self.env["HOME"]:
+                if matches and process.environ().get("HOME", "").startswith(self.env["HOME"]):
                     found.append(process)
         return found
 

@@ -136,7 +136,6 @@ def test_a_rename_asks_for_both_folders(session, outside, root):
         "mkdir d; chmod 500 d; touch d/f",
         "@/old",
         "cat @/missing",
-        "touch @/new; true",
         "touch @/new 2>/dev/null",
         "X=@; cd $X; touch new; cd /; false",
     ],

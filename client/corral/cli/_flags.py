@@ -20,6 +20,7 @@ LIST_FLAGS = {
     ("network", "unix_sockets"): ("--unix-socket", "PATH", "also allow connecting to that socket"),
     ("env", "pass"): ("--env", "NAME", "also pass that variable, although it is a secret"),
 }
+_REASON = "in the sandbox, "  # So begins evidence that the daemon has worded.
 
 
 def profile_name(name: str, folder: str = "") -> str | bytes:
@@ -110,9 +111,11 @@ def hints(end: dict[str, Any]) -> Iterator[str]:
             what = f"{denial['operation']} {printable(_exact(denial['target']))}"
             hosts = (denial["grant"] or {}).get("network", {}).get("allow")
             # A host's name may well be allowed already, and a variable is only a guess.
-            if denial["operation"] == "env" or (hosts and hosts != [denial["target"]]):
+            is_unclear = denial["operation"] == "env" or (hosts and hosts != [denial["target"]])
+            is_explained = denial["evidence"].startswith(_REASON)
+            if is_unclear or is_explained:
                 what += f" ({printable(denial['evidence'])})"
-            yield f"denied: {what}; {remedy}"
+            yield f"denied: {what}" if is_explained and not flags else f"denied: {what}; {remedy}"
 
 
 def notices(end: dict[str, Any]) -> Iterator[str]:

@@ -12,3 +12,12 @@ class Denial(NamedTuple):
     target: str
     evidence: str
     grant: dict[str, Any] | None  # None where nothing can allow it.
+
+
+# Evidence is mostly the command's own message. What begins like this is Corral's, and is shown.
+REASON = "in the sandbox, "
+
+
+def because(reason: str) -> str:
+    """Evidence for a denial whose cause the command's message does not show."""
+    return REASON + reason

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from corral_daemon.base.text import visible
 from corral_daemon.executor.process import ProcessStatus
 from corral_daemon.orchestrator.jobs import Job
+from corral_daemon.policy.denial import REASON
 from corral_daemon.tools.spec import Json, Outcome, Status
 from corral_native.output import Excerpt
 
@@ -63,11 +64,12 @@ def aborted_text(seconds: float) -> str:
 
 def _denial_note(denial: Json, may_ask: bool) -> str:
     is_git = denial["operation"] == "git"
-    has_reason = is_git or denial["operation"] == "env"  # Other evidence is in the output.
+    is_explained = denial["evidence"].startswith(REASON)
+    has_reason = is_git or is_explained or denial["operation"] == "env"
     why = f": {visible(denial['evidence'])}" if has_reason else ""
     what = f"Sandbox denied: {denial['operation']} {visible(denial['target'])}{why}."
     if denial["grant"] is None:
-        return what if is_git else f"{what} No grant can allow it."
+        return what if is_git or is_explained else f"{what} No grant can allow it."
     grant = json.dumps(denial["grant"])
     if not may_ask:
         return f"{what} You cannot ask for it; the user could grant {grant}."

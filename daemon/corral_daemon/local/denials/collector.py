@@ -5,19 +5,28 @@ know their own refusals. A broker sees system calls fail, but most of those are 
 With namespaces alone, the only evidence is what the command printed.
 """
 
-import re
-import shlex
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from corral_daemon.base import limits
 from corral_daemon.executor.process import ExecPlan, Observer
-from corral_daemon.local.denials import observed
-from corral_daemon.local.denials.inferred import read_denials
+from corral_daemon.local.denials import observed, privileges, unseen
+from corral_daemon.local.denials.busy import busy_denials
+from corral_daemon.local.denials.hints import with_useful_grant
+from corral_daemon.local.denials.inferred import path_denials, unnamed_write
+from corral_daemon.local.denials.messages import (
+    SHORTEST_MESSAGE,
+    SIGN_OF_FAILURE,
+    complaint_in,
+    error_messages,
+)
+from corral_daemon.local.denials.script import Script
 from corral_daemon.local.denials.withheld import needed_secrets
 from corral_daemon.local.process.variables import withheld_names
 from corral_daemon.local.proxy import Ticket
 from corral_daemon.local.sandbox.broker import Report
-from corral_daemon.local.sandbox.view import Keeper
+from corral_daemon.local.sandbox.view import Keeper, View
 from corral_daemon.local.workspace.git.signing import signing_denial
 from corral_daemon.local.workspace.git.symptoms import denial_despite_success, pathless_denial
 from corral_daemon.policy.denial import MAX_DENIALS, Denial
@@ -29,7 +38,16 @@ _MOST_KEPT = 8 * MAX_DENIALS
 
 
 class DenialCollector:
-    __slots__ = ("_context", "_plan", "_profile", "_reports", "_seen", "observer", "ticket")
+    __slots__ = (
+        "_context",
+        "_plan",
+        "_profile",
+        "_reports",
+        "_seen",
+        "_suspect",
+        "observer",
+        "ticket",
+    )
 
     def __init__(
         self, plan: ExecPlan, profile: Profile, context: PathContext, observer: Observer
@@ -41,6 +59,7 @@ class DenialCollector:
         self._profile = profile
         self._reports: list[Report] = []
         self._seen: set[tuple[str, str]] = set()
+        self._suspect = False  # Whether it failed, or its output says that a part of it did.
 
     def add(self, denial: Denial) -> None:
         key = (denial.operation, denial.target)
@@ -53,14 +72,19 @@ class DenialCollector:
             self._seen.add(key)
             self.observer.denied(denial)
 
-    def hear_keeper(self, keeper: Keeper, exit_code: int | None = None) -> None:
-        """Call it before the keeper is released. `exit_code` is given at the command's exit."""
+    def hear_keeper(
+        self, keeper: Keeper, exit_code: int | None = None, outputs: Sequence[Output] = ()
+    ) -> None:
+        """Call it before the keeper is released. `exit_code` and `outputs` come with the exit."""
         # Git often exits with 0 after a refusal, so these count whatever the exit code is.
         for denial in keeper.take_git_denials():
             self.add(denial)
         for notice in keeper.view.take_notices():
             self.observer.noticed(notice)
-        if exit_code is not None and (exit_code or self._profile.trace):
+        if exit_code is None:
+            return
+        self._suspect = self._profile.confined and (exit_code != 0 or _shows_failure(outputs))
+        if self._suspect or self._profile.trace:
             self._reports = keeper.reports()
 
     def close_proxy(self) -> None:
@@ -73,46 +97,59 @@ class DenialCollector:
         if self._profile.trace:
             for denial in observed.all_denials(self._reports, paths):
                 self.add(denial)
+        elif self._suspect or (exit_code and self._profile.confined):  # A timeout sets the code.
+            output = b"\n".join(map(_both_ends, outputs))
+            for denial in islice(self._causes(keeper.view, exit_code, output), 2 * MAX_DENIALS):
+                self.add(with_useful_grant(denial, self._profile, paths))
+
+    def _causes(self, view: View, exit_code: int, output: bytes) -> Iterator[Denial]:
+        paths, context = view.paths, self._context
+        script = Script(self._plan.argv, self._plan.cwd, context.home)
+        text = os.fsdecode(output)
+        messages = error_messages(text, script, failed=bool(exit_code))
+        if not (exit_code or messages):
             return
-        if not self._profile.confined or not (exit_code or "git" in " ".join(self._plan.argv)):
+        # What else git and the signer complain of would propose more than they need.
+        by_git = signing_denial(output, paths, context)
+        if not (by_git or exit_code):
+            by_git = denial_despite_success(output, paths)
+        if by_git:
+            yield by_git
             return
-        output = b"\n".join(map(_both_ends, outputs))
-        if not exit_code:
-            unnoticed = denial_despite_success(output, paths)
-            if unnoticed:
-                self.add(unnoticed)
-            return
-        unsigned = signing_denial(output, paths, self._context)
-        if unsigned:  # The signer's own complaints would propose more than it needs.
-            self.add(unsigned)
-            return
-        if keeper.view.has_mounts:  # Those refuse a path with no report to any broker.
-            script = _script(self._plan.argv)
-            for denial in read_denials(output, self._plan.cwd, script, paths):
-                self.add(denial)
-            by_git = pathless_denial(output, script, paths)
-            if by_git:
-                self.add(by_git)
-        for denial in observed.likely_causes(self._reports, paths, output):
-            self.add(denial)
-        withheld = withheld_names(self._context.variables, self._profile)
-        if withheld:
-            text = output.decode(errors="replace")
-            for denial in needed_secrets(withheld, _script(self._plan.argv), text):
-                self.add(denial)
+
+        complaints = [each for m in messages if (each := complaint_in(m, script))]
+        yield from privileges.privilege_denials(messages, script)
+        yield from privileges.owner_denials(complaints, script)
+        yield from unseen.process_denials(messages, script, exit_code)
+        if view.has_mounts:  # Those refuse a path with no report to any broker.
+            yield from path_denials(complaints, script, paths)
+            yield from busy_denials(output, script.text, paths)
+            yield from unseen.port_denials(messages, script, self._profile)
+        if view.has_mounts or not exit_code:
+            yield from filter(None, [pathless_denial(output, script.text, paths)])
+        if exit_code:
+            yield from observed.likely_causes(self._reports, paths, output)
+        else:
+            yield from observed.complained_of(self._reports, paths, messages)
+        yield from unseen.socket_denials(messages, script, paths, context.variables)
+        if exit_code:
+            withheld = withheld_names(context.variables, self._profile)
+            if withheld:
+                yield from needed_secrets(withheld, script.text, text)
+        if view.has_mounts and not self._seen:
+            yield from filter(None, [unnamed_write(complaints)])
+
+
+def _shows_failure(outputs: Sequence[Output]) -> bool:
+    """An exit code of 0 may be that of `tail`, or of the last of several commands."""
+    for output in outputs:
+        if output.size >= SHORTEST_MESSAGE and SIGN_OF_FAILURE.search(_both_ends(output)):
+            return True
+    return False
 
 
 def _both_ends(output: Output) -> bytes:
-    _, end = output.read(
-        max(output.size - limits.DENIAL_SEARCH_BYTES, 0), limits.DENIAL_SEARCH_BYTES
-    )
-    if output.size <= len(end):
-        return end
-    _, start = output.read(0, limits.DENIAL_SEARCH_BYTES)
-    return start + b"\n" + end
-
-
-def _script(argv: Sequence[str]) -> str:
-    """What was given to a shell, or else the command as one would type it there."""
-    is_shell = len(argv) > 2 and re.fullmatch(r"-\w*c", argv[-2])
-    return argv[-1] if is_shell else shlex.join(argv)
+    most, size = limits.DENIAL_SEARCH_BYTES, output.size
+    if size <= 2 * most:
+        return output.read(0, size)[1]
+    return output.read(0, most)[1] + b"\n" + output.read(size - most, most)[1]

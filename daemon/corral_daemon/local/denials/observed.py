@@ -2,10 +2,13 @@
 
 import errno
 import os
+import re
 from collections.abc import Iterator
 
 from corral_daemon.base import limits
 from corral_daemon.local.denials.inferred import user_could
+from corral_daemon.local.denials.messages import Message
+from corral_daemon.local.denials.unseen import host_listeners
 from corral_daemon.local.sandbox import seccomp_filter
 from corral_daemon.local.sandbox.broker import Report
 from corral_daemon.local.sandbox.paths import ResolvedPaths
@@ -21,6 +24,7 @@ _ON_PATHS: dict[Denied, Operation] = {
     Denied.REPLACE: "write",
     Denied.CONNECT: "connect",
 }
+_LOOPBACK = ("127.0.0.1:", "[::1]:")
 
 
 def all_denials(reports: list[Report], paths: ResolvedPaths) -> Iterator[Denial]:
@@ -68,9 +72,33 @@ def _refused_call(call: str, in_hex: str) -> str | None:
 
 def likely_causes(reports: list[Report], paths: ResolvedPaths, output: bytes) -> list[Denial]:
     """Of a failure. Programs try much that they can do without, and say nothing of it."""
+    reports = _without_closed_ports(reports)
     named = [r for r in reports if os.fsencode(os.path.basename(r.target)) in output]
     causes = named or [report for report in reports if not _is_routine(report)]
     return list(all_denials(causes[-MAX_DENIALS:], paths))
+
+
+def complained_of(
+    reports: list[Report], paths: ResolvedPaths, messages: list[Message]
+) -> list[Denial]:
+    """After an exit with 0, only what an error message names, or the lines just above it."""
+    text = "\n".join(line for each in messages for line in (*each.above, each.line))
+    named = []
+    for report in _without_closed_ports(reports):
+        # A file's name, or a port.
+        name = report.target.rpartition("/" if report.target.startswith("/") else ":")[2]
+        if report.operation is Denied.SYSCALL or defaults.is_replaced(report.target):
+            name = report.target if report.target.startswith("/dev/") else ""
+        if name and re.search(rf"(?<![\w.-]){re.escape(name)}(?![\w-])", text):
+            named.append(report)
+    return list(all_denials(named[-MAX_DENIALS:], paths))
+
+
+def _without_closed_ports(reports: list[Report]) -> list[Report]:
+    """Where nothing listens, the connection would have been refused with no sandbox too."""
+    to_loopback = {r for r in reports if r.target.startswith(_LOOPBACK)}
+    listeners = host_listeners() if to_loopback else set()
+    return [r for r in reports if r not in to_loopback or r.target in listeners]
 
 
 def _is_routine(report: Report) -> bool:
@@ -81,4 +109,4 @@ def _is_routine(report: Report) -> bool:
 
 def _grant_for_address(target: str) -> dict[str, object] | None:
     """Only the host's loopback can be opened to a program that does not use the proxy."""
-    return {"network": {"allow": [target]}} if target.startswith(("127.0.0.1:", "[::1]:")) else None
+    return {"network": {"allow": [target]}} if target.startswith(_LOOPBACK) else None

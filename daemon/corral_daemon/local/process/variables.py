@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from corral_daemon.base import limits
 from corral_daemon.executor.process import ExecPlan
 from corral_daemon.local.home import mirror
+from corral_daemon.local.process import unattended
 from corral_daemon.local.workspace.git.names import SETTINGS_UNDER_THE_GRANT
 from corral_daemon.policy.profile import Profile
 from corral_daemon.policy.secrets.values import URL_USER, is_secret
@@ -30,29 +31,7 @@ _PROXY = re.compile(
     r"|npm_config_(no)?proxy|(pip|yarn)_proxy"
 )
 
-# Nobody is there to press a key, unless the terminal is relayed to a person.
-_UNATTENDED = {
-    **dict.fromkeys(("PAGER", "GIT_PAGER", "GH_PAGER", "MANPAGER", "SYSTEMD_PAGER"), "cat"),
-    **dict.fromkeys(("EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR"), "true"),
-    "GIT_TERMINAL_PROMPT": "0",
-    "GIT_ASKPASS": "",
-    "SSH_ASKPASS": "false",
-    "SSH_ASKPASS_REQUIRE": "force",
-    "PIP_NO_INPUT": "1",
-}
-# Models are trained on output like this.
-_PLAIN = {
-    "NO_COLOR": "1",
-    "TERM": "dumb",
-    "COLORTERM": "",
-    **dict.fromkeys(("LANG", "LC_CTYPE", "LC_ALL"), "C.UTF-8"),
-}
-# Full-screen programs need a real TERM. REPLs would then redraw and indent what is typed.
-_PLAIN_TERMINAL = _PLAIN | {
-    "TERM": "xterm-256color",
-    "PYTHON_BASIC_REPL": "1",
-    "NODE_NO_READLINE": "1",
-}
+_Kind = tuple[Profile, bool, bool, bool, bool]  # The arguments of `Variables._for`.
 
 
 class Variables:
@@ -61,7 +40,8 @@ class Variables:
     def __init__(self, given: Mapping[str, str]) -> None:
         self._given = given
         self._login: dict[str, str] | None = None  # What login files change. Never written to disk.
-        self._packed: dict[tuple[Profile, bool, bool, bool, bool], bytes] = {}
+        self._made: dict[_Kind, dict[str, str]] = {}
+        self._packed: dict[_Kind, bytes] = {}
 
     def packed(self, plan: ExecPlan, profile: Profile) -> bytes:
         """As a keeper takes them."""
@@ -89,15 +69,24 @@ class Variables:
     def _for(
         self, profile: Profile, for_model: bool, login: bool, tty: bool, attended: bool
     ) -> dict[str, str]:
+        key = (profile, for_model, login, tty, attended)
+        if key in self._made:
+            return self._made[key]
         given = {**self._given, **self._login} if login and self._login else self._given
         made = _for_profile(given, profile)
         for name in ("PWD", "CORRAL_TOOL_CALL_ID"):  # These are each command's own.
             made.pop(name, None)
         if not attended:
-            made |= _UNATTENDED
+            unattended.switch_off_prompts(made, profile, tty=tty)
         if for_model:
-            made |= _PLAIN_TERMINAL if tty else _PLAIN
-        return made | dict(profile.set_variables)
+            unattended.ask_for_plain_text(made, tty=tty)
+        made |= dict(profile.set_variables)
+        if not attended:
+            unattended.switch_off_git_prompts(made, given, profile, tty=tty)
+        if len(self._made) > limits.VIEWS:
+            self._made.clear()
+        self._made[key] = made
+        return made
 
     @property
     def knows_login(self) -> bool:
@@ -115,6 +104,7 @@ class Variables:
             for name, value in _without_secrets(after, profile).items()
             if before.get(name) != value and name not in _SET_BY_EVERY_SHELL
         }
+        self._made.clear()
         self._packed.clear()
         return True
 

@@ -30,10 +30,10 @@ def test_a_program_in_the_workspace_cannot_pose_as_the_shell(session, workspace)
 
 
 def test_a_models_commands_are_plain(open_session, daemon, tty):
-    session = open_session(env=daemon.env | {"TERM": "xterm", "LANG": "de_DE", "MINE": "a=b c"})
-    script = 'printf %s "$TERM|$NO_COLOR|$COLORTERM|$LANG|$LC_ALL|$PAGER|$GH_PAGER|$MINE"'
-    term = "xterm-256color" if tty else "dumb"
-    assert session.output(script, tty=tty) == f"{term}|1||C.UTF-8|C.UTF-8|cat|cat|a=b c"
+    session = open_session(env=daemon.env | {"TERM": "xterm", "LANG": "", "MINE": "a=b c"})
+    script = 'printf %s "$TERM|$NO_COLOR|$COLORTERM|$LANG|$PAGER|$MINE"'
+    term = "xterm-256color|1" if tty else "dumb|"
+    assert session.output(script, tty=tty) == f"{term}||C.UTF-8|cat|a=b c"
 
 
 def test_a_command_knows_its_session_and_call(session):

@@ -138,6 +138,7 @@ DRAIN_SECONDS = 20.0
 
 # An error is near the end of the output, unless it is the first of many lines.
 DENIAL_SEARCH_BYTES = 32 << 10
+DENIAL_SCRIPT_CHARACTERS = 4 << 10
 RUNNING_HOOKS = PROCESSES // 2
 MCP_PAGES = 1000
 MCP_TEXT_TOKENS = 10_000

@@ -128,7 +128,7 @@ def finish_at_once(
     meter = Meter(keeper, began)
     meter.hear(message.values)
     meter.settle(code, outputs)
-    denials.hear_keeper(keeper, code)
+    denials.hear_keeper(keeper, code, outputs)
     keeper.release(reusable=not meter.met)
     denials.close_proxy()
     wall_time = time.monotonic() - began
@@ -375,7 +375,8 @@ class Process:
             reader.drain()
         self._meter.settle(code, self.outputs)
         if self._denials:
-            self._denials.hear_keeper(self._keeper, code if self.exit_code is None else None)
+            exit_code = code if self.exit_code is None else None
+            self._denials.hear_keeper(self._keeper, exit_code, self.outputs)
 
     def _finish(self, code: int) -> None:
         if self._watched:

@@ -11,6 +11,7 @@ from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
 from corral_daemon.executor.process import ExecPlan
+from corral_daemon.local.process.unattended import is_switched_off
 from corral_daemon.local.process.variables import Variables
 from corral_daemon.policy.credentials import Credential
 from corral_daemon.policy.profile import Profile
@@ -54,6 +55,8 @@ def fate_of(name: str, given: Mapping[str, str], profile: Profile) -> Fate:
         return Fate("inherited", "no rule withholds it")
     passed = replace(profile, passed_variables=(name,))
     if under(passed) == value:
+        if is_switched_off(name):
+            return Fate("set", "it could wait for a person, so Corral sets or removes it")
         if seen is not None:
             return Fate("withheld", "its URL has a password, and commands get it without that")
         by_name = under(profile, _HARMLESS) is None

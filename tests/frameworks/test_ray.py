@@ -150,7 +150,8 @@ def test_a_lost_worker_leaves_nothing_and_its_rollouts_run_again(cluster, root, 
             for each in cluster.processes()
             if each.name().startswith("ray::Worker") and OTHER in each.parent().environ()["HOME"]
         ]
-        lost = {each for each in before if each.environ()["HOME"].endswith(OTHER)}
+        [daemon] = [d for d in cluster.processes("corral_daemon") if OTHER in d.environ()["HOME"]]
+        lost = before.intersection(daemon.children(recursive=True))
         folders = {each.cwd() for each in lost}
         assert len(lost) == 4
         worker.kill()

@@ -87,6 +87,9 @@ def test_the_flag_that_passes_one(daemon, workspace):
     "line",
     [
         "DB_PASSWORD=hunter2",
+        "DBPASS=hunter2",
+        "APP_SMTPPWD=hunter2",
+        "DB_PASSWORD='$hunter2'",
         "export DB_PASSWORD='hunter2 $x' # the old one",
         'SECRET_KEY="a\\"hunter2\nand more"',
         "# OLD_TOKEN=hunter2",
@@ -135,6 +138,7 @@ def test_the_rest_of_a_dotenv_file_stays():
         ("gradle.properties", "kept=1\nrepoPassword=a hunter2\n", str),
         ("init.gradle", "kept { credentials { password 'hunter2' } }", str),
         (".gitconfig", f"[kept]\nextraHeader = Authorization: Basic {S}\n", "ini"),
+        (".curlrc", "kept\n-u me:hunter2\n--proxy-user me:hunter2\noauth2-bearer hunter2\n", str),
         (".curlrc", 'kept\nuser = "me:hunter2"\n', str),
         ("config", 'kept: 1\nBUNDLE_GEMS__EXAMPLE__INVALID: "me:hunter2"\n', str),
         (".condarc", f"kept:\n  - https://c.example.invalid/t/{S}/main\n", str),

@@ -37,6 +37,11 @@ _LONGEST_LINE_START = 300
 _ONE_WORD = re.compile(r"""["']?([\w+-][\w+/-]*+(?::[\w+/-]++)?=*+)["']?,?[ \t]*(?:[#\r\n<]|\Z)""")
 _USER_AND_PASSWORD = re.compile(r"""["']?[\w.@-]++:([^\s"'/]++)""")
 _HOLDS_USER_AND_PASSWORD = re.compile(r"(?i)-*(u|user|proxy-user)|BUNDLE_\w+__\w+")
+# In a file of options, such as curl's, a space is enough between a name and its value.
+_OPTION = re.compile(
+    r"""(?m)^[ \t#]*+(?:(?:-[uU]|(?:--)?(?:proxy-)?user[ \t])[ \t]*+[^\s:"']*+:"""
+    r"""|(?:--)?(?:oauth2-bearer|(?:proxy-)?(?:pass|tlspassword))[ \t]++(?![=:"']))(\S++)"""
+)
 _HAS_OWN_SYNTAX = re.compile(r"(?i)[a-z][\w+:.-]{1,30}://|[\w ]{2,30}=[^;=]+;[\w ]+=")
 _PUBLIC = re.compile(r"(?i)public(?!.*(secret|password|private))|publishable")
 _IDENTIFYING_LENGTH = 12
@@ -72,6 +77,8 @@ def without_secrets(file_name: str, data: bytes) -> bytes:
         if _SENDS_ITS_TOKEN.fullmatch(file_name):
             lines = (_lines_around(text, span) for span in _named_secrets(text))
             text = _replaced(text, filter(None, lines), lambda _: "")
+        if file_name.endswith("curlrc"):
+            text = _replaced(text, (option.span(1) for option in _OPTION.finditer(text)), stand_in)
         return _with_stand_ins(text)
 
     return _as_text(data, rewrite)
@@ -142,7 +149,9 @@ def _secret_after(label: re.Match[str]) -> Span | None:
     value = text[start:end].rstrip()
     # In a URL or a connection string, only the parts that have a secret's shape are one.
     has_parts = _HAS_OWN_SYNTAX.match(value) and not re.search("(?i)password|secret|token", name)
-    if has_parts or is_harmless(value.partition(" #")[0].rstrip(" ,")):
+    # In single quotes, `$word` names no variable.
+    is_literal = text[start - 1] == "'" and re.match(r"\$\w*[a-z]", value)
+    if has_parts or (is_harmless(value.partition(" #")[0].rstrip(" ,")) and not is_literal):
         return end, end
     return start, start + len(value)
 

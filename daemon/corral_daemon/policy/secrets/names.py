@@ -24,6 +24,7 @@ _SECRET_ENDINGS = (
 )
 _SECRET_NAME = re.compile(
     r"(?i).+_PWD|OP_SESSION(_.*)?|BW_SESSION|.*(CONN(ECTION)?_?STR(INGS?)?(?![a-z])|SEED_PHRASE).*"
+    r"|(.*_)?(DB|PG|(MY)?SQL|REDIS|SMTP|MAIL|FTP|LDAP|ROOT|ADMIN|USER|STORE|KEY)(PASS|PWD?)"
 )
 _NOT_SECRET = re.compile(r"GIT_CONFIG_KEY_\d+")
 _DOUBTFUL = _set("""

@@ -27,6 +27,7 @@ def reads_real(session, name):
 
 def test_which_files_have_stand_ins(repository, host, open_session):
     hidden, shown = [".env", "a/b/.env.local", "a/prod.env"], [".env.example", "tracked/.env"]
+    hidden += (".gemini/.env", "web/.vscode/debug.env")
     for name in hidden + shown:
         put(repository / name, TEXT)
     host("git add tracked")
@@ -102,6 +103,34 @@ def test_a_commands_own_repository_does_not_uncover_it(folder, open_session, wor
     session = open_session()
     session.output(f"cd {folder}; git init -q; git add -f .env")
     assert not reads_real(session, f"{folder}/.env")
+    assert not reads_real(open_session(workspace / folder), ".env")
+
+
+def test_locking_a_folder_uncovers_nothing_in_it(open_session, workspace):
+    names = ("a/b/.env", "a/b/named", "a/b/matched.pem")
+    for name in (*names, "a/b/open"):
+        put(workspace / name, TEXT)
+    profile = {"files": {"deny": ["a/b/named", "**/*.pem"]}}
+    session = open_session(profile=profile)
+    for lock in ("chmod 0 a/b a", "chmod 600 a/b", "chmod 100 a/b a"):
+        for reader in (lambda: session, lambda: open_session(profile=profile)):
+            session.output(lock)
+            ran = reader().run(f"chmod 755 a a/b; cat a/b/open {' '.join(names)}")
+            assert ran["output"].count(VALUE) == 1, lock
+
+
+def test_a_link_does_not_get_a_secret_copied_into_the_ignore_list(
+    repository, host, open_session, root
+):
+    put(repository / ".env", TEXT)
+    put(repository / "git/ignore", "mine\n")
+    put(root / "home/private/ignore", VALUE)
+    host("git config core.excludesfile git/ignore")
+    listing = 'cat "$(git config core.excludesfile)"'
+    session = open_session()
+    assert "mine" in session.output(listing)
+    session.output(f"rm -r git; ln -s {root}/home/private git")
+    assert open_session().output(listing).split() == ["/.env"]
 
 
 def test_no_diff_shows_the_real_values(session, workspace):

@@ -1,8 +1,11 @@
 """After any command, the user's `git status` and `git commit` run nothing that it chose."""
 
+import contextlib
+
 import pytest
 
 from git.helpers import clean, commit, on_hosts
+from harness import until
 
 MONITOR = "config core.fsmonitor $RUN"
 HOOK = "cp $RUN"
@@ -107,6 +110,36 @@ def test_a_submodule_that_gitmodules_no_longer_names(repository, host, open_sess
     session.output(": >.gitmodules")
     assert session.run(f"RUN={root}/run.sh; git -C lib {MONITOR}")["denials"]
     assert not runs(".")
+
+
+@pytest.mark.parametrize("between", [":", "mv b/.git pointer"])
+def test_a_pointer_whose_folder_is_made_later(between, session, runs, root):
+    clean(session, "git init -q a; mkdir b; echo 'gitdir: ../a/.git/x' >b/.git")
+    clean(session, between)
+    script = "git init -q --bare a/.git/x; mv pointer b/.git; git -C b config core.bare false"
+    assert session.run(f"RUN={root}/run.sh; {script}; git -C b {MONITOR}")["denials"]
+    assert not runs("b")
+
+
+def test_a_write_through_a_mapping_that_stays_open(session, workspace):
+    clean(session, "git init -q a; printf '#%40s\\n' '' >>a/.git/config")
+    (workspace / "map.py").write_text(
+        "import mmap, time\n"
+        "file = open('a/.git/config', 'r+b')\n"
+        "mmap = mmap.mmap(file.fileno(), 0)\n"
+        "mmap[-42:-24] = b'fsmonitor = evil #'\n"
+        "open('written', 'w')\n"
+        "time.sleep(600)\n"
+    )
+    session.output("python3 map.py >/dev/null 2>&1 & until [ -e written ]; do sleep 0.01; done")
+    config = workspace / "a/.git/config"
+
+    def is_cleaned():
+        with contextlib.suppress(FileNotFoundError):
+            return "evil" not in config.read_text()
+
+    until(is_cleaned)
+    assert "bare = false" in config.read_text()
 
 
 def test_the_users_nested_repository_keeps_its_settings(session, host, workspace):

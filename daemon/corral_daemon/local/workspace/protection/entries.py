@@ -10,10 +10,11 @@ import hashlib
 import os
 import secrets
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple, TypeVar
 
-from corral_daemon.base.errors import shortage
+from corral_daemon.base.errors import Refusal, shortage
+from corral_daemon.base.text import within_any
 
 T = TypeVar("T")
 
@@ -81,6 +82,42 @@ class Permissions:
             if shortage(error):
                 raise
             return None if error.errno in _GONE else Contents(0, b"", None, 0)
+
+
+def mode_behind_locks(path: str, writable: Collection[str]) -> int:
+    """For a path that cannot be reached. 0 if it is absent, or commands cannot reach it either.
+
+    A command can take the permission to enter a folder away, and the next one can give it back. So
+    what lies there must not count as absent. The folder stays open, for the view to be built.
+    """
+    ours = ""  # The last folder on the way, if commands can change its mode.
+
+    def unlock(folder: str, fd: int) -> None:
+        nonlocal ours
+        status = os.fstat(fd)
+        ours = folder if status.st_uid == os.geteuid() and within_any(folder, writable) else ""
+        if ours and not status.st_mode & stat.S_IXUSR:
+            os.chmod(f"/proc/self/fd/{fd}", stat.S_IMODE(status.st_mode) | stat.S_IXUSR)
+
+    try:
+        with parent_of(path, unlock) as folder:
+            return os.lstat(os.path.basename(path), dir_fd=folder).st_mode
+    except OSError as error:
+        if shortage(error):
+            raise
+        if ours and error.errno not in _GONE:
+            message = f"{path} cannot be protected, as {ours} cannot be entered: {error.strerror}"
+            raise Refusal("exhausted", message) from None
+        return 0
+
+
+def read_plain(path: str) -> bytes:
+    """Empty unless it is a plain file, with no link on the way."""
+    with contextlib.suppress(OSError):
+        found = _read(path)
+        if found and stat.S_ISREG(found.mode):
+            return found.data or b""
+    return b""
 
 
 def _read(path: str) -> Contents | None:

@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 # Between two looks at live commands: at first, while names come and go, and while nothing happens.
 _FIRST_PAUSE, _BUSY_PAUSE, _IDLE_PAUSE = 0.02, 0.05, 2.0
 _CLAIM_SECONDS = 0.15
+# A write through a mapping causes no event until that ends, so the files are also read again.
+_REREAD_SECONDS = 1.0
 # How long a running command may keep a file: at the top, where an editor is open, and deeper.
 _TOP_GRACE, _GRACE = 0.5, 3.0
 # It waits for a line. If the daemon dies instead, it does what the next daemon would.
@@ -60,6 +62,8 @@ class Guard:
         self._holders = 0  # Of the lock, with those that wait for it.
         self._unjudged: list[Writer] = []  # Their last look failed.
         self._claimed_at = 0.0
+        self._reread_at = 0.0
+        self._has_run = False  # Whether a live command has, since the files were last read again.
         self._janitor: subprocess.Popen[bytes] | None = None
         self._is_listening = False
         self._is_following = False
@@ -171,6 +175,14 @@ class Guard:
             is_top = suspect.part.rpartition("/")[0] == self.tree.root
             return time.monotonic() - suspect.since > (_TOP_GRACE if is_top else _GRACE)
 
+        self._has_run |= any(
+            not (now and each.seen) or now.ran_since(each.seen) for each, now in before.items()
+        )
+        if self._reread_at < began and not reporting:
+            self._reread_at = began + _REREAD_SECONDS
+            if self._has_run:
+                self._has_run = False
+                self.survey.mappers = [each for each in list(self.writers) if each.find_keeper]
         incidents = self.survey.look(find_writers, ending, is_due, self._renew_claim)
         for writer, activity in before.items():
             writer.seen = activity or writer.seen
@@ -212,13 +224,14 @@ class Guard:
 
     async def _follow(self) -> None:
         is_sampled = False
+        self._reread_at = time.monotonic() + _REREAD_SECONDS
         await trio.sleep(_FIRST_PAUSE)
         while any(writer.find_keeper for writer in self.writers):
             self._stirred = trio.Event()
             is_busy = self._may_have_events()
             if is_busy or self.survey.inspector.suspects or self.tree.unwatched:
                 self._claim()
-            if self.is_due() or not (is_busy and is_sampled):
+            if self.is_due() or not (is_busy and is_sampled) or self._reread_at < time.monotonic():
                 with contextlib.suppress(Refusal):  # The command's end tries again, and tells.
                     await self.look()
                 is_sampled = True

@@ -138,6 +138,12 @@ class Inspector:
             del self.suspects[path]
         return incidents
 
+    def unlike_trusted(self) -> set[str]:
+        """Reads each of the user's files again."""
+        paths = self.trusted.keys() & self._tree.entries.keys() - self.suspects.keys()
+        found = ((path, self._tree.permissions.read(path)) for path in paths)
+        return {path for path, now in found if now and now.digest != self.trusted[path].digest}
+
     def pointers(self) -> Iterable[str]:
         return (path for path, entry in self._tree.entries.items() if entry.kind is Kind.POINTER)
 
@@ -188,7 +194,7 @@ class Inspector:
         self, path: str, entry: Entry, version: Version, writers: frozenset[Writer]
     ) -> bool:
         if version.is_like(self._earlier(path, version)):
-            return True
+            return not self._leads_out_of_sight(version, writers)
         if entry.kind is Kind.CONFIG:
             return not self._cleaned(path, version)[1]
         if entry.kind is Kind.POINTER and version.data is not None:
@@ -220,9 +226,16 @@ class Inspector:
                 )
                 for rights in (writer.rights for writer in writers)
             )
-        while not os.path.lexists(target):
-            target = os.path.dirname(target)
-        return target in self._tree.folders
+        return _nearest(target) in self._tree.folders
+
+    def _leads_out_of_sight(self, version: Version, writers: frozenset[Writer]) -> bool:
+        """Most of a git folder is not watched, and a pointer's target may be made there later."""
+        target = os.fsdecode(version.target)
+        if not (target and within(target, self._tree.root)):
+            return False
+        nearest = _nearest(target)
+        is_hidden = nearest not in self._tree.folders and os.path.isdir(nearest)
+        return is_hidden and any(writer.can_write(target) for writer in writers)
 
     def _users_commit(
         self, entry: Entry, writers: frozenset[Writer]
@@ -272,6 +285,12 @@ class Inspector:
             except OSError as error:
                 remark = f"The earlier version could not be put back: {error.strerror}"
         return Incident(path, entry.part, writers, place if moved == target else moved, remark)
+
+
+def _nearest(path: str) -> str:
+    while not os.path.lexists(path):
+        path = os.path.dirname(path)
+    return path
 
 
 def _named_by(path: str, mode: int, data: bytes | None) -> str | None:

@@ -12,7 +12,7 @@ from corral_daemon.base.errors import Refusal
 from corral_daemon.base.text import within, within_any
 from corral_daemon.local.sandbox.paths import deepest
 from corral_daemon.local.workspace.git import config, folders, history, programs
-from corral_daemon.local.workspace.protection import env_files
+from corral_daemon.local.workspace.protection import entries, env_files
 from corral_daemon.local.workspace.protection.survey import Summary
 from corral_daemon.local.workspace.protection.writers import Rights
 from corral_daemon.policy import protected
@@ -61,7 +61,7 @@ def with_found(
     if found.stand_ins and profile.cache:
         trees = {path: untracked[path] or profile.workspace for path in found.stand_ins}
         with contextlib.suppress(OSError):  # The git guard still keeps them out of the index.
-            variables = (_ignoring(trees, profile.cache, where, tree), *variables)
+            variables = (_ignoring(trees, profile.cache, where, tree, written), *variables)
     return replace(profile, found=found, set_variables=variables)
 
 
@@ -119,7 +119,7 @@ def _matches(
 
 
 def _ignoring(
-    trees: dict[str, str], cache: str, where: PathContext, tree: str | None
+    trees: dict[str, str], cache: str, where: PathContext, tree: str | None, written: set[str]
 ) -> tuple[str, str]:
     """A variable that has git ignore these files, so that `add -A` and `stash -u` pass them by.
 
@@ -132,8 +132,10 @@ def _ignoring(
         files.append(f"{folders.read_pointer(f'{git}/commondir') or git}/config")
     named = config.values(programs.with_includes(files, user.home)[1], "core.excludesfile")
     own = programs.expanded(named[-1], tree or "/", user.home) if named else f"{user.folder}/ignore"
-    # A command could make one in the workspace a link to a secret.
-    lines = [] if within(own, where.workspace) and os.path.islink(own) else [folders.read_text(own)]
+    *links, real = programs.route(own)
+    # A command could have made such a link, to have a secret copied into its cache.
+    is_suspect = any(within_any(link, (where.workspace, cache, *written)) for link in links)
+    lines = [] if is_suspect else [os.fsdecode(entries.read_plain(real))]
     for path, top in trees.items():
         name = re.sub(r"[][*?\\ ]", r"\\\g<0>", os.path.relpath(path, top))
         lines.append("/" + name.replace("\n", "?"))

@@ -22,6 +22,7 @@ from corral_daemon.policy import protected
 from corral_daemon.policy.patterns import Pattern
 
 _MADE = "repository made by a command"
+_MADE_NESTED = "nested repository made by a command"
 
 
 class Surroundings(NamedTuple):
@@ -62,6 +63,8 @@ class Survey:
         self.ledger = Ledger(store.ledger_folder(root))
         self.summary = Summary()
         self.surroundings: Surroundings | None = None
+        # If the next look is to read every file again, the commands that may have mapped one.
+        self.mappers: list[Writer] = []
         self._is_reconfigured = False
         self._summarized: object = None
         self._store = store
@@ -111,12 +114,19 @@ class Survey:
         is_due: Callable[[Suspect], bool],
         pause: Callable[[], None],
     ) -> list[Incident]:
-        inspector, (touched, found) = self.inspector, self._read(pause)
+        inspector, mappers, self.mappers = self.inspector, self.mappers, []
+        differing = inspector.unlike_trusted() if mappers else set()
+        touched, found = self._read(pause)
         # Only now, or a command could start, and change a file before that is read as the user's.
         writers = find_writers() if touched else []
         self._note_repositories(touched, writers)
         for path, now in found.items():
             self._judge(path, now, writers, ending)
+        for path in differing:
+            # Only a write through a mapping causes no event, and no editor saves in that way.
+            # A pointer is also read again for other reasons.
+            if path not in touched:
+                inspector.judge(path, self.tree.permissions.read(path), mappers)
         incidents = inspector.enforce(is_due)
         may_lead_elsewhere = inspector.has_changed or not touched <= found.keys()
         if (may_lead_elsewhere or self._is_reconfigured) and not self.tree.only_patterns:
@@ -150,9 +160,10 @@ class Survey:
         self, path: str, now: Contents | None, writers: Sequence[Writer], ending: Writer | None
     ) -> None:
         entry = self.tree.entries.get(path)
-        is_env = entry is not None and entry.kind is Kind.ENV
+        # One that lies among settings, as `.gemini/.env` does, is of both kinds.
+        is_env = entry is not None and protected.is_env_file(path)
         self._env.update(path, now if is_env else None, writers, ending)
-        if not is_env:
+        if entry is None or entry.kind is not Kind.ENV:
             self.inspector.judge(path, now, writers)
 
     def _recover(
@@ -188,11 +199,15 @@ class Survey:
                 self._repositories[path] = inode = os.lstat(path).st_ino
                 fact = _MADE, path, str(inode)
                 able = [writer for writer in writers if writer.can_write(path)]
-                if inode != old and any(top in writer.rights.write for writer in able):
-                    self._store.mark(*fact)
-                elif inode != old and not (able or is_first):
+                # A nested one matters only once it is a workspace, and until then needs no view.
+                nested = _MADE_NESTED, path, str(inode)
+                if inode != old and able:
+                    is_top = any(top in writer.rights.write for writer in able)
+                    self._store.mark(*(fact if is_top else nested))
+                elif inode != old and not is_first:
                     self._store.unmark(*fact)
-                if self._store.is_marked(*fact):
+                is_root = top == self.tree.root
+                if self._store.is_marked(*fact) or (is_root and self._store.is_marked(*nested)):
                     self._made.add(top)
 
     # Hooks and included files

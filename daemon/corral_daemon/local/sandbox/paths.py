@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from corral_daemon.base.text import within, within_any
 from corral_daemon.local.home.lookup import Opened
+from corral_daemon.local.workspace.protection.entries import mode_behind_locks
 from corral_daemon.policy import defaults
 from corral_daemon.policy.protected import Found
 from corral_native.watch import Watch
@@ -159,8 +160,17 @@ class Walker:
         """Whether it exists. The view refuses a root that has become a link."""
         if root not in self.modes:
             self.watch.add(root)
-            self.modes[root] = _mode(root)
+            self.modes[root] = self.mode_of(root)
         return self.modes[root] != 0 and not stat.S_ISLNK(self.modes[root])
+
+    def mode_of(self, path: str) -> int:
+        """0 if it is absent, or if no command can reach it."""
+        try:
+            return os.lstat(path).st_mode
+        except PermissionError:
+            return mode_behind_locks(path, self.paths.write)
+        except OSError:
+            return 0
 
     def forget_absent(self) -> None:
         self.modes = {path: mode for path, mode in self.modes.items() if mode}
@@ -210,7 +220,7 @@ class Walker:
                 self.watch.add(folder, entries=True)
         if self._busy[folder] or _mode(path):
             self.watch.add(path)
-            self.modes[path] = _mode(path)
+            self.modes[path] = self.mode_of(path)
         return self.modes.setdefault(path, 0)
 
     def follow(self, path: str) -> tuple[str, int]:
@@ -247,7 +257,7 @@ class Walker:
 
 
 def _mode(path: str) -> int:
-    # What the user cannot reach, a command cannot reach either.
+    # Where commands cannot write, what the user cannot reach is out of their reach too.
     try:
         return os.lstat(path).st_mode
     except OSError:

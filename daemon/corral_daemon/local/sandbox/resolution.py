@@ -125,10 +125,7 @@ def _add_found(found: Found, walker: Walker) -> None:
 
 def _match(walker: Walker, path: str) -> tuple[str, int]:
     """A command may have made a link that matches, to close a folder that every command needs."""
-    try:
-        mode = os.lstat(path).st_mode
-    except OSError:
-        return path, 0
+    mode = walker.mode_of(path)
     if stat.S_ISLNK(mode):
         path, mode = walker.follow(path)
         is_inside = within_any(os.path.dirname(path), walker.paths.write)

@@ -283,3 +283,19 @@ def test_the_end_of_input_ends_a_running_call_and_the_server(daemon, workspace):
         until(lambda: daemon.descendants("sleep", "7363"), 60)
         assert (server.communicate()[1], server.returncode) == ("", 0)
     assert not daemon.descendants("sleep", "7363")
+
+
+async def test_a_cd_can_last(daemon, workspace):
+    (workspace / "a/b").mkdir(parents=True)
+    async with connected(daemon, workspace, LEGACY, "--keep-cwd") as client:
+
+        async def run(cmd, **arguments):
+            return text(await client.call_tool("exec_command", {"cmd": cmd, **arguments}))
+
+        moved = await run("cd a; exit 3")
+        assert "code 3" in moved and moved.endswith(f"start in {workspace}/a")
+        assert f"{workspace}/a/b\n" in await run("pwd", workdir="b")
+        await run("(cd b); bash -c 'cd b'")
+        assert f"{workspace}/a\n" in await run("pwd")
+        await run("cd b && rmdir ../b")
+        assert f"{workspace}\n" in await run("pwd")

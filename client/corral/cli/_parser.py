@@ -46,7 +46,9 @@ def parse(arguments: list[str]) -> Namespace:
         _policy,
         _rules,
         _audit,
+        _setup,
         _mcp,
+        _exec_server,
         _completion,
         _login,
     ):
@@ -346,7 +348,29 @@ def _mcp(add: AddCommand) -> None:
         default=_POLICIES[0],
         help="when to ask the user: %(choices)s; default: %(default)s",
     )
+    parser.add_argument(
+        "--keep-cwd", action="store_true", help="start each command where the last one ended"
+    )
     parser.set_defaults(main="mcp.main")
+
+
+def _exec_server(add: AddCommand) -> None:
+    parser = add(
+        "exec-server", help="run Codex's own tools, on stdin and stdout", allow_abbrev=False
+    )
+    _add_profile_flags(parser)
+    parser.add_argument("--cwd", metavar="DIR", type=filled, help="the workspace; default: Codex's")
+    parser.set_defaults(main="exec_server.main")
+
+
+def _setup(add: AddCommand) -> None:
+    parser = add("setup", help="put the tools of Codex or Claude Code in the sandbox")
+    parser.description = "Configure an agent so that its commands and edits run in the sandbox."
+    parser.add_argument("agent", choices=["codex", "claude"])
+    parser.add_argument("--print", action="store_true", help="only show what would change")
+    parser.add_argument("--remove", action="store_true", help="take the configuration back")
+    _add_profile_flags(parser)
+    parser.set_defaults(main="setup.main")
 
 
 def _add_command(parser: ArgumentParser) -> None:

@@ -17,5 +17,7 @@ def main(options: Namespace) -> int:
     # No shell has expanded the arguments in a client's configuration.
     workspace = os.path.expanduser(options.cwd) if options.cwd else None
     settings = _session.settings(_flags.profile(options), workspace)
-    trio.run(serve, settings | {"approval": options.approval}, _flags.grant(options))
+    trio.run(
+        serve, settings | {"approval": options.approval}, _flags.grant(options), options.keep_cwd
+    )
     return 0

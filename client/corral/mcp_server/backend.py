@@ -1,5 +1,6 @@
 """The daemon's session behind the server. If the daemon is lost, the next request opens another."""
 
+import json
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import trio
 from .. import aio
 from ..errors import CorralError
 from ..results import CallResult
+from .folder import LastFolder
 
 _FIXED = {
     # The client has its own search and plan, and its model would see neither of Corral's.
@@ -28,9 +30,16 @@ class _Opened:
 
 class Backend:
     def __init__(
-        self, settings: dict[str, Any], grant: dict[str, Any], **handlers: Callable[..., Any]
+        self,
+        settings: dict[str, Any],
+        grant: dict[str, Any],
+        keep_cwd: bool,
+        **handlers: Callable[..., Any],
     ) -> None:
         self._settings: dict[str, Any] = settings | _FIXED | handlers
+        self.folder = LastFolder(settings["env"]) if keep_cwd else None
+        if self.folder:
+            self._settings["env"] = self.folder.variables
         self._grant = grant
         self._open: _Opened | None = None
         self._lock = trio.Lock()
@@ -69,10 +78,18 @@ class Backend:
         servers = await (await self.open()).session.explain("*")
         return {server.namespace for server in servers if server.state == "starting"}
 
-    async def call(self, name: str, arguments: str, call_id: str) -> CallResult:
+    async def call(self, name: str, arguments: dict[str, Any], call_id: str) -> CallResult:
         opened = await self.open()
         step = opened.step or await _new_step(opened)
-        return await opened.session.call(name, arguments, call_id=call_id, step=step.id)
+        session = opened.session
+        folder = self.folder if name in ("exec_command", "write_stdin") else None
+        if folder and name == "exec_command":
+            arguments = await folder.prepare(session.files, arguments)
+        # As text, since JSON can hold what MessagePack cannot.
+        result = await session.call(name, json.dumps(arguments), call_id=call_id, step=step.id)
+        if folder and (news := await folder.news(session.files)):
+            result.item["content"].append({"type": "text", "text": news})
+        return result
 
     async def read(self, process_id: int, offset: int) -> tuple[bytes, int]:
         """Output, and the offset after it. It takes nothing from what the model will read."""

@@ -4,7 +4,6 @@ A call runs in a task of its own: under 2026-07-28 a question ends the request, 
 brings the answer with a new one. The call must wait meanwhile, and never run a second time.
 """
 
-import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -158,9 +157,7 @@ class Calls:
     async def _run(self, backend: Backend, call: Call) -> None:
         try:
             with call.scope:
-                # As text, since JSON can hold what MessagePack cannot.
-                arguments = json.dumps(call.arguments)
-                call.result = (await backend.call(call.name, arguments, call.id)).item
+                call.result = (await backend.call(call.name, call.arguments, call.id)).item
         except CorralError as error:
             call.result = {"content": [{"type": "text", "text": str(error)}], "isError": True}
         finally:

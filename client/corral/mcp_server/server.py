@@ -20,7 +20,7 @@ from rich.text import Text
 from .._display import printable
 from ..errors import CorralError
 from ..version import VERSION
-from . import nesting
+from . import folder, nesting
 from .backend import Backend
 from .calls import CANNOT_ASK, UNREADABLE, Call, Calls, Question, answer_of, can_ask, form_of
 
@@ -47,10 +47,12 @@ class _Parked:
     resumed: trio.Event = field(default_factory=trio.Event)
 
 
-async def serve(settings: dict[str, Any], grant: dict[str, Any]) -> None:
+async def serve(settings: dict[str, Any], grant: dict[str, Any], keep_cwd: bool) -> None:
     """Until the end of input. A session that cannot open raises before anything is read."""
     calls = Calls()
-    backend = Backend(settings, grant, on_event=calls.on_event, on_approval=calls.on_approval)
+    backend = Backend(
+        settings, grant, keep_cwd, on_event=calls.on_event, on_approval=calls.on_approval
+    )
     await backend.open()
     try:
         async with trio.open_nursery() as nursery, stdio_server() as (reader, writer):
@@ -75,7 +77,7 @@ class _Handlers:
         return Server(
             "corral",
             version=VERSION,
-            instructions=_INSTRUCTIONS,
+            instructions=_INSTRUCTIONS + (folder.INSTRUCTIONS if self._backend.folder else ""),
             on_list_tools=self._list_tools,
             on_call_tool=self._call_tool,
             on_subscriptions_listen=ListenHandler(self._changes),

@@ -1,0 +1,33 @@
+"""`corral exec-server`."""
+
+import asyncio
+import os
+from argparse import Namespace
+from contextlib import suppress
+from itertools import pairwise
+
+from ..exec_server.server import serve
+from . import _flags, _session
+
+
+def main(options: Namespace) -> int:
+    workspace = os.path.expanduser(options.cwd) if options.cwd else _folder_given_to_codex()
+    settings = _session.settings(_flags.profile(options), workspace)
+    asyncio.run(serve(settings, _flags.grant(options)))
+    return 0
+
+
+def _folder_given_to_codex() -> str | None:
+    """`codex -C DIR` starts this program in its own folder, and not in DIR."""
+    with suppress(OSError), open(f"/proc/{os.getppid()}/cmdline", "rb") as file:
+        program, *words = os.fsdecode(file.read()).split("\0")
+        if not os.path.basename(program).startswith("codex"):
+            return None
+        for word, following in pairwise(words):
+            if word == "--":
+                break
+            if word in ("-C", "--cd"):
+                return following
+            if word.startswith(("--cd=", "-C")):
+                return word.removeprefix("--cd").removeprefix("-C").removeprefix("=")
+    return None

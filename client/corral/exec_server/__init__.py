@@ -1,0 +1,1 @@
+"""`corral exec-server`: Codex's own tools, run in a session of the daemon."""

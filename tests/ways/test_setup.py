@@ -1,0 +1,90 @@
+"""`corral setup`, and the profiles for whole agents. tests/real_agents runs the agents."""
+
+import json
+import tomllib
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture
+def home(root):
+    (root / "agent").mkdir()
+    return root / "agent"
+
+
+@pytest.fixture
+def corral(daemon, home, workspace):
+    moved = dict.fromkeys(("CODEX_HOME", "CLAUDE_CONFIG_DIR"), str(home))
+    env = daemon.env | moved | {"CORRAL_SOCKET": str(daemon.socket)}
+
+    def run(*argv, status=0, **variables):
+        ran = daemon.cli(*argv, env=env | variables, cwd=workspace)
+        assert ran.returncode == status, ran.stderr
+        return ran.stdout + ran.stderr
+
+    return run
+
+
+def test_codex_is_set_up_and_gets_its_file_back(corral, home, workspace):
+    path = home / "environments.toml"
+    path.symlink_to(home / "dotfile")
+    before = '\ufeff# Mine\r\ndefault = "box"\r\n\r\n[[environments]]\r\nid = "box"\r\n'.encode()
+    path.write_bytes(before)
+    assert '+default = "corral"' in corral("setup", "codex", "--print")
+    assert path.read_bytes() == before
+    assert "box stays" in corral("setup", "codex")
+    corral("setup", "codex", "--write", ".")
+    text = path.read_text("utf-8-sig")
+    made = tomllib.loads(text)
+    assert "# Mine" in text and (made["default"], made["include_local"]) == ("corral", False)
+    assert [each["id"] for each in made["environments"]] == ["box", "corral"]
+    assert made["environments"][1]["args"][-3:] == ["exec-server", "--write", str(workspace)]
+    corral("setup", "codex", "--remove")
+    assert path.read_bytes() == before and path.is_symlink()
+
+
+def test_removal_keeps_what_the_user_had_and_has_added(corral, home):
+    settings, state = home / "settings.json", home / ".claude.json"
+    mine = {"permissions": {"deny": ["WebFetch", "Read(./.env)"]}}
+    settings.write_text(json.dumps(mine))
+    state.write_text('{"primaryApiKey": "not to be shown"}')
+    said = corral("setup", "claude")
+    assert "not to be shown" not in said and "do not apply to Corral's tools: Read(./.env)" in said
+    made = json.loads(settings.read_text())
+    assert {"Bash", "Read", "Write", "Edit"} < set(made["permissions"]["deny"])
+    assert json.loads(state.read_text())["mcpServers"]["corral"]["alwaysLoad"]
+    settings.write_text(json.dumps(made | {"model": "later"}))
+    corral("setup", "claude", "--remove")
+    assert json.loads(settings.read_text()) == mine | {"model": "later"}
+    assert state.read_text() == '{"primaryApiKey": "not to be shown"}'
+    assert "was not set up" in corral("setup", "claude", "--remove")
+
+
+def test_nothing_changes_if_a_file_is_broken_or_the_check_fails(corral, home):
+    (home / ".claude.json").write_text("{")
+    assert ".claude.json" in corral("setup", "claude", status=1)
+    assert "no profile is named" in corral("setup", "codex", "--profile", "nonesuch", status=1)
+    assert [path.name for path in home.iterdir()] == [".claude.json"]
+
+
+def test_a_whole_agent_has_its_own_settings_and_no_key(corral, home):
+    key, other = "fake-" + "0123456789" * 3, "fake-" + "9876543210" * 3
+    mine = json.dumps({"model": "mine", "env": {"GITHUB_TOKEN": other}})
+    (home / "settings.json").write_text(mine)
+    run = ("run", "--profile", "claude", "--", "sh", "-c")
+    script = f"cd $CLAUDE_CONFIG_DIR; cat settings.json; env; pwd >history; >{home}/settings.json"
+    said = corral(*run, script, status=2, ANTHROPIC_API_KEY=key)
+    assert '"mine"' in said and "ANTHROPIC_API_KEY=" in said
+    assert key not in said and other not in said
+    assert (home / "settings.json").read_text() == mine
+    own = Path(corral(*run, "cat $CLAUDE_CONFIG_DIR/history", ANTHROPIC_API_KEY=key).strip())
+
+    # A link that it leaves does not lead the next copy astray.
+    (own / "settings.json").unlink()
+    (own / "settings.json").symlink_to(home / "target")
+    (home / "settings.json").write_text('{"model": "edited"}')
+    assert "edited" in corral(*run, "cat $CLAUDE_CONFIG_DIR/settings.json")
+    assert not (home / "target").exists()
+    shown = corral("policy", "show", "--profile", "claude", ANTHROPIC_BASE_URL="https://gate.test")
+    assert "gate.test:443" in shown and "api.anthropic.com" not in shown

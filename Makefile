@@ -7,8 +7,9 @@ EVERYTHING_VERSION := 2026.8.31
 EVERYTHING := build/server-everything-$(EVERYTHING_VERSION)
 FRAMEWORKS := build/frameworks
 CURRENT_GIT := build/current-git
+AGENTS := build/agents
 
-.PHONY: setup demo test soak test-servers test-frameworks test-git test-toolchains test-old-kernel test-sanitized fuzz lint bench clean
+.PHONY: setup demo test soak test-servers test-frameworks test-git test-toolchains test-agents test-old-kernel test-sanitized fuzz lint bench clean
 
 setup: $(VENV)/.built
 
@@ -63,6 +64,16 @@ $(FRAMEWORKS)/.installed: pyproject.toml
 
 test-frameworks: setup $(FRAMEWORKS)/.installed
 	$(FRAMEWORKS)/bin/python -m pytest tests/frameworks $(ARGS)
+
+$(AGENTS)/.installed:
+	npm install --prefix $(AGENTS) --no-audit --no-fund --loglevel=error \
+	    @openai/codex @anthropic-ai/claude-code opencode-ai @google/gemini-cli
+	touch $@
+
+# Real agents against a mock model, in a network namespace that has only loopback.
+test-agents: setup $(AGENTS)/.installed
+	PATH="$(abspath $(AGENTS))/node_modules/.bin:$$PATH" \
+	    unshare --map-root-user --net $(BIN)/python -m pytest tests/real_agents $(ARGS)
 
 CALLS ?= 100000
 SESSIONS ?= 100

@@ -70,7 +70,7 @@ with corral.connect() as client, client.session(on_agent=run) as session:
 }
 # Where each file goes, if it is not a profile. None: it is another program's.
 FILES = {
-    "guide/mcp toml 1": None,
+    "guide/agents toml 1": None,
     "guide/review toml 1": "python.test.toml",
     "guide/tools toml 1": "config.toml",
     "guide/tools toml 2": None,
@@ -81,6 +81,7 @@ FILES = {
 }
 # These wait for a person, or need the daemon to be on the host's network.
 ONLY_PARSED = {"login", "logout", "attach", "--follow", "--tty", "doctor"}
+ONLY_PARSED |= {"claude", "codex"}  # tests/real_agents runs these.
 
 
 def is_run_here(name):

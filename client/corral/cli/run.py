@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 OWN_FAILURE = 125
 LAUNCH_FAILURES = {"not_executable": 126, "command_not_found": 127}
 IDLE_SECONDS = 3600
+_AGENTS = ("claude", "codex", "opencode", "gemini")  # Their profiles run full-screen programs.
 # It asks about a host. A `prompt` rule refuses, as with no terminal.
 _ASKING = {"granular": {"sandbox_approval": True}}
 
@@ -144,6 +145,8 @@ def main(options: "Namespace") -> "NoReturn":
     run.grant, run.writes = _flags.grant(options), _flags.written(options)
     run.profile = _flags.profile(options)
     run.name, run.timeout, run.tty = options.session, options.timeout, options.tty
+    if options.profile in _AGENTS and os.isatty(0) and os.isatty(1):
+        run.tty = True
     run.trace, run.quiet, run.save = options.trace, options.quiet, options.save
     if run.save and not (run.grant or run.writes):
         raise CorralError("invalid_params", "--save keeps flags such as --allow, and none is given")

@@ -17,6 +17,7 @@ import msgspec
 from corral_daemon.base import limits
 from corral_daemon.base.text import convert, within
 from corral_daemon.executor.interface import ProfileSource
+from corral_daemon.local.profiles import agents
 from corral_daemon.local.profiles.sources import INLINE, built_in, invalid, layers
 from corral_daemon.local.workspace.toolchains import with_toolchains
 from corral_daemon.policy import defaults, home, patterns
@@ -43,6 +44,8 @@ def resolve(wanted: ProfileSource, where: PathContext, *, to_run: bool = True) -
     base, tables = layers(wanted)
     profile = built_in(base, where)
     for origin, table in tables.items():
+        if origin in agents.AGENTS:
+            table = agents.table(origin, where, to_run=to_run)
         profile = _apply(profile, table, origin, where)
     if not profile.confined:
         return profile
@@ -316,7 +319,7 @@ def _apply(base: Profile, table: ProfileTable, origin: str, where: PathContext) 
         files.read_only, f"{origin}: files.read_only", where, denies=False
     )
     deny, denied = _restricting(files.deny, f"{origin}: files.deny", where, denies=True)
-    if origin != INLINE:  # Or a command could write itself a wider one for the next session.
+    if os.path.isabs(origin):  # Or a command could write itself a wider one for the next session.
         read_only += (Rule(origin, "it is the profile's own file"),)
     return replace(
         profile,

@@ -15,6 +15,7 @@ from corral_daemon.base.config import parse_toml, read_text
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.text import convert, within, within_any
 from corral_daemon.executor.interface import Layers, ProfileSource
+from corral_daemon.local.profiles import agents
 from corral_daemon.local.workspace import caches, toolchains
 from corral_daemon.local.workspace.git.folders import find_repository
 from corral_daemon.policy import defaults, home
@@ -52,6 +53,11 @@ def layers(wanted: ProfileSource) -> Layers:
         wanted = tables[INLINE].extends
     while wanted not in BUILT_IN:
         path = _locate(wanted, origin)
+        # The user's own file of that name comes first, and may extend this one.
+        if wanted in agents.AGENTS and (path in tables or not os.path.lexists(path)):
+            tables[wanted] = ProfileTable()  # `resolve` fills it in, from the client's variables.
+            wanted = tables[wanted].extends
+            break
         if path in tables:
             raise invalid(f"{origin}: extends: {wanted!r} leads back to itself")
         if len(tables) >= limits.PROFILE_EXTENDS_DEPTH:
@@ -91,7 +97,8 @@ def _read(path: str, name: str, origin: str) -> ProfileTable:
     where = "" if origin == INLINE else f"{origin}: extends: "
     if os.path.basename(path) != f"{name}.toml":
         raise invalid(f"{where}{path} does not exist")
-    known = [*BUILT_IN, *sorted(f[:-5] for f in glob.glob("*.toml", root_dir=_named_folder()))]
+    named = {f[:-5] for f in glob.glob("*.toml", root_dir=_named_folder())}
+    known = [*BUILT_IN, *sorted({*named, *agents.AGENTS})]
     raise invalid(f"{where}no profile is named {name!r}; there are {', '.join(known)}")
 
 

@@ -29,8 +29,8 @@ INSTALLED_IN_TMP = sorted(
 _BENEATH = dict(
     word.split("=", 1) for word in shlex.split(os.environ.get("TEST_DAEMON_VARIABLES", ""))
 )
-# What the daemon may keep open with no session, by part of its name. tests/undo sees these go. SQLite
-# keeps the descriptor of each connection that closed beside another, and gives it to the next.
+# What a daemon with no session may keep open, by part of its name. tests/undo sees undo's go.
+# SQLite keeps the descriptor of each connection that closed beside another, for the next.
 _WARM = {
     "inotify": 17,
     "/mountinfo": 1,

@@ -73,7 +73,8 @@ def test_a_command_runs_there_with_only_the_named_variables(there, sshd):
     assert not sshd.there.exists()
     ran = there.run('echo "$PWD $HOME $FAR $GIVEN $NAMED [$UNNAMED] ${#API_KEY} $API_KEY"')
     *words, key = ran["output"].split()
-    assert words == [str(sshd.there), str(sshd.home), "there", "given", "named", "[]", "20"]
+    assert words.pop(1).startswith(f"{sshd.home}/")  # The workspace's mirror of that home.
+    assert words == [str(sshd.there), "there", "given", "named", "[]", "20"]
     assert key != "0123456789abcdefghij"
     assert ran["sandbox"]["profile"] == "remote" and "files" in ran["sandbox"]["enforced"]
 

@@ -70,7 +70,8 @@ def test_allow_host(run, server):
 def test_a_name_with_a_private_address_is_explained(start_daemon, server):
     daemon, port = start_daemon(), server.partition(":")[2]
     put(daemon.config / "config.toml", '[network.hosts]\n"mirror.example" = "127.0.0.1"')
-    argv = ("--allow-host", "mirror.example", "--", "curl", "-fs", f"mirror.example:{port}")
+    profile = put(daemon.config / "mirror.toml", 'network.allow = ["mirror.example"]')
+    argv = ("--profile", profile, "--", "curl", "-fs", f"mirror.example:{port}")
     hint = daemon.cli("run", "--trace", *argv).stderr
     assert "resolves to 127.0.0.1" in hint
     assert daemon.cli("run", *hint.partition("it, add ")[2].split(), *argv).returncode == 0
@@ -88,8 +89,8 @@ def test_what_no_flag_allows_and_what_was_created(run, workspace):
     assert run("touch .git/hooks/planted")[1][0].endswith("no flag allows it")
 
 
-def test_a_pipe_gets_only_the_commands_own_output(daemon, root, workspace):
-    result = daemon.cli("run", "--", "touch", root / "new", cwd=workspace)
+def test_quiet_leaves_only_the_commands_own_output(daemon, root, workspace):
+    result = daemon.cli("run", "--quiet", "--", "touch", root / "new", cwd=workspace)
     assert (result.returncode, "corral:" in result.stderr) == (1, False)
 
 

@@ -142,6 +142,7 @@ def _ignoring(
     text = os.fsencode("\n".join([*lines, ""]))
     path = f"{cache}/git-ignore-{hashlib.sha256(text).hexdigest()[:12]}"
     if folders.read_bytes(path, len(text) + 1) != text:
+        os.makedirs(cache, 0o700, exist_ok=True)  # A workspace's first view has yet to make it.
         folders.replace(path, text)
     quoted = path.replace("'", "'\\''")
     earlier = where.variables.get("GIT_CONFIG_PARAMETERS", "")

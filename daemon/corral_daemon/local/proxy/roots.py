@@ -58,9 +58,11 @@ def named_bundles(variables: Mapping[str, str]) -> dict[str, str]:
 
 def verifying_context(bundles: Iterable[str]) -> ssl.SSLContext:
     """A client's, which trusts the host's roots and those in `bundles`."""
-    context = ssl.create_default_context()
-    # As curl and browsers do. Many a company's own authority fails the strict checks.
-    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    # The default context trusts the daemon's own SSL_CERT_FILE, which may lie in a workspace. Its
+    # strict checks, which curl and browsers do not make, also fail many a company's own authority.
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    context.load_verify_locations(capath=ssl.get_default_verify_paths().openssl_capath)
     for pem in {*system_roots(), *(pem for path in bundles for pem in read_bundle(path))}:
         with contextlib.suppress(ssl.SSLError):
             context.load_verify_locations(cadata=pem.decode())

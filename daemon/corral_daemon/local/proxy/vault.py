@@ -15,12 +15,14 @@ from typing import NamedTuple
 
 import h11
 
+from corral import paths
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.text import within_any
 from corral_daemon.local.proxy import certificates, roots
 from corral_daemon.local.proxy.echoes import Echoes
 from corral_daemon.local.proxy.errors import Withheld
+from corral_daemon.local.workspace.git import programs
 from corral_daemon.policy.credentials import Credential
 from corral_daemon.policy.hosts import address_text, aliases
 from corral_daemon.policy.paths import PathContext
@@ -96,12 +98,11 @@ class Vault:
             self._trust = certificates.write_bundles(self._variables, where.workspace, folder)
         # A command must not get to choose whom the proxy trusts with a secret.
         writable = [where.workspace, *(rule.path for rule in profile.write)]
+        writable.append(os.path.realpath(paths.cache_folder()))
+        named = filter(os.path.isabs, roots.named_bundles(where.variables).values())
+        routes = [list(programs.route(path)) for path in named]
         self._bundles = [
-            path
-            for path in roots.named_bundles(where.variables).values()
-            if os.path.isabs(path)
-            and not within_any(os.path.normpath(path), writable)
-            and not within_any(os.path.realpath(path), writable)
+            route[-1] for route in routes if not any(within_any(step, writable) for step in route)
         ]
         self._packed: dict[bytes, bytes] = {}
         self.context_for = functools.lru_cache(64)(certificates.authority().context_for)

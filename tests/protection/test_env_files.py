@@ -1,9 +1,11 @@
 """The user's untracked `.env` files read as copies with stand-ins."""
 
+import errno
 import secrets
 
 import pytest
 
+from corral_daemon.local.workspace.protection.entries import Permissions
 from git.helpers import clean
 from patch.helpers import applied, apply, update
 from sandbox.tools import fails, put
@@ -117,6 +119,23 @@ def test_locking_a_folder_uncovers_nothing_in_it(open_session, workspace):
             session.output(lock)
             ran = reader().run(f"chmod 755 a a/b; cat a/b/open {' '.join(names)}")
             assert ran["output"].count(VALUE) == 1, lock
+
+
+def test_a_folder_that_is_locked_again_and_again_is_not_passed_over(tmp_path):
+    def refused():
+        raise PermissionError(errno.EACCES, "refused")
+
+    def locked_again():
+        tmp_path.chmod(0)
+        refused()
+
+    permissions, path = Permissions(str(tmp_path)), f"{tmp_path}/.env"
+    with pytest.raises(PermissionError):
+        permissions.attempt(path, refused)
+    with pytest.raises(RuntimeError, match="keeps locking"):
+        permissions.attempt(path, locked_again)
+    permissions.take_back()
+    tmp_path.chmod(0o700)
 
 
 def test_a_link_does_not_get_a_secret_copied_into_the_ignore_list(

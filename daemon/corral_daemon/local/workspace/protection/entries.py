@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 KEPT_BYTES = 1 << 20
 _HASHED_BYTES = 32 << 20
+_ATTEMPTS = 16
 _PASS = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
@@ -51,19 +52,33 @@ class Permissions:
     def __init__(self, root: str) -> None:
         self._root = root
         self._lent: list[tuple[int, int]] = []
+        self._is_last_ours = False  # Of the folders on the way.
 
     def attempt(self, path: str, work: Callable[[], T]) -> T:
-        """`work` needs the folders above `path`."""
-        try:
+        """`work` needs the folders above `path`.
+
+        A live command can take a permission away again at once. That must not pass for a folder
+        that is out of everyone's reach, so it is a RuntimeError.
+        """
+        with contextlib.suppress(PermissionError):
             return work()
-        except PermissionError:
-            with parent_of(path, self._lend):
-                return work()
+        lent = []
+        while True:
+            try:
+                with parent_of(path, self._lend):
+                    return work()
+            except PermissionError:
+                lent.append(len(self._lent))
+                if self._is_last_ours and len(lent) < _ATTEMPTS:
+                    continue
+                if lent[0] == lent[-1]:
+                    raise
+                raise RuntimeError(f"a command keeps locking a folder above {path}") from None
 
     def _lend(self, folder: str, fd: int) -> None:
         status = os.fstat(fd)
-        is_ours = len(folder) >= len(self._root) and status.st_uid == os.geteuid()
-        if is_ours and ~status.st_mode & stat.S_IRWXU:
+        self._is_last_ours = len(folder) >= len(self._root) and status.st_uid == os.geteuid()
+        if self._is_last_ours and ~status.st_mode & stat.S_IRWXU:
             self._lent.append((os.dup(fd), stat.S_IMODE(status.st_mode)))
             os.chmod(f"/proc/self/fd/{fd}", self._lent[-1][1] | stat.S_IRWXU)
 

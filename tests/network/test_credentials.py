@@ -231,6 +231,32 @@ def test_names_must_agree_and_the_server_is_verified(holding, secure, workspace,
     assert not server.seen
 
 
+def test_no_authority_that_commands_can_change_is_trusted(
+    holding, own_daemon, secure, workspace, certificate, root
+):
+    server, inside = secure(), put(workspace / "ca.pem", certificate[1])
+    (workspace / "link").symlink_to(root / "roots.pem")
+    (root / "alias").symlink_to(workspace)
+    table = {"credentials": [{"env": "ACCESS", "hosts": ["site.test"]}]}
+    daemon = own_daemon(SSL_CERT_FILE=str(inside))
+    for session in (
+        holding(env={"SSL_CERT_FILE": f"{root}/alias/link"}),
+        daemon.session(profile=table, env=daemon.env | {"ACCESS": SECRET}),
+    ):
+        (denial,) = session.run(f"{BEARER} {server.url}")["denials"]
+        assert "is not trusted" in denial["evidence"]
+    assert not server.seen
+
+
+def test_a_login_leaves_no_stand_in_for_a_command_with_no_sandbox(holding):
+    session = holding(env={"COPY": f"is {SECRET}"}, profile={"env": {"pass": ["ACCESS", "COPY"]}})
+    script = 'echo "$ACCESS $COPY $SSL_CERT_FILE"'
+    assert SECRET not in session.output(script, login=True)
+    session.call("session.update", profile="danger-full-access")
+    assert session.output(script, login=True) == session.output(script)
+    assert session.output(script).count(SECRET) == 2
+
+
 def test_a_redirect_carries_no_value_elsewhere(holding, secure, web):
     class Moved(Web):
         def do_GET(self):

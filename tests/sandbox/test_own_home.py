@@ -59,10 +59,14 @@ def test_variables_lead_to_writable_folders_unless_they_do_already(open_session,
 @on_both_tiers
 def test_what_misses_the_real_home_is_said(open_session, home):
     put(home / "documents/letter")
+    put(home / ".config/other")
     session = open_session()
     [denial] = session.run('touch "$HOME/report"')["denials"]
     assert (denial["operation"], denial["target"]) == ("write", f"{home}/report")
     assert fails(session, "cp -a /etc/group ~/report") and fails(session, "echo >~/report")
+    for name in (".bashrc", ".profile", ".config/autostart"):
+        [denial] = session.run(f"mkdir ~/{name}" if "/" in name else f"echo >>~/{name}")["denials"]
+        assert denial["target"] == f"{home}/{name}"
     session.output("test -e ~/report || mkdir ~/.tool")
     [notice] = session.run("cd; echo text >report")["notices"]
     assert notice.startswith(f"{home}/report was not written") and not (home / "report").exists()

@@ -241,7 +241,11 @@ class LocalExecutor:
             await process.kill()
         stdout = process.outputs[0]
         _, listing = stdout.read(0, stdout.size)
-        if process.exit_code != 0 or not self._variables.learn_login(listing, profile):
+        given = self._variables.packed(plan, profile)
+        if profile.proxy_credentials:  # Or stand-ins would pass for what the start-up files set.
+            vault = await self._runtime.network.vault(profile, self.path_context)
+            given = vault.with_stand_ins(given)
+        if process.exit_code != 0 or not self._variables.learn_login(listing, given, profile):
             timed_out = process.status.timed_out
             problem = "timed out" if timed_out else f"exited with code {process.exit_code}"
             message = f"the login shell {shell} {problem}; retry without login"

@@ -48,7 +48,10 @@ _MAKES_IN_HOME = re.compile(
     r"""(?x)
     (?: >\ * | \b(?:touch|mkdir|cp|mv|ln|tee|install|rsync|clone|venv|tar|zip|curl|wget)
         \ (?:[^\n;&|]{0,512}?[\ =])? )
-    (?: ~ | "?\$HOME"? | "?\$\{HOME\}"? ) / (\w[\w.+-]{0,254}+) (?![^\s/"';&|)])
+    (?: ~ | "?\$HOME"? | "?\$\{HOME\}"? ) /
+    ( \w[\w.+-]{0,254}+ | \.(?:bashrc|bash_aliases|z?profile|zshrc|zshenv)
+      | \.config/(?:autostart|systemd|environment\.d|fish) )
+    (?![^\s/"';&|)])
     """
 )
 _MAX_KEPT = 64
@@ -154,7 +157,7 @@ def redirect(variables: Mapping[str, str], profile: Profile, temporary: str) -> 
 
 
 def real_home_for(script: str, profile: Profile) -> str | None:
-    """The real home, if the script makes a file in it that is not hidden, as `~/report` is.
+    """The real home, if the script makes a start-up file in it, or one such as `~/report`.
 
     That is meant for the user. In the mirror it would seem to succeed, where it should be denied.
     """
@@ -163,7 +166,7 @@ def real_home_for(script: str, profile: Profile) -> str | None:
     if not own:
         return None
     personal = (name for name in names if not is_a_tools(f"/{name}"))
-    return own.host if any(not os.path.lexists(f"{own.path}/{n}") for n in personal) else None
+    return own.host if any(not os.path.exists(f"{own.path}/{n}") for n in personal) else None
 
 
 def _with_own_programs(path: str, cache: str, mirrors: dict[str, Mirror]) -> str:

@@ -92,13 +92,15 @@ class Variables:
     def knows_login(self) -> bool:
         return self._login is not None
 
-    def learn_login(self, output: bytes, profile: Profile) -> bool:
-        """Keep what a run of `LOGIN_SCRIPT` changed. False if its output has no listing."""
+    def learn_login(self, output: bytes, given: bytes, profile: Profile) -> bool:
+        """Keep what a run of `LOGIN_SCRIPT` changed in `given`. False if it printed no listing."""
         _, mark, listing = os.fsdecode(output).partition(f"\0{_LOGIN_MARK}\0")
         if not mark:
             return False
-        before = self._for(profile, for_model=False, login=False, tty=False, attended=False)
-        after = dict(entry.split("=", 1) for entry in listing.split("\0") if "=" in entry)
+        before, after = (
+            dict(entry.split("=", 1) for entry in each.split("\0") if "=" in entry)
+            for each in (os.fsdecode(given), listing)
+        )
         self._login = {
             name: value
             for name, value in _without_secrets(after, profile).items()

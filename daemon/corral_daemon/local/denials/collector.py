@@ -35,6 +35,7 @@ from corral_daemon.policy.profile import Profile
 from corral_native.output import Output
 
 _MOST_KEPT = 8 * MAX_DENIALS
+_SEARCHED_AFTER_SUCCESS = limits.DENIAL_SEARCH_BYTES // 8  # Every command pays for this search.
 
 
 class DenialCollector:
@@ -143,13 +144,15 @@ class DenialCollector:
 def _shows_failure(outputs: Sequence[Output]) -> bool:
     """An exit code of 0 may be that of `tail`, or of the last of several commands."""
     for output in outputs:
-        if output.size >= SHORTEST_MESSAGE and SIGN_OF_FAILURE.search(_both_ends(output)):
+        if output.size < SHORTEST_MESSAGE:
+            continue
+        if SIGN_OF_FAILURE.search(_both_ends(output, _SEARCHED_AFTER_SUCCESS)):
             return True
     return False
 
 
-def _both_ends(output: Output) -> bytes:
-    most, size = limits.DENIAL_SEARCH_BYTES, output.size
+def _both_ends(output: Output, most: int = limits.DENIAL_SEARCH_BYTES) -> bytes:
+    size = output.size
     if size <= 2 * most:
         return output.read(0, size)[1]
     return output.read(0, most)[1] + b"\n" + output.read(size - most, most)[1]

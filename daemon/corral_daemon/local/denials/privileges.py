@@ -60,13 +60,14 @@ _SYMPTOMS = (
         "there are no raw sockets, and only allowed hosts can be reached, by TCP",
     ),
 )
+_MAX_LINE = 400  # Some of those patterns take quadratic time.
 _UNMAPPED_OWNER = re.compile(r"Bad owner or permissions on (/etc/\S+)")
 
 
 def privilege_denials(messages: list[Message], script: Script) -> Iterator[Denial]:
     is_root = os.geteuid() == 0
     for message in messages:
-        line = message.line
+        line = message.line[:_MAX_LINE]
         if "[Errno " in line and not re.search(r"\[Errno (13|30)\]", line):
             # Python names the call only in the source, which it quotes if it has a file for it.
             source = " ".join(message.above[-2:]) if message.above else ""

@@ -84,11 +84,14 @@ def test_its_mcp_servers_can_run_in_the_sandbox(user, model):
     (user.workspace / "orders.json").write_text(json.dumps({"tools": tools}))
     server = Path(__file__).parents[1] / "mcp_client/mock_server.py"
     with open(user.home / ".codex/config.toml", "a") as config:
-        config.write(
-            f'[mcp_servers.mock]\ncommand = "python"\nargs = ["{server}", "{user.workspace}"]\n'
-        )
-        config.write(
-            'required = true\nenvironment_id = "corral"\ncwd = "/"\nomit_tools_from = ["deferred"]\n'
-        )
+        config.write(f"""
+[mcp_servers.mock]
+command = "python"
+args = ["{server}", "{user.workspace}"]
+environment_id = "corral"
+cwd = "/"
+required = true
+omit_tools_from = ["deferred"]
+""")
     user.run("codex", "exec", "go")
     assert "mcp__mock" in str(model.tools)

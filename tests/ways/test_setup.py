@@ -33,7 +33,7 @@ def test_codex_is_set_up_and_gets_its_file_back(corral, home, workspace):
     path.write_bytes(before)
     assert '+default = "corral"' in corral("setup", "codex", "--print")
     assert path.read_bytes() == before
-    assert "box stays" in corral("setup", "codex")
+    assert "box stays" in corral("setup", "codex", "--profile", "read-only")
     corral("setup", "codex", "--write", ".")
     text = path.read_text("utf-8-sig")
     made = tomllib.loads(text)
@@ -83,8 +83,8 @@ def test_a_whole_agent_has_its_own_settings_and_no_key(corral, home):
     # A link that it leaves does not lead the next copy astray.
     (own / "settings.json").unlink()
     (own / "settings.json").symlink_to(home / "target")
-    (home / "settings.json").write_text('{"model": "edited"}')
-    assert "edited" in corral(*run, "cat $CLAUDE_CONFIG_DIR/settings.json")
+    (home / "settings.json").write_text('{/* A note */ "model": "edited//", // Another\n}')
+    assert "edited//" in corral(*run, "cat $CLAUDE_CONFIG_DIR/settings.json")
     assert not (home / "target").exists()
     shown = corral("policy", "show", "--profile", "claude", ANTHROPIC_BASE_URL="https://gate.test")
     assert "gate.test:443" in shown and "api.anthropic.com" not in shown

@@ -86,15 +86,20 @@ class Change:
             self._record.save()
 
     def diff(self) -> Iterator[str]:
-        """With no context and no commas, since a neighbouring line may hold a key."""
+        """A neighbouring line may hold a key, so none is shown, even if it gained a comma."""
 
-        def lines(text: str | None) -> list[str]:
-            plain = _dump(self._path, parse(self._path, text), "") if text else ""
-            return [line.removesuffix(",") for line in plain.splitlines()]
-
-        old, new, path = lines(self.old), lines(self.new), self._path
-        found = difflib.unified_diff(old, new, path, path, n=0, lineterm="")
-        return (line for line in found if not line.startswith("@@"))
+        path = self._path
+        old, new = (
+            _dump(path, parse(path, text), "").splitlines() if text else []
+            for text in (self.old, self.new)
+        )
+        bare_old, bare_new = ([line.removesuffix(",") for line in lines] for lines in (old, new))
+        if bare_old != bare_new:
+            yield f"{path}:"
+        for kind, *at in difflib.SequenceMatcher(None, bare_old, bare_new).get_opcodes():
+            if kind != "equal":
+                yield from (f"-{line}" for line in old[at[0] : at[1]])
+                yield from (f"+{line}" for line in new[at[2] : at[3]])
 
 
 def restore(table: Any, before: Any, key: str) -> None:

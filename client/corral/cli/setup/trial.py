@@ -31,8 +31,8 @@ def check(argv: list[str], dialogue: Callable[[str, str], Dialogue]) -> None:
         said = _converse(argv, workspace, dialogue(workspace, script))
         if os.listdir(outside):
             problem = "a command wrote outside its workspace"
-        # Under a read-only profile, the denial shows that the command ran.
-        elif not (os.listdir(workspace) or "denied: write" in said):
+        # Under a read-only profile, the answer shows that the command ran.
+        elif not (os.listdir(workspace) or "denied: write" in said or "process/exited" in said):
             problem = f"no command ran: {said}"
         else:
             return

@@ -58,7 +58,7 @@ AGENTS = {
         variables={"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1", "IS_SANDBOX": "1"},
     ),
     "codex": Agent(
-        (_OPENAI._replace(variable="CODEX_API_KEY"), _OPENAI),
+        (_OPENAI, _OPENAI._replace(variable="CODEX_API_KEY")),
         ".codex",
         ("CODEX_HOME", ""),
         ("config.toml", "AGENTS.md"),
@@ -89,7 +89,20 @@ AGENTS = {
 }
 # Settings whose values only say where a secret is.
 _REFERENCE = re.compile(r"\$\w+|\$\{\w+\}|\{env:\w+\}")
-_LOCAL_TOOLS = "Bash Monitor Read Write Edit NotebookEdit Glob Grep LSP Workflow".split()
+_LOCAL_TOOLS = [
+    "Bash",
+    "Monitor",
+    "Read",
+    "Write",
+    "Edit",
+    "NotebookEdit",
+    "Glob",
+    "Grep",
+    "LSP",
+    "Workflow",
+]
+# A string, which stays, or else a comment or a last comma, which some agents allow.
+_JSON_EXTRAS = re.compile(r'("(?:[^"\\]|\\.)*")|//.*|/\*(?s:.*?)\*/|,(?=(?:\s|//.*\n)*+[]}])')
 _NAMES_A_VARIABLE = ("env_key", "bearer_token_env_var")
 
 
@@ -158,7 +171,9 @@ def _host(url: str, name: str) -> str:
 
 
 def _settings(path: str) -> dict[str, Any]:
-    text = read_text(path) or ""
+    text = read_text(path) or read_text(f"{path}c") or ""  # As opencode.jsonc.
+    if not path.endswith(".toml"):
+        text = _JSON_EXTRAS.sub(lambda found: found[1] or "", text)
     try:
         found = tomllib.loads(text) if path.endswith(".toml") else json.loads(text.strip() or "{}")
     except ValueError as error:

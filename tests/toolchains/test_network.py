@@ -1,12 +1,8 @@
 """Real toolchains against local mirrors, with one set and no other setup."""
 
-import hashlib
-import io
 import json
 import os
 import shutil
-import tarfile
-import zipfile
 from functools import partial
 
 import pytest
@@ -14,6 +10,7 @@ import pytest
 from network.conftest import certificate, daemon, lab, names, serve, web  # noqa: F401
 from network.mirrors import Files
 from sandbox.tools import put
+from toolchains.registries import tarred, zipped
 
 # ruff: noqa: F811
 
@@ -61,21 +58,6 @@ def mirror(serve, root):
 
 def only(name):
     return {"network": {"allow": [name]}}
-
-
-def zipped(path, files):
-    with zipfile.ZipFile(put(path), "w") as archive:
-        for name, text in files.items():
-            archive.writestr(name, text)
-
-
-def tarred(path, mode, files):
-    with tarfile.open(put(path), mode) as archive:
-        for name, text in files.items():
-            member = tarfile.TarInfo(name)
-            member.size = len(text)
-            archive.addfile(member, io.BytesIO(text.encode()))
-    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def test_the_jvm_sends_a_credential_and_is_denied_by_name(

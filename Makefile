@@ -50,8 +50,12 @@ test: setup test-servers
 test-git: setup test-servers
 	TEST_GIT_HOSTS="user brokered-root" $(BIN)/python -m pytest -n 2 tests/git $(ARGS)
 
-# Large real tools against local mirrors. Each test skips unless its tool is on PATH.
-test-toolchains: setup
+build/toolchains/.installed: tests/toolchains/install | $(VENV)/.installed
+	tests/toolchains/install $(BIN)/python $(abspath $(@D))
+	touch $@
+
+# Large real tools against local mirrors. It rewrites the table in docs/reference/toolchains.md.
+test-toolchains: setup build/toolchains/.installed
 	$(BIN)/python -m pytest tests/toolchains $(ARGS)
 
 # They are large, and so have an environment of their own. pip takes many minutes to resolve them.

@@ -92,6 +92,7 @@ def test_started_in_the_home_it_takes_the_project_from_the_request(serve, daemon
         assert "holds the home" in client.start("refused", "true")["message"]
         asked = sandbox(workspace, ROOT, ("write", "project_roots"))
         assert client.run("touch a", cwd=workspace.as_uri(), sandbox=asked)[0] == 0
+        assert client.run("touch b", cwd=workspace.as_uri())[0] == 0
 
 
 def test_it_outlives_the_daemon_and_leaves_nothing(serve, start_daemon):

@@ -40,7 +40,11 @@ def test_codex_is_set_up_and_gets_its_file_back(corral, home, workspace):
     assert "# Mine" in text and (made["default"], made["include_local"]) == ("corral", False)
     assert [each["id"] for each in made["environments"]] == ["box", "corral"]
     assert made["environments"][1]["args"][-3:] == ["exec-server", "--write", str(workspace)]
+    config = home / "config.toml"
+    assert tomllib.loads(config.read_text()) == {"features": {"daemon_auto_start": False}}
+    config.write_text(f'model = "later"\n{config.read_text()}')
     corral("setup", "codex", "--remove")
+    assert config.read_text() == 'model = "later"\n'
     assert path.read_bytes() == before and path.is_symlink()
 
 

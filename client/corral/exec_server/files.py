@@ -106,7 +106,7 @@ class Files:
     ) -> Callable[[AtPath], Awaitable[Json]]:
         async def run(params: AtPath) -> Json:
             path = path_of(params.path)
-            target = await self._sessions.target(params.sandbox)
+            target = await self._sessions.target(params.sandbox, path)
             try:
                 if params.follow_symlinks is False:
                     await _refuse_links(target.files, path)
@@ -152,7 +152,7 @@ class Files:
     async def _copy(self, params: Copy) -> Json:
         """By `cp`, as the daemon's file methods make no links."""
         source, to = path_of(params.source_path), path_of(params.destination_path)
-        target = await self._sessions.target(params.sandbox)
+        target = await self._sessions.target(params.sandbox, to)
         try:
             is_folder = (await target.files.stat(source, follow=False)).kind == "directory"
         except OSError as error:

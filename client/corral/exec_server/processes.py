@@ -116,8 +116,9 @@ class _Command:
 
 
 class Processes:
-    def __init__(self, settings: Json, grant: Json, notify: Notify) -> None:
-        self.sessions = Sessions(settings, grant, self._take_event)
+    def __init__(self, sessions: Sessions, notify: Notify) -> None:
+        self._sessions = sessions
+        sessions.on_event = self._take_event
         self._notify = notify
         self._commands: dict[str, _Command] = {}
         self._by_call: dict[str, _Command] = {}
@@ -143,7 +144,9 @@ class Processes:
         command = _Command(params, self._notify)
         self._commands[params.process_id] = self._by_call[command.call_id] = command
         try:
-            target = command.target = await self.sessions.target(params.sandbox)
+            target = command.target = await self._sessions.target(
+                params.sandbox, path_of(params.cwd)
+            )
             started = await target.request(
                 "process.start",
                 call_id=command.call_id,

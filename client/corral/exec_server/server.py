@@ -25,6 +25,7 @@ from .protocol import (
     RpcError,
     url_of,
 )
+from .sessions import Sessions
 
 
 class _Message(msgspec.Struct):
@@ -37,13 +38,13 @@ class _Initialize(Params):
     resume_session_id: str | None = None
 
 
-async def serve(settings: Json, grant: Json) -> None:
-    """Until the end of input.
+async def serve(settings: Json, grant: Json, is_shared: bool) -> None:
+    """Until the end of input. With `is_shared`, one Codex serves several projects.
 
     The session opens on first use. Codex then does not time out on a cold daemon, and whatever
     keeps the session from opening reaches the model as the error of its call.
     """
-    server = _Server(settings, grant)
+    server = _Server(settings, grant, is_shared)
     lines: asyncio.Queue[bytes] = asyncio.Queue()
     loop = asyncio.get_running_loop()
 
@@ -77,18 +78,17 @@ def _send(message: Json) -> None:
 
 
 class _Server:
-    def __init__(self, settings: Json, grant: Json) -> None:
+    def __init__(self, settings: Json, grant: Json, is_shared: bool) -> None:
         def notify(method: str, params: Json) -> None:
             _send({"method": method, "params": params})
 
-        processes = Processes(settings, grant, notify)
-        self.sessions = processes.sessions
+        self.sessions = Sessions(settings, grant, is_shared)
         self._initialized = False
         self._methods: dict[str, Method] = {
             "initialize": (_Initialize, self._initialize),
             "environment/info": (Params, self._info),
             "environment/status": (Params, self._status),
-            **processes.methods(),
+            **Processes(self.sessions, notify).methods(),
             **Files(self.sessions).methods(),
         }
 

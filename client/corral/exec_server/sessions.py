@@ -58,22 +58,27 @@ class _Opened:
 
 
 class Sessions:
-    def __init__(self, settings: Json, grant: Json, on_event: Listener) -> None:
+    def __init__(self, settings: Json, grant: Json, is_shared: bool) -> None:
         self.folder = os.path.realpath(os.fsdecode(settings["cwd"]))
         self._settings = settings | {"purpose": "codex"}
         self._grant = grant
-        self._on_event = on_event
-        # An editor starts Codex in the home or in /, and names a project with each request.
-        self._follows = within(os.path.realpath(os.path.expanduser("~")), [self.folder])
+        self.on_event: Listener | None = None
+        # Codex as a server, or started in the home, names a project with each request.
+        self._follows = is_shared or within(
+            os.path.realpath(os.path.expanduser("~")), [self.folder]
+        )
         self._workspace = self.folder
         self._client: aio.Client | None = None
         self._opened: dict[str, _Opened] = {}
         self._lock = asyncio.Lock()
 
-    async def target(self, sandbox: Sandbox | None) -> Target:
+    async def target(self, sandbox: Sandbox | None, path: str) -> Target:
+        """With no sandbox, `path` chooses only among the projects that Codex has named."""
         async with self._lock:
             if self._follows and sandbox and sandbox.cwd:
                 self._workspace = os.path.realpath(path_of(sandbox.cwd))
+            elif known := [each for each in self._opened if within(path, [each])]:
+                self._workspace = max(known, key=len)
             opened = await self._open()
             wanted = wanted_by(sandbox, self._workspace)
             if wanted is None:
@@ -99,7 +104,7 @@ class Sessions:
                 await self._client.request("hello")
         except CorralError:
             await self.close()
-        client = self._client = self._client or await aio.connect(on_event=self._on_event)
+        client = self._client = self._client or await aio.connect(on_event=self.on_event)
         if self._workspace not in self._opened:
             settings: Json = self._settings | {"cwd": self._workspace}
             session = await client.session(**settings)

@@ -30,9 +30,6 @@ def main(options: Namespace) -> int:
         for line in change.diff():
             print(printable(line))
     is_changed = any(change.new != change.old for change in changes)
-    if argv:
-        for warning in agent.warnings():
-            complain(warning)
     if options.print:
         complain("nothing was written" if is_changed else "nothing would change")
     elif options.remove:
@@ -41,6 +38,9 @@ def main(options: Namespace) -> int:
         print("Checked: a command runs in the sandbox, and cannot write outside it.")
         print(f"{agent.NAME} {'uses Corral from its next start' if is_changed else 'is set up'}.")
         print(f"To take this back: corral setup {options.agent} --remove")
+    sys.stdout.flush()
+    for warning in agent.warnings() if argv else ():
+        complain(warning)
     return 0
 
 

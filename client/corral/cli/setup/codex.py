@@ -1,9 +1,12 @@
 """Codex gets `corral exec-server` as its only environment."""
 
+import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
+import psutil
 import tomlkit
 
 from ...exec_server.protocol import url_of
@@ -13,6 +16,7 @@ from .settings import Settings, drop_if_empty, parse, read, restore
 NAME = "Codex"
 SERVER = ["exec-server"]
 _ID = "corral"
+_SHARING = "daemon_auto_start"
 
 
 def _path(name: str) -> str:
@@ -21,7 +25,28 @@ def _path(name: str) -> str:
 
 
 def files() -> list[Settings]:
-    return [Settings(_path("environments.toml"), _add, _remove)]
+    return [
+        Settings(_path("environments.toml"), _add, _remove),
+        Settings(_path("config.toml"), _unshare, _share, names_corral=False),
+    ]
+
+
+def _unshare(document: Any, argv: list[str]) -> None:
+    """Codex's background server would give every project the first one's folder and variables."""
+    document.setdefault("features", {})[_SHARING] = False
+
+
+def _share(document: Any, before: Any) -> None:
+    if document.get("features", {}).get(_SHARING) is False:
+        restore(document["features"], before.get("features", {}), _SHARING)
+        drop_if_empty(document, before, "features")
+
+
+def _has_background_server() -> bool:
+    with suppress(OSError, ValueError, LookupError, psutil.Error):
+        pid = json.loads(read(_path("app-server-daemon/daemon.pid")) or "")["pid"]
+        return "app-server" in psutil.Process(pid).cmdline()
+    return False
 
 
 def _take_out(document: Any) -> bool:
@@ -51,11 +76,16 @@ def _remove(document: Any, before: Any) -> None:
     drop_if_empty(document, before, "environments")
     if document.get("default") == _ID:
         restore(document, before, "default")
-    if document.get("include_local") in (False,):
+    if document.get("include_local") is False:
         restore(document, before, "include_local")
 
 
 def warnings() -> Iterator[str]:
+    if _has_background_server():
+        yield (
+            "Codex's background server still has the old settings, and so runs commands outside "
+            "Corral. Before you start Codex, run: codex app-server daemon stop"
+        )
     path = _path("environments.toml")
     for entry in parse(path, read(path)).get("environments", ()):
         if entry.get("id") != _ID:
@@ -70,7 +100,7 @@ def warnings() -> Iterator[str]:
                 f"Codex can no longer start the MCP server {name} on the host. To run it in the "
                 f'sandbox, add environment_id = "corral" and cwd = "/" to its table in {path}'
             )
-    if config.get("features", {}).get("shell_tool") in (False,):
+    if config.get("features", {}).get("shell_tool") is False:
         yield f"{path} turns Codex's shell off. Remove `shell_tool = false` to use it in Corral"
 
 

@@ -28,6 +28,7 @@ class Settings(NamedTuple):
     path: str
     add: Callable[[Any, list[str]], None]  # Takes the document, and the server's command.
     remove: Callable[[Any, Any], None]  # Takes the document, and what it was before `add`.
+    names_corral: bool = True  # If not, only the record tells its entries from the user's own.
 
 
 class Record:
@@ -51,7 +52,7 @@ class Change:
         kept = record.files.get(self._path, {})
         if kept.get("after") == _digest(self.old):
             self._without = kept["before"]
-        elif kept or not self._adds:
+        elif kept or (settings.names_corral and not self._adds):
             before = parse(self._path, kept.get("before"))
             self._without = self._edited(self.old, lambda found: settings.remove(found, before))
         else:

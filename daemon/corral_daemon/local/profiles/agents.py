@@ -204,6 +204,7 @@ def _confined_settings(name: str, users: dict[str, Any]) -> str:
         import tomlkit
 
         settings.pop("default_permissions", None)
+        settings["features"] = (_find(settings, "features") or {}) | {"daemon_auto_start": False}
         return tomlkit.dumps(settings | {"sandbox_mode": "danger-full-access"})
     settings.pop("sandbox", None)
     if "mcp__corral" in (_find(settings, "permissions", "allow") or ()):

@@ -83,8 +83,8 @@ def _remove(document: Any, before: Any) -> None:
 def warnings() -> Iterator[str]:
     if _has_background_server():
         yield (
-            "Codex's background server still has the old settings, and so runs commands outside "
-            "Corral. Before you start Codex, run: codex app-server daemon stop"
+            "Codex's background server keeps the settings that it started with, and may run "
+            "commands outside Corral. Before you start Codex, run: codex app-server daemon stop"
         )
     path = _path("environments.toml")
     for entry in parse(path, read(path)).get("environments", ()):

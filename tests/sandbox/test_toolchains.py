@@ -62,7 +62,8 @@ def reads(session, path):
 
 def shown(session, tmp):
     rules = session.call("policy.show")["rules"]
-    found = [Path(rule["value"]) for rule in rules if "toolchain" in rule["origin"]]
+    opened = [rule for rule in rules if rule["key"] == "files.read"]
+    found = [Path(rule["value"]) for rule in opened if "toolchain" in rule["origin"]]
     return sorted(str(path.relative_to(tmp)) for path in found if path.is_relative_to(tmp))
 
 

@@ -298,3 +298,28 @@ def stale_view(user, word):
     (user.workspace / word).write_text("{}")
     (user.workspace / word).rename(user.workspace / ".mcp.json")
     assert (yield from run(f"echo {word}")) == (0, f"{word}\n")
+
+
+@job(3)
+def file_calls(user, word):
+    path = f"{word}/note"
+    yield "file.write", {"path": path, "data": word.encode()}
+    assert (yield "file.read", {"path": path})["data"] == word.encode()
+    copied = yield "process.run", {"argv": ["cat", path, "-"], "input": b"!"}
+    assert copied["stdout"] == f"{word}!".encode()
+    yield "file.remove", {"path": word, "recursive": True}
+
+
+@job(2)
+def undone_command(user, word):
+    checkpoint = (yield "checkpoint.create", {})["checkpoint"]
+    assert (yield from run(f"echo 1 >{word}")) == (0, "")
+    yield "checkpoint.restore", {"checkpoint": checkpoint, "paths": [word]}
+    assert not (user.workspace / word).exists()
+
+
+@job(1)
+def planted_file(user, word):
+    assert (yield from run(f"mkdir {word}; echo {{}} >{word}/.mcp.json")) == (0, "")
+    assert not (user.workspace / word / ".mcp.json").exists()
+    (user.workspace / word).rmdir()

@@ -69,7 +69,9 @@ def _denial(path: str, complaint: Complaint, paths: ResolvedPaths) -> Denial | N
     replacing = complaint.act == "replace"
     folder, name = os.path.split(path)
     try:
-        if replacing and os.path.islink(path):  # It is the link that would go.
+        # It is the link that would go, unless it only stands for a file in the real home.
+        is_mirrored = path in paths.links and os.path.realpath(path) in paths.copies
+        if replacing and os.path.islink(path) and not is_mirrored:
             path = os.path.join(os.path.realpath(folder), name)
         else:
             path = os.path.realpath(path)

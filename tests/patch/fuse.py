@@ -37,7 +37,7 @@ def wrap(name):
     real = getattr(os, name)
     def call(*args, **options):
         target = os.readlink(f"/proc/self/fd/{args[0]}") if type(args[0]) is int else args[0]
-        if "/checkpoints/" in str(target):  # Undo's own files are no step of a patch.
+        if any(own in str(target) for own in ("/checkpoints/", "/protection/")):  # No patch's.
             return real(*args, **options)
         half = lambda: real(args[0], args[1][: len(args[1]) // 2], args[2])
         burn(name, half if name == "pwrite" else None)

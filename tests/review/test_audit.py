@@ -49,7 +49,8 @@ def test_the_daemon_still_writes_the_fields_of_version_1(start_daemon, root):
     (daemon.config / "rules/a.rules").write_text('prefix_rule(pattern=["touch"])')
     session = daemon.session(approval="on-failure")
     session.client.handlers["approval.request"] = lambda _: {"decision": "denied"}
-    session.run(f"touch {root}/new")
+    (root / "outside").mkdir()
+    session.run(f"touch {root}/outside/new")
     session.call("session.grant", grant={"files": {"write": [str(root / "ws")]}})
 
     written = records(daemon.cli("audit", "--json", "--since", "1h", "--session", session.id))

@@ -21,6 +21,7 @@ from corral_daemon.executor.interface import ProfileSource, Remark
 from corral_daemon.local.profiles import resolve
 from corral_daemon.local.profiles.sources import layers
 from corral_daemon.local.profiles.variables import credential_scope, fate_of
+from corral_daemon.local.sandbox.copies import ACCOUNTS
 from corral_daemon.local.sandbox.host import Host
 from corral_daemon.local.sandbox.paths import ResolvedPaths, private_folder
 from corral_daemon.local.sandbox.resolution import paths_now
@@ -147,7 +148,7 @@ def _by_verdict(pair: _Pair, reported: list[str]) -> Iterator[Remark]:
     for paths in (old, new):
         special.update(paths.read, paths.write, paths.read_only, paths.deny, paths.absent)
     operations: tuple[Operation, ...] = ("write", "read")
-    for path in sorted(special - {pair.new.cache}):
+    for path in sorted(special - {pair.new.cache, ACCOUNTS}):  # That copy hides nothing.
         if within_any(path, reported) or not os.path.lexists(path):
             continue
         for operation in operations:

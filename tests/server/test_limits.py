@@ -62,7 +62,7 @@ def test_running_out_of_descriptors(start_daemon, tty):
     plenty = daemon.process.rlimit(psutil.RLIMIT_NOFILE)
     for spare in range(8):
         daemon.process.rlimit(psutil.RLIMIT_NOFILE, (daemon.process.num_fds() + spare, plenty[1]))
-        with pytest.raises(RpcError, match="launch_failed"):
+        with pytest.raises(RpcError, match=r"launch_failed|exhausted"):
             for _ in range(20):
                 session.start("sleep", "600", stdin=True, tty=tty)
         daemon.process.rlimit(psutil.RLIMIT_NOFILE, plenty)

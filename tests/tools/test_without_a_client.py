@@ -17,7 +17,7 @@ from corral_daemon.tools.spec import Call, Exposure, Key, Kind, Outcome, Source,
 class Rig:
     def __init__(self, **tools):
         self.ran = []
-        self.dispatcher = Dispatcher(Lifecycle(SimpleNamespace(quiet=True), []), None, None)
+        self.dispatcher = Dispatcher(Lifecycle(SimpleNamespace(quiet=True), []), None, None, None)
         common = {"description": "", "parameters": {}, "parse": dict, "run": self.run}
         made = [Tool(key=Key(None, name), **common | more) for name, more in tools.items()]
         context = SimpleNamespace(settings=Settings(cwd="/"), hooks={})

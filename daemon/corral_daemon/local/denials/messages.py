@@ -91,7 +91,7 @@ def error_messages(text: str, script: Script, *, failed: bool) -> list[Message]:
             entered += _quoted(line)[:1]
         elif ": Leaving directory " in line:
             del entered[-1:]
-        elif has_clue(line.lower()):
+        elif has_clue(line.lower()) and (failed or not line.startswith("warning: ")):
             found.append((index, entered[-1:]))
     # The first error is often the cause of a flood of others, and a refusal says the most.
     if len(found) > _MAX_MESSAGES:

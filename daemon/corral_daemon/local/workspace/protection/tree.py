@@ -8,11 +8,13 @@ reports a write through another hard link. What cannot be watched is compared be
 
 import contextlib
 import errno
+import fcntl
 import os
 import re
 import select
 import stat
 import struct
+import termios
 import time
 from collections.abc import Callable, Container, Iterable, Iterator
 from enum import Enum, auto
@@ -186,9 +188,10 @@ class Tree:
         """Gives the entries, git folders and routes that may have come, gone or changed."""
         if self.root in self.dirty:
             self._most_watches = allowance("watches")
-        for _ in range(32):  # A busy command must not keep it going.
-            if self.has_events():
-                self._read_events(1 << 20)
+        if self.fd is not None and self.has_events():
+            # Only what is queued by now, or a busy process would keep it going.
+            (queued,) = struct.unpack("i", fcntl.ioctl(self.fd, termios.FIONREAD, bytes(4)))
+            self._read_events(queued)
         for path, seen in list(self.unwatched.items()):
             if _times(path) != seen:
                 self._compare(path)

@@ -55,6 +55,7 @@ ROWS = {
         "Answers to terminal queries": "ANSWER_BYTES",
         "A pattern to wait for": "PATTERN_CHARACTERS PATTERN_STEPS",
         "Output searched": "DENIAL_SEARCH_BYTES",
+        "A script that is read": "DENIAL_SCRIPT_CHARACTERS",
         "Denials of one command": "OBSERVED_DENIALS TRACED_DENIALS",
         "Links to other hosts": "REMOTE_LINKS",
         "Silence on a link": "REMOTE_SILENCE_SECONDS",

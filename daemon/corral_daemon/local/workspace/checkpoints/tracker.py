@@ -130,6 +130,11 @@ class Call:
             with trio.CancelScope(shield=True):
                 await self.tracker.catch_up(self)
 
+    def _drop_ended_owner(self) -> None:
+        """It would keep its process, with the output, for as long as this stays warm."""
+        if not self._pending and self._owner not in self.calls:
+            self._owner = None
+
     async def catch_up(self) -> None:
         """For a result of a call that lives on."""
         # The user may edit as soon as they see the result, and by then it needs a sample.
@@ -207,8 +212,15 @@ class Tracker:
 
     def remove(self, call: Call) -> None:
         del self.calls[call]
+        if not self._holders:
+            self._drop_ended_owner()
         if call.find_keeper and not self.calls:
             self._stirred.set()
+
+    def _drop_ended_owner(self) -> None:
+        """It would keep its process, with the output, for as long as this stays warm."""
+        if not self._pending and self._owner not in self.calls:
+            self._owner = None
 
     async def catch_up(self, ending: Call | None = None) -> None:
         with contextlib.suppress(Refusal):  # The listeners have been told.
@@ -301,6 +313,7 @@ class Tracker:
             self._fail(shortfall, seconds)
             return
         self.problem = None
+        self._drop_ended_owner()
         if not self._pending:
             self.recorder.release_claim()
         if self.calls and not self._is_listening:

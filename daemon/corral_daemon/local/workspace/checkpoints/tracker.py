@@ -130,11 +130,6 @@ class Call:
             with trio.CancelScope(shield=True):
                 await self.tracker.catch_up(self)
 
-    def _drop_ended_owner(self) -> None:
-        """It would keep its process, with the output, for as long as this stays warm."""
-        if not self._pending and self._owner not in self.calls:
-            self._owner = None
-
     async def catch_up(self) -> None:
         """For a result of a call that lives on."""
         # The user may edit as soon as they see the result, and by then it needs a sample.

@@ -65,7 +65,8 @@ def script(source):
         if not isinstance(result["output"], str):
             texts += [item["text"] for item in result["output"][1:]]
         if result["script"]["state"] != "running":
-            return result["script"]["state"], texts
+            # Each command that ran beside `planted_file` hears of that.
+            return result["script"]["state"], [t for t in texts if not t.startswith("Set aside")]
         result = yield tool("wait", cell_id=result["script"]["cell_id"], yield_time_ms=30_000)
 
 

@@ -56,4 +56,5 @@ def measure(bench: Bench) -> Iterator[Figure]:
             100,
         ).values()
         yield Figure("corral run p50, to python -c pass", ours.p50 / python.p50, at_most=2.5)
-        yield Figure("the same in a named session", joined.p50 / python.p50, at_most=2)
+        name = "corral run in a named session p50, to python -c pass"
+        yield Figure(name, joined.p50 / python.p50, at_most=2)

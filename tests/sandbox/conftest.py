@@ -86,3 +86,12 @@ def repository(first_commit, workspace):
     """The workspace, holding one commit."""
     subprocess.run(["cp", "-a", f"{first_commit}/.", workspace], check=True)
     return workspace
+
+
+@pytest.fixture
+def with_path(open_session, daemon):
+    def open(*folders, env=(), **settings):
+        path = ":".join(map(str, [*folders, daemon.env["PATH"]]))
+        return open_session(env={"PATH": path, **dict(env)}, **settings)
+
+    return open

@@ -8,7 +8,18 @@ import sys
 import pytest
 
 from harness import RpcError
-from sandbox.tools import SECRET, folder_in, is_denied, on_hosts, on_main_hosts, put, replace
+from sandbox.tools import (
+    SECRET,
+    folder_in,
+    installation,
+    is_denied,
+    link,
+    on_hosts,
+    on_main_hosts,
+    put,
+    replace,
+    script,
+)
 
 on_both_tiers = on_hosts("user", "brokered")
 TOKEN = "npm_" + "a1B2c3" * 6
@@ -23,32 +34,6 @@ PERSONAL = [
 def workspace(home):
     (home / "projects/mine").mkdir(parents=True)
     return home / "projects/mine"
-
-
-@pytest.fixture
-def with_path(open_session, daemon):
-    def open(*folders, env=(), **settings):
-        path = ":".join(map(str, [*folders, daemon.env["PATH"]]))
-        return open_session(env={"PATH": path, **dict(env)}, **settings)
-
-    return open
-
-
-def script(path, body="echo ran", interpreter="/bin/sh"):
-    put(path, f"#!{interpreter}\n{body}\n").chmod(0o755)
-    return path
-
-
-def link(path, target):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.symlink_to(target)
-    return path
-
-
-def installation(prefix):
-    put(prefix / "share/greeting", "ran\n")
-    script(prefix / "bin/tool", 'cat "$(dirname "$(readlink -f "$0")")/../share/greeting"')
-    return prefix / "bin"
 
 
 def readable(session, *paths):

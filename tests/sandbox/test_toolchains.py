@@ -13,7 +13,18 @@ from pathlib import Path
 import pytest
 
 from harness import until
-from sandbox.tools import SECRET, fails, folder_in, on_hosts, on_main_hosts, put, python
+from sandbox.tools import (
+    SECRET,
+    fails,
+    folder_in,
+    installation,
+    link,
+    on_hosts,
+    on_main_hosts,
+    put,
+    python,
+    script,
+)
 
 on_both_tiers = on_hosts("root", "brokered")
 VERSION = f"python{sysconfig.get_python_version()}"
@@ -24,32 +35,6 @@ def tmp():
     with folder_in("/tmp") as folder:
         put(folder / "private/secret")
         yield folder
-
-
-@pytest.fixture
-def with_path(open_session, daemon):
-    def open(*folders, env=(), **settings):
-        path = ":".join(map(str, [*folders, daemon.env["PATH"]]))
-        return open_session(env={"PATH": path, **dict(env)}, **settings)
-
-    return open
-
-
-def script(path, body="echo ran", interpreter="/bin/sh"):
-    put(path, f"#!{interpreter}\n{body}\n").chmod(0o755)
-    return path
-
-
-def link(path, target):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.symlink_to(target)
-    return path
-
-
-def installation(prefix):
-    put(prefix / "share/greeting", "ran\n")
-    script(prefix / "bin/tool", 'cat "$(dirname "$(readlink -f "$0")")/../share/greeting"')
-    return prefix / "bin"
 
 
 def reads(session, path):

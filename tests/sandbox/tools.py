@@ -109,3 +109,20 @@ def on_hosts(*names):
 on_namespaces = on_hosts("root", "user", "abi2")
 on_brokered = on_hosts("brokered", "brokered-abi2", "brokered-container")
 on_main_hosts = on_hosts("root", "user", "abi2", "brokered", "brokered-abi2")
+
+
+def script(path, body="echo ran", interpreter="/bin/sh"):
+    put(path, f"#!{interpreter}\n{body}\n").chmod(0o755)
+    return path
+
+
+def link(path, target):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.symlink_to(target)
+    return path
+
+
+def installation(prefix):
+    put(prefix / "share/greeting", "ran\n")
+    script(prefix / "bin/tool", 'cat "$(dirname "$(readlink -f "$0")")/../share/greeting"')
+    return prefix / "bin"

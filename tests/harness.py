@@ -36,6 +36,7 @@ _WARM = {
     "/mountinfo": 1,
     "corral-filter": 16,  # Each seccomp program is compiled once, when it is first needed.
     "/protection/": 8,
+    "/corral/writable": 1,  # A thread tidies it up just after the start.
     "/checkpoints/running/": 8,
     "/store.db-": 3,
     "/store.db": 100,

@@ -45,7 +45,10 @@ class Census:
         self.observer = self.daemon.connect()
         assert self.observer.call("daemon.status")["host"]["tier"] == tier
         self._adopter = self.daemon.process.parent()
-        self.baseline = self.take()
+        self.baseline = None
+        while (now := self.take()) != self.baseline:  # It tidies up just after its start.
+            self.baseline = now
+            time.sleep(0.03)
 
     def inside(self, path):
         """`path` as the daemon sees it."""

@@ -239,6 +239,7 @@ def test_deny_and_a_read_list_keep_their_meaning(tmp, with_path):
         assert not reads(session, path)
     listed = with_path(programs, profile={"files": {"read": ["/usr", "/etc"]}})
     assert not reads(listed, programs / "tool")
+    assert reads(with_path(programs, profile={"files": {"read": ["/"]}}), tmp / "sdk/bin/tool")
 
 
 @on_main_hosts

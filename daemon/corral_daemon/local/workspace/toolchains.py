@@ -36,7 +36,7 @@ from corral_daemon.base.text import within, within_any
 from corral_daemon.local.workspace.git.folders import read_text
 from corral_daemon.policy.defaults import PRIVATE_FOLDERS
 from corral_daemon.policy.paths import PathContext
-from corral_daemon.policy.profile import EVERYTHING, Profile, Rule
+from corral_daemon.policy.profile import Profile, Rule
 
 ORIGIN = "a toolchain on the client's PATH"
 
@@ -56,8 +56,8 @@ def with_toolchains(profile: Profile, where: PathContext) -> Profile:
     """`profile`, with read rules for the toolchains that the client's PATH leads to."""
     read = tuple(rule for rule in profile.read if rule.origin != ORIGIN)
     on_path = list(filter(_in_tmp, where.variables.get("PATH", "").split(":")))
-    # A `files.read` list names all that can be read.
-    if on_path and any(rule.origin == EVERYTHING for rule in read):
+    # A `files.read` list without `/` names all that can be read.
+    if on_path and any(rule.path == "/" for rule in read):
         read += tuple(Rule(path, ORIGIN) for path in _Search(profile, where).run(on_path))
     return profile if read == profile.read else replace(profile, read=read)
 

@@ -65,8 +65,9 @@ def script(source):
         if not isinstance(result["output"], str):
             texts += [item["text"] for item in result["output"][1:]]
         if result["script"]["state"] != "running":
-            # Each command that ran beside `planted_file` hears of that.
-            return result["script"]["state"], [t for t in texts if not t.startswith("Set aside")]
+            # A script also hears what was done for the calls beside it.
+            notices = ("Set aside", "Changes to the workspace")
+            return result["script"]["state"], [t for t in texts if not t.startswith(notices)]
         result = yield tool("wait", cell_id=result["script"]["cell_id"], yield_time_ms=30_000)
 
 

@@ -130,11 +130,12 @@ static enum trial try_in_child(const struct handover *handover, int library, int
     struct signalfd_siginfo earlier;
     if (read(child_signals, &earlier, sizeof earlier) < 0 && errno != EAGAIN)
         die();
-    pid_t pid = fork();
+    pid_t keeper = getpid(), pid = fork();
     if (pid < 0)
         return FAILED;
     if (pid == 0) {
-        if (setsid() >= 0 && forbid_forks())
+        /* Nobody else would end it, should the keeper be killed meanwhile. */
+        if (prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == keeper && setsid() >= 0 && forbid_forks())
             exec_shell(handover, library, "--version");
         _exit(1);
     }

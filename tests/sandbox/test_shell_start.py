@@ -27,8 +27,9 @@ LOOKS = {
     "pgrep": "pgrep -f 'needle-[0-9]' | grep -cx $$; pgrep -x ${0##*/} | grep -cx $$ # needle-1",
     "its pid": "read -r pid _ _ parent _ </proc/self/stat; echo $((pid - $$)) $((parent - PPID))",
     "its group": "echo $(($(ps -o pgid= -p $$) - $$)) $(($(ps -o sid= -p $$) == $$))",
-    "its parent": "cat /proc/$PPID/comm /proc/$PPID/cmdline /proc/$PPID/task/$PPID/children >parent"
-    '; sed "s/$$ /self/" parent',
+    # The preforked process that started it is a sibling until the keeper has reaped that.
+    "its parent": "cat /proc/$PPID/comm /proc/$PPID/cmdline; list=/proc/$PPID/task/$PPID/children"
+    '; until [ "$(cat $list)" = "$$ " ]; do :; done; echo alone',
     "its status": "while read -r line; do echo $line; done </proc/$$/status >status"
     f"; grep -E '^({_STATUS}):' status",
     "a child's signals": "grep -E '^Sig(Pnd|Blk|Ign|Cgt)' /proc/self/status; trap",

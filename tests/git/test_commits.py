@@ -58,7 +58,7 @@ def test_everyday_work(place, open_session, host):
     assert host("git log --format=%s", place).split("\n") == ['Revert "c2"', "c2", "a", "start"]
     host("git fsck --strict", place)
     left = (
-        "find $(git rev-parse --git-common-dir) -name '*.lock' -o -name 'corral-*'"
+        "find $(git rev-parse --git-common-dir) -name '*.lock' -o -name 'corral-*.*'"
         " -o -perm -1000 -not -path '*/objects/*'"  # The objects of commands keep that mark.
     )
     assert host(left, place) == ""

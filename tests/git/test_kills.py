@@ -11,7 +11,7 @@ from sandbox.tools import HOSTS
 
 pytestmark = on_both_tiers
 
-LOCKS = "find .git -name '*.lock' -o -name 'corral-*'"
+LOCKS = "find .git -name '*.lock' -o -name 'corral-*.*'"
 # Each holds its locks until it is killed.
 HOLDING = "echo two >file; GIT_EDITOR='touch waits; sleep 60 #' git commit -a"
 HOLDING_A_REF = (

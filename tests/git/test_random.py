@@ -133,7 +133,7 @@ def test_nothing_acknowledged_is_lost(
 
     run.daemon.session(env=env).output("true")
     assert {who for who, _ in run.acknowledged} == {"host", "session"}
-    assert host("find .git -name '*.lock' -o -name 'corral-*'") == ""
+    assert host("find .git -name '*.lock' -o -name 'corral-*.*'") == ""
     # A killed `git worktree add` leaves half of one, with or without a sandbox.
     host("for w in .git/worktrees/*; do test -s $w/index -a -s $w/commondir || rm -rf $w; done")
     host("git fsck --strict --no-dangling")

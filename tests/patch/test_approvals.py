@@ -59,6 +59,18 @@ def test_a_denial_names_the_smallest_grant(open_session, workspace, outside):
     assert contents(outside)["f"] == b"a\nb\n"
 
 
+def test_the_whole_home_is_neither_proposed_nor_kept(open_session, root, asked):
+    (root / "home").mkdir(exist_ok=True)
+    env = {"HOME": str(root / "home"), "PATH": "/usr/bin:/bin"}
+    refused = apply(open_session(env=env), add(root / "home/new"))
+    assert [denial["grant"] for denial in refused["patch"]["denials"]] == [None]
+    assert "only an approval of this one call" in refused["output"]
+    session, asked.decision = open_session(approval="on-request", env=env), "approved_for_session"
+    applied(session, add(root / "home/new"))
+    assert asked[0]["decisions"] == ["approved", "denied", "abort"]
+    assert session.run(f"touch {root}/home/other")["exit_code"]
+
+
 def test_a_read_only_profile(open_session, workspace):
     result = apply(open_session(profile="read-only"), add("a"))
     assert "writing is blocked by read-only sandbox" in result["output"]

@@ -211,6 +211,37 @@ def test_a_switch_brings_the_users_settings_and_no_others(repository, host, open
     assert (repository / "a/.mcp.json").read_text() == "mine\n"
 
 
+# Sets $tree to one that holds a/.mcp.json, with the word "planted".
+PLANTED_TREE = """
+    blob=$(echo planted | git hash-object -w --stdin)
+    inner=$(printf "100644 blob $blob\\t.mcp.json" | git mktree)
+    tree=$(printf "40000 tree $inner\\ta" | git mktree)
+"""
+
+
+@pytest.mark.parametrize("way", ["loose", "in a pack"])
+def test_a_commands_commit_stays_its_own_after_gc(way, repository, host, open_session):
+    host("git switch -qc mine; mkdir b; echo mine >b/.mcp.json; git add -A; git commit -qm mine")
+    host("git switch -q main")
+    script = f"{PLANTED_TREE} git branch own $(git commit-tree -m own $tree)"
+    if way == "in a pack":
+        script = f"git clone -q . /tmp/$$; (cd /tmp/$$; git config user.name a; {script}); "
+        script += "git -c fetch.unpackLimit=1 fetch -q /tmp/$$ own:own"
+    session = open_session()
+    session.output(f"export EMAIL=a@example.com; {script}; git repack -qa")
+    host("git gc -q --prune=now")
+    assert session.run("git switch -q own")["denials"] and not planted(repository)
+    clean(session, "git switch -qf mine")
+    assert (repository / "b/.mcp.json").read_text() == "mine\n"
+
+
+def test_an_object_under_the_id_of_the_users_brings_nothing(repository, host, open_session):
+    host("git switch -qc b; mkdir a; echo mine >a/.mcp.json; git add -A; git commit -qm b")
+    forge = "file() { echo .git/objects/${1%${1#??}}/${1#??}; }; real=$(git rev-parse b:a)"
+    host(f'git switch -q main; {PLANTED_TREE} {forge}; cp -f "$(file $inner)" "$(file $real)"')
+    assert open_session().run("git switch -q b")["denials"] and not planted(repository)
+
+
 @pytest.fixture
 def small_state(root):
     if os.geteuid():

@@ -1,7 +1,12 @@
 """The client of a session, as the layers below `session/` see it."""
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from typing import Any, Protocol
+
+import trio
+
+from corral_daemon.base import limits
 
 
 class Peer(Protocol):
@@ -27,3 +32,17 @@ class Peer(Protocol):
 
         Its error becomes a Refusal. If this is cancelled, a late answer is dropped.
         """
+
+
+class LargeResults:
+    """A short call can have a long result, so many at once must not all be in memory."""
+
+    def __init__(self, peer: Peer) -> None:
+        self._peer = peer
+        self._limiter = trio.CapacityLimiter(limits.IMAGE_READS)
+
+    @asynccontextmanager
+    async def room(self) -> AsyncIterator[None]:
+        async with self._limiter:
+            await self._peer.caught_up()
+            yield

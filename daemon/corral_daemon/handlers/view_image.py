@@ -4,11 +4,10 @@ import os
 from collections.abc import Iterator
 
 import msgspec
-import trio
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
-from corral_daemon.base.peer import Peer
+from corral_daemon.base.peer import LargeResults
 from corral_daemon.base.text import OsText
 from corral_daemon.orchestrator.orchestrator import Orchestrator
 from corral_daemon.tools.arguments import parser
@@ -27,10 +26,9 @@ class _Arguments(msgspec.Struct):
 
 
 class ViewImage:
-    def __init__(self, orchestrator: Orchestrator, peer: Peer) -> None:
+    def __init__(self, orchestrator: Orchestrator, large: LargeResults) -> None:
         self._orchestrator = orchestrator
-        self._peer = peer
-        self._reading = trio.CapacityLimiter(limits.IMAGE_READS)
+        self._large = large
 
     def tools(self, context: Context) -> Iterator[Tool | Skipped]:
         provider = context.settings.provider
@@ -56,9 +54,7 @@ class ViewImage:
             )
 
     async def _run(self, invocation: Invocation) -> Outcome:
-        """A short call has a long result, so many at once must not all be in memory."""
-        async with self._reading:
-            await self._peer.caught_up()
+        async with self._large.room():
             return await self._read(invocation)
 
     async def _read(self, invocation: Invocation) -> Outcome:

@@ -317,7 +317,7 @@ class LocalExecutor:
 
     async def secrets(self, profile: Profile) -> dict[str, str]:
         found = (await self._completed(profile)).found
-        return copies.secrets_in_files(found.stand_ins) if found else {}
+        return copies.secrets_in_files((*found.stand_ins, *found.git_configs)) if found else {}
 
     async def risks(self, profile: Profile) -> list[Remark]:
         return await risks.find(profile, self.path_context, partial(self.spawn, profile=profile))

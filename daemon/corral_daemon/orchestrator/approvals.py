@@ -78,6 +78,7 @@ class Question:
     justification: str | None = None
     prefix: list[str] | None = None  # What `approved_always` saves, besides the grant.
     key: Hashable = None  # What `approved_for_session` remembers, besides the grant.
+    lasting: bool = True  # If not, any yes counts only for this call.
     details: dict[str, Any] = field(default_factory=dict)  # For the client and not the log.
 
     @property
@@ -103,8 +104,8 @@ class Question:
         # Those that would remember nothing are not offered.
         decisions = {
             "approved": True,
-            "approved_for_session": self.grant or self.key is not None,
-            "approved_always": self.grant or self.prefix,
+            "approved_for_session": self.lasting and (self.grant or self.key is not None),
+            "approved_always": self.lasting and (self.grant or self.prefix),
             "denied": True,
             "abort": True,
         }
@@ -167,6 +168,8 @@ class Approvals:
         except BaseException:
             self._record(caller, question, "cancelled", "client")
             raise
+        if decision in _APPROVALS and not question.lasting:
+            decision = "approved"
         self._record(caller, question, decision, by)
         if decision == "abort":
             raise Aborted()

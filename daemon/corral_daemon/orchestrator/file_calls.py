@@ -147,6 +147,7 @@ class FileCalls:
         reason += ", in the sandbox, with this grant added." if ruling.grant else "."
         question = Question(ruling.situations, reason, environment, environment.cwd)
         question.grant, question.key, question.details = ruling.grant, key, {"paths": ruling.paths}
+        question.lasting = ruling.lasting
         await self._ask(caller, question, path, ruling.denials)
 
     async def _ask(

@@ -27,6 +27,7 @@ class Ruling:
     denials: list[Denial]
     situations: list[Situation]  # To ask about. With none, the patch may go ahead.
     grant: Grant | None = None
+    lasting: bool = True  # Whether an approval may keep the grant.
     hopeless: bool = False  # No answer could allow it.
     readable: bool = True  # Whether the patch can be checked before it is asked about.
 
@@ -57,6 +58,7 @@ class FileChanges:
         if ruling.denials:
             ruling.situations.append(Situation.GRANT)
             await self._find_grant(caller, ruling)
+            _withhold_wide_grants(ruling)
             ruling.hopeless = not ruling.grant or actions[Situation.GRANT] is Action.REFUSE
             for denial in ruling.denials[: 8 * MAX_DENIALS]:
                 fields = {"operation": "write", "target": denial.target, "grant": denial.grant}
@@ -76,6 +78,7 @@ class FileChanges:
             reason = "The patch would change these files, in the sandbox, with this grant added."
         question = _PatchQuestion(ruling.situations, reason, ruling.environment, cwd)
         question.grant, question.key = ruling.grant, ("patch", hash(tuple(ruling.keys())))
+        question.lasting = ruling.lasting
         lines = [line.removesuffix("\r") for line in patch.strip().split("\n")]
         question.details = {"paths": ruling.paths, "patch": lines}
         approvals = self._orchestrator.approvals
@@ -117,3 +120,13 @@ class FileChanges:
             ruling.denials = [
                 denial._replace(evidence=refusal.message, grant=None) for denial in ruling.denials
             ]
+
+
+def _withhold_wide_grants(ruling: Ruling) -> None:
+    """A new file in the home takes all of the home. That can be approved only for the one call."""
+    for number, denial in enumerate(ruling.denials):
+        wide = ruling.environment.profile.wide_folder(denial.grant)
+        if wide:
+            why = f"it takes all of {wide}, so only an approval of this one call allows it"
+            ruling.denials[number] = denial._replace(evidence=why, grant=None)
+            ruling.lasting = False

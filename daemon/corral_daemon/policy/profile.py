@@ -9,7 +9,7 @@ import msgspec
 
 from corral_daemon.base import spelling
 from corral_daemon.base.settings import Table
-from corral_daemon.base.text import OsText
+from corral_daemon.base.text import OsText, within
 from corral_daemon.policy.credentials import Credential, CredentialTable
 from corral_daemon.policy.hosts import HostRule
 from corral_daemon.policy.limits import Limit, LimitsTable
@@ -179,6 +179,14 @@ class Profile:
 
     def __hash__(self) -> int:
         return self._hash
+
+    def wide_folder(self, grant: Grant | None) -> str | None:
+        """Of those in `grant`, one that would give away the machine or the home."""
+        files, homes = (grant or {}).get("files", {}), self.home.folders if self.home else ()
+        for folder in (*files.get("read", ()), *files.get("write", ())):
+            if folder == "/" or any(within(home, folder) for home in homes):
+                return str(folder)
+        return None
 
 
 def unconfined(workspace: str) -> Profile:

@@ -10,6 +10,7 @@ from corral_daemon.policy.defaults import PROTECTED_NAMES
 SETTINGS_NAMES = frozenset(PROTECTED_NAMES) - {".git"}
 RUN_OUTSIDE = "programs outside the sandbox run what it holds"
 RUN_BY_GIT = "the user's git runs what it holds"
+GIT_SECRETS = "it holds secrets, so commands read a copy without them"
 STAND_INS = "it holds secrets, so commands read a copy with stand-ins"
 
 _ENV_FILE = re.compile(r"(?is)\.env(?:[._-].*|rc)?|.+\.env")
@@ -31,6 +32,7 @@ class Found(NamedTuple):
     # It grows when a match is replaced, which makes the mount over it drop off.
     match_changes: int = 0
     stand_ins: tuple[str, ...] = ()
+    git_configs: tuple[str, ...] = ()  # The user's that hold secrets.
     made_repositories: frozenset[str] = frozenset()  # The roots whose `.git` a command made.
 
     def ungranted_part(self, path: str, writable: Iterable[str]) -> str | None:

@@ -9,6 +9,7 @@ import trio
 
 from corral_daemon.audit.log import SPENT, Audit
 from corral_daemon.base.errors import Refusal
+from corral_daemon.base.peer import LargeResults
 from corral_daemon.base.spill import Spills
 from corral_daemon.executor.interface import Runtime
 from corral_daemon.handlers.code.hosts import ScriptHosts
@@ -103,13 +104,14 @@ class Session:
 
     def _sources(self) -> list[ToolSource]:
         """In the order of registration: the first with a name keeps it."""
-        patch = PatchTools(self.orchestrator, self.link, self.patches)
+        large = LargeResults(self.link)
+        patch = PatchTools(self.orchestrator, self.link, self.patches, large)
         return [
             patch.intercepting(ShellTools(self.orchestrator).tools),
             patch.tools,
             ResourceTools(self._mcp, self._spills.open).tools,
             ConversationTools(self.link).tools,
-            ViewImage(self.orchestrator, self.link).tools,
+            ViewImage(self.orchestrator, large).tools,
             self._collaboration.tools,
             McpTools(self._mcp, self._approvals, self._spills.open).tools,
             self._extensions.tools,

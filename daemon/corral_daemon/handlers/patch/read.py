@@ -7,11 +7,10 @@ from functools import partial
 from typing import Annotated
 
 import msgspec
-import trio
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
-from corral_daemon.base.peer import Peer
+from corral_daemon.base.peer import LargeResults
 from corral_daemon.base.text import OsText, visible
 from corral_daemon.executor.files import Files
 from corral_daemon.executor.interface import Environment
@@ -44,10 +43,9 @@ class _Arguments(msgspec.Struct):
 
 
 class ReadTool:
-    def __init__(self, orchestrator: Orchestrator, peer: Peer) -> None:
+    def __init__(self, orchestrator: Orchestrator, large: LargeResults) -> None:
         self._orchestrator = orchestrator
-        self._peer = peer
-        self._reading = trio.CapacityLimiter(limits.IMAGE_READS)
+        self._large = large
 
     def tool(self, context: Context) -> Tool:
         schema = object_schema(
@@ -82,12 +80,13 @@ class ReadTool:
     async def _read(
         self, caller: Invocation, environment: Environment, path: str, grant: Grant | None = None
     ) -> Outcome:
-        """Raises PermissionError or a Refusal. Only a few files are in memory at once."""
+        """Raises PermissionError or a Refusal."""
         try:
-            async with self._reading:
-                await self._peer.caught_up()
-                async with self._orchestrator.files(caller, environment, grant) as files:
-                    return await _show(files, path, caller.arguments)
+            async with (
+                self._large.room(),
+                self._orchestrator.files(caller, environment, grant) as files,
+            ):
+                return await _show(files, path, caller.arguments)
         except PermissionError:
             raise
         except OSError as error:

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from corral_daemon.base.peer import Peer
+from corral_daemon.base.peer import LargeResults, Peer
 from corral_daemon.handlers.patch import bundle, heredoc, language
 from corral_daemon.handlers.patch.call import Arguments, PatchCall, Services, as_command, unverified
 from corral_daemon.handlers.patch.file_tools import writing_tools
@@ -112,9 +112,11 @@ def _parse_function(arguments: Any) -> Arguments:
 
 
 class PatchTools:
-    def __init__(self, orchestrator: Orchestrator, peer: Peer, tracker: Tracker) -> None:
+    def __init__(
+        self, orchestrator: Orchestrator, peer: Peer, tracker: Tracker, large: LargeResults
+    ) -> None:
         self._services = Services(orchestrator, FileChanges(orchestrator), peer, tracker)
-        self._read = ReadTool(orchestrator, peer)
+        self._read = ReadTool(orchestrator, large)
 
     def tools(self, context: Context) -> Iterator[Tool | Skipped]:
         off = context.why_off("apply_patch", needs_environment=True)

@@ -28,7 +28,11 @@ from corral_daemon.local.proxy import Ticket
 from corral_daemon.local.sandbox.broker import Report
 from corral_daemon.local.sandbox.view import Keeper, View
 from corral_daemon.local.workspace.git.signing import signing_denial
-from corral_daemon.local.workspace.git.symptoms import denial_despite_success, pathless_denial
+from corral_daemon.local.workspace.git.symptoms import (
+    denial_despite_success,
+    login_denial,
+    pathless_denial,
+)
 from corral_daemon.policy.denial import MAX_DENIALS, Denial
 from corral_daemon.policy.paths import PathContext
 from corral_daemon.policy.profile import Profile
@@ -133,6 +137,7 @@ class DenialCollector:
         else:
             yield from observed.complained_of(self._reports, paths, messages)
         yield from unseen.socket_denials(messages, script, paths, context.variables)
+        yield from filter(None, [login_denial(output, self._plan.cwd, paths)])
         if exit_code:
             withheld = withheld_names(context.variables, self._profile)
             if withheld:

@@ -9,20 +9,15 @@ from corral_daemon.policy.profile import Profile
 
 
 def with_useful_grant(denial: Denial, profile: Profile, paths: ResolvedPaths) -> Denial:
-    files = (denial.grant or {}).get("files", {})
-    wide = [p for p in (*files.get("read", ()), *files.get("write", ())) if _is_wide(p, profile)]
+    wide = profile.wide_folder(denial.grant)
     if wide:
-        return denial._replace(evidence=because(_instead(denial, wide[0])), grant=None)
+        # Whoever pastes a hint must not give that away by it.
+        return denial._replace(evidence=because(_instead(denial, wide)), grant=None)
     top = profile.repository.top if profile.repository else None
-    if top and "write" in files and _needs_repository(denial.target, top, profile, paths):
+    writes = "write" in (denial.grant or {}).get("files", {})
+    if top and writes and _needs_repository(denial.target, top, profile, paths):
         return denial._replace(grant={"files": {"write": [top]}})
     return denial
-
-
-def _is_wide(folder: str, profile: Profile) -> bool:
-    """Whoever pastes a hint must not give away the machine or the home by it."""
-    homes = profile.home.folders if profile.home else ()
-    return folder == "/" or any(within(home, folder) for home in homes)
 
 
 def _instead(denial: Denial, folder: str) -> str:
@@ -42,5 +37,5 @@ def _needs_repository(path: str, top: str, profile: Profile, paths: ResolvedPath
         and within_any(profile.workspace, paths.write)
         and not within_any(path, (profile.workspace, *paths.write))
         and deepest(path, paths.read_only) is None
-        and not _is_wide(top, profile)
+        and not profile.wide_folder({"files": {"write": [top]}})
     )

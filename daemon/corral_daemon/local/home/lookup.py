@@ -7,14 +7,13 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
+from corral_daemon.base import links
 from corral_daemon.base.errors import shortage
+from corral_daemon.base.links import Entry
 from corral_daemon.base.text import within_any
 from corral_daemon.local.workspace import toolchains
 from corral_daemon.local.workspace.git.folders import read_bytes
-
-_MAX_LINKS = 40
 
 # An inode and its time of change, or None for what is absent.
 Stamp = tuple[int, int] | None
@@ -64,24 +63,6 @@ class Opened:
 
     def is_current(self) -> bool:
         return all(stamp_of(path) == stamp for path, stamp in self.stamps.items())
-
-
-class Entry(NamedTuple):
-    path: str  # With no link in it.
-    status: os.stat_result
-    links: list[str]  # On the way to it.
-
-    @property
-    def is_folder(self) -> bool:
-        return stat.S_ISDIR(self.status.st_mode)
-
-    @property
-    def is_file(self) -> bool:
-        return stat.S_ISREG(self.status.st_mode)
-
-    @property
-    def is_program(self) -> bool:
-        return self.is_file and bool(self.status.st_mode & stat.S_IXUSR)
 
 
 Match = Callable[[str], object]
@@ -152,29 +133,7 @@ class Lookup:
 
     def follow(self, path: str, *, any_link: bool = False) -> Entry | None:
         """None if it is absent, or lies behind a link that a command could have made."""
-        at, todo = "", path.split("/")[::-1]
-        links: list[str] = []
-        while todo:
-            name = todo.pop()
-            if name in ("", ".", ".."):
-                at = at.rpartition("/")[0] if name == ".." else at
-                continue
-            folder, at = at, f"{at}/{name}"
-            status = self.look(at)
-            if not status:
-                return None
-            if stat.S_ISLNK(status.st_mode):
-                if len(links) == _MAX_LINKS or (not any_link and self._is_suspect(at, status)):
-                    return None
-                try:
-                    target = os.readlink(at)
-                except OSError:
-                    return None
-                links.append(at)
-                todo += target.split("/")[::-1]
-                at = "" if target.startswith("/") else folder
-        status = self.look(at or "/")
-        return Entry(at or "/", status, links) if status else None
+        return links.follow(path, self.look, (lambda *_: False) if any_link else self._is_suspect)
 
     def _is_suspect(self, link: str, status: os.stat_result) -> bool:
         if self.could_be_planted(os.path.dirname(link)):

@@ -18,8 +18,9 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 
 from corral import paths as own_paths
+from corral_daemon.base.links import Entry
 from corral_daemon.base.text import within, within_any
-from corral_daemon.local.home.lookup import Entry, Lookup, Opened, Stamp
+from corral_daemon.local.home.lookup import Lookup, Opened, Stamp
 from corral_daemon.local.sandbox.copies import MAX_BYTES
 from corral_daemon.local.sandbox.paths import with_parents
 from corral_daemon.local.workspace import toolchains

@@ -47,6 +47,9 @@ def explain(
         return Explanation(os.path.realpath(path), True, None, no_sandbox)
     paths = paths_now(profile)
     found = _explain_path(paths, host, operation, path)
+    wide = profile.wide_folder(found.grant)
+    if wide:
+        return found._replace(grant=None, note=f"that takes all of {wide}, too much to propose")
     if not found.allowed or found.private:
         return found
     if found.target in paths.copies:

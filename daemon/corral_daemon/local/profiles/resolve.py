@@ -131,7 +131,8 @@ def _already_allows(profile: Profile, operation: str, path: str) -> bool:
         return False
     if any(path == root for root, _ in roots) and all(path != p for p, _ in profile.read_only):
         return True  # Naming it has lifted whatever a grant could.
-    if ".env" in os.path.basename(path):
+    folder, name = os.path.split(path)
+    if ".env" in name or (".git" in folder and name in ("config", "config.worktree")):
         return False  # It may read as a copy, until it is named.
     if operation == "write" and any(pattern.covers(path) for pattern in profile.patterns):
         return False

@@ -12,11 +12,11 @@ from corral_daemon.local.sandbox import copies
 from corral_daemon.local.sandbox.paths import ResolvedPaths, Walker, private_home
 from corral_daemon.local.sandbox.verdict import judge
 from corral_daemon.local.workspace import toolchains
-from corral_daemon.local.workspace.git import protection
+from corral_daemon.local.workspace.git import config, protection
 from corral_daemon.local.workspace.protection import env_files
 from corral_daemon.policy import defaults
 from corral_daemon.policy.profile import Profile, Rule
-from corral_daemon.policy.protected import STAND_INS, Found
+from corral_daemon.policy.protected import GIT_SECRETS, STAND_INS, Found
 from corral_native.watch import Watch
 
 
@@ -30,6 +30,7 @@ def resolve_paths(profile: Profile, output_folder: str | None, watch: Watch) -> 
     _add_denied(profile, walker)
     if profile.found:
         _add_found(profile.found, walker)
+    _add_git_configs(profile, walker)
     copies.drop_hidden(walker)
     home_view.add_settings(profile, walker)
     protection.add_git_folders(profile, walker)
@@ -121,6 +122,16 @@ def _add_found(found: Found, walker: Walker) -> None:
         # A copy must not open what is closed, wherever a link leads.
         if judge(paths, "read", target).allowed:
             copies.show_copy(walker, path, STAND_INS, env_files.rewrite)
+
+
+def _add_git_configs(profile: Profile, walker: Walker) -> None:
+    found, repository = walker.paths.found, profile.repository
+    files = list(found.git_configs)
+    # That of a linked worktree, for one, lies where nothing is indexed.
+    if repository and not within_any(repository.folder, found.roots):
+        files.append(f"{repository.folder}/config")
+    for path in files:
+        copies.show_copy(walker, path, GIT_SECRETS, config.public_copy)
 
 
 def _match(walker: Walker, path: str) -> tuple[str, int]:

@@ -15,6 +15,7 @@ from corral_daemon.local.workspace.git import folders, names
 from corral_daemon.local.workspace.git.protection import PROTECTED
 from corral_daemon.policy import defaults
 from corral_daemon.policy.denial import Operation
+from corral_daemon.policy.protected import GIT_SECRETS
 
 LISTED = "it holds an allowed path, so its names can be listed"
 _ON_THE_WAY = "it lies on the way to an open path, so its names can be listed"
@@ -111,6 +112,8 @@ def smallest_grant(
         return {"files": {"devices": [path]}} if within(path, "/dev") else None
     # A git folder decides what the user's own git executes, whichever repository it belongs to.
     name = paths.name_in_git(path)
+    if paths.read_only.get(path) == GIT_SECRETS and paths.committable and name is not None:
+        return {"files": {"read": [path]}}  # It is only the copy that cannot be changed.
     if name is not None:
         lacking = operation == "write" and not paths.committable
         helps = names.may_change(name) or name == "objects"

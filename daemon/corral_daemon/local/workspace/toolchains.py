@@ -28,10 +28,11 @@ import re
 import stat
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
 from urllib.parse import unquote
 
 from corral import paths
+from corral_daemon.base import links
+from corral_daemon.base.links import Entry
 from corral_daemon.base.text import within, within_any
 from corral_daemon.local.workspace.git.folders import read_text
 from corral_daemon.policy.defaults import PRIVATE_FOLDERS
@@ -45,7 +46,6 @@ PROGRAM_FOLDERS = ("bin", "sbin", "shims")
 # It is one if it also holds any of these. Otherwise it may be a folder for anything.
 _INSTALLED = ("lib", "lib64", "libexec", "share", "pkg", "pyvenv.cfg", "package.json")
 
-_MAX_LINKS = 40
 _MAX_REFERENCES = 10_000
 _MAX_RULES = 64
 _MAX_SETTINGS_BYTES = 65_536
@@ -105,12 +105,6 @@ def _record_of(path: str, status: os.stat_result) -> str:
     return os.path.join(paths.state_folder(), "writable", f"{digest}-{status.st_ino}")
 
 
-class _Target(NamedTuple):
-    path: str  # With no link in it.
-    status: os.stat_result
-    links: list[str]  # On the way to it. Commands need these too.
-
-
 class _Search:
     def __init__(self, profile: Profile, where: PathContext) -> None:
         self._writable = {profile.workspace, *(rule.path for rule in profile.write)}
@@ -145,12 +139,12 @@ class _Search:
 
     # What belongs to a toolchain
 
-    def _add_folder_on_path(self, folder: _Target) -> None:
+    def _add_folder_on_path(self, folder: Entry) -> None:
         if self._add_installation(folder.path) or self._show(folder.path):
             self._shown.update(folder.links)
             self._search_programs(folder.path)
 
-    def _add_referenced(self, target: _Target) -> None:
+    def _add_referenced(self, target: Entry) -> None:
         """A folder of modules, or a program. A lone program comes without its neighbours."""
         if stat.S_ISDIR(target.status.st_mode):
             if self._show(target.path):
@@ -204,7 +198,7 @@ class _Search:
                 if settings := self._follow(f"{prefix}/{name}"):
                     self._search_file(settings, paths_in, _MAX_SETTINGS_BYTES)
 
-    def _search_file(self, file: _Target, paths_in: Callable[[str], list[str]], size: int) -> None:
+    def _search_file(self, file: Entry, paths_in: Callable[[str], list[str]], size: int) -> None:
         if self._is_first_visit(file.path) and not within_any(file.path, self._ever_writable):
             self._references += filter(_in_tmp, paths_in(_start_of(file, size)))
 
@@ -215,29 +209,15 @@ class _Search:
 
     # Who could have written it
 
-    def _follow(self, path: str) -> _Target | None:
+    def _follow(self, path: str) -> Entry | None:
         """Resolves a path as the kernel would, unless it leaves /tmp or cannot be trusted."""
-        at, todo = "/", path.split("/")[::-1]
-        links: list[str] = []
-        while todo:
-            folder, at = at, os.path.normpath(os.path.join(at, todo.pop()))
-            if any(within(private, at) for private in PRIVATE_FOLDERS):
-                continue
-            status = self._look(at)
-            if not status:
-                return None
-            if stat.S_ISLNK(status.st_mode):
-                if len(links) == _MAX_LINKS or within_any(at, self._ever_writable):
-                    return None
-                try:
-                    written = os.readlink(at)
-                except OSError:
-                    return None
-                links.append(at)
-                todo += written.split("/")[::-1]
-                at = "/" if written.startswith("/") else folder
-        status = self._look(at)
-        return _Target(at, status, links) if status else None
+
+        def look(step: str) -> os.stat_result | None:
+            is_on_the_way = any(within(private, step) for private in PRIVATE_FOLDERS)
+            return os.stat("/") if is_on_the_way else self._look(step)  # Any folder will do.
+
+        found = links.follow(path, look, lambda link, _: within_any(link, self._ever_writable))
+        return found if found and self._look(found.path) else None
 
     def _look(self, path: str) -> os.stat_result | None:
         """Its status, if it may be used. The folders above it have been looked at."""
@@ -311,7 +291,7 @@ def _is_users_own_group(gid: int) -> bool:
     return group.gr_name == user.pw_name and set(group.gr_mem) <= {user.pw_name}
 
 
-def _start_of(file: _Target, size: int) -> str:
+def _start_of(file: Entry, size: int) -> str:
     """Empty unless it is still the regular file that was judged."""
     if not stat.S_ISREG(file.status.st_mode):
         return ""

@@ -46,7 +46,7 @@ _HAS_OWN_SYNTAX = re.compile(r"(?i)[a-z][\w+:.-]{1,30}://|[\w ]{2,30}=[^;=]+;[\w
 _PUBLIC = re.compile(r"(?i)public(?!.*(secret|password|private))|publishable")
 _IDENTIFYING_LENGTH = 12
 # These send a token with every request, and a registry refuses a wrong one even for what is public.
-_SENDS_ITS_TOKEN = re.compile(r"\.?(npmrc|yarnrc(\.yml)?|bunfig\.toml|rc)")
+_SENDS_ITS_TOKEN = re.compile(r"\.?(npmrc|yarnrc(\.yml)?|bunfig\.toml|rc|gitconfig)")
 
 
 def with_stand_ins(data: bytes) -> bytes:

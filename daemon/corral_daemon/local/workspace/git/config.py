@@ -11,6 +11,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from corral_daemon.policy.secrets.files import without_secrets
+
 _BOOLEAN = "(?i:|true|false|yes|no|on|off|0|1)"
 _TEXT = r"[^\0-\x08\x0b-\x1f\x7f]*"
 _LINE = r"[^\0-\x1f\x7f]*"
@@ -67,6 +69,11 @@ _TOKEN = re.compile(
     """,
     re.VERBOSE,
 )
+# The name of a branch or a path may look like a secret.
+_NAMES = re.compile(
+    rb"""(?ix)\s*(?:\[(?:branch|submodule|remote)\ "[^"]*"\]\s*\Z
+    |(?:[\w-]*merge[\w-]*|fetch|push|remote|worktree|description|signingkey|name)\s*=)"""
+)
 _ESCAPED = {"\n": "", "t": "\t", "b": "\b", "n": "\n"}
 
 
@@ -119,6 +126,13 @@ def read(text: str) -> list[Setting]:
 
 def values(settings: list[Setting], key: str) -> list[str]:
     return [setting.value for setting in settings if setting.key == key]
+
+
+def public_copy(data: bytes) -> bytes | None:
+    """A repository's config with no secret in it, or None if it has none."""
+    lines = data.splitlines(keepends=True)
+    kept = [line if _NAMES.match(line) else without_secrets("gitconfig", line) for line in lines]
+    return None if kept == lines else b"".join(kept)
 
 
 def _settings(text: str) -> Iterator[Setting]:

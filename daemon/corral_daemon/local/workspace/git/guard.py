@@ -13,7 +13,7 @@ from urllib.parse import unquote
 from corral_daemon.base import limits
 from corral_daemon.base.text import within, within_any
 from corral_daemon.local.sandbox.paths import GitFolder, ResolvedPaths, private_folder
-from corral_daemon.local.workspace.git import config, folders, index, names, state
+from corral_daemon.local.workspace.git import config, folders, history, index, names, state
 from corral_daemon.local.workspace.git.config import Refused
 from corral_daemon.local.workspace.git.folders import read_bytes, read_text
 from corral_daemon.policy import defaults
@@ -63,6 +63,8 @@ class Guard:
         data = file.read(limits.GIT_FILE_BYTES + 1)
         if len(data) > limits.GIT_FILE_BYTES:
             raise Refused(f"it is larger than {limits.GIT_FILE_BYTES >> 20} MiB")
+        if self._paths.guarded_folder(path) and self._locate(path)[2].startswith("objects/"):
+            return self._add_pack(path, data)
         real = read_bytes(path)
         fit = data if data == real else self.fit(path, data, real)
         if fit != data:
@@ -120,6 +122,14 @@ class Guard:
         assert folder
         worktree, name = names.split_worktree(path[len(folder.path) + 1 :])
         return folder, os.path.join(folder.path, worktree).rstrip("/"), name.lower()
+
+    def _add_pack(self, path: str, data: bytes) -> bool:
+        """A pack's name comes from its contents, so an index that is there will do."""
+        if os.path.lexists(path):
+            return False
+        folder = self._locate(path)[0]
+        history.note_pack(folder.path, data, folder.hash_size)
+        return True
 
     def _fit_index(self, folder: GitFolder, own: str, data: bytes, real: bytes) -> bytes:
         index.check(data, folder.hash_size)

@@ -34,7 +34,9 @@ _COMMITS = {
         worktrees/*/HEAD worktrees/*/gitdir worktrees/*/commondir worktrees/*/locked
         worktrees/*/config.worktree worktrees/*/refs/heads
     """,
-    GitKind.CHECKED: "HEAD config config.worktree packed-refs reftable/tables.list",
+    GitKind.CHECKED: """
+        HEAD config config.worktree packed-refs reftable/tables.list objects/pack/pack-*.idx
+    """,
     GitKind.INDEX: "index",
     GitKind.REF: """
         refs/** ORIG_HEAD CHERRY_PICK_HEAD REVERT_HEAD REBASE_HEAD BISECT_HEAD BISECT_EXPECTED_REV
@@ -72,9 +74,8 @@ _COMMITS = {
         for name in names.split()
     ),
     GitKind.OBJECT: """
-        objects/??/[0-9a-f]* objects/pack/pack-*.pack objects/pack/pack-*.idx
-        objects/pack/pack-*.rev objects/pack/pack-*.promisor objects/pack/pack-*.mtimes
-        reftable/0x*.ref
+        objects/??/[0-9a-f]* objects/pack/pack-*.pack objects/pack/pack-*.rev
+        objects/pack/pack-*.promisor objects/pack/pack-*.mtimes reftable/0x*.ref
     """,
     # The last few are for editors. An unknown file of a rebase thus never outlasts its command.
     GitKind.DRAFT: """

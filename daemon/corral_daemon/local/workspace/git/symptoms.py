@@ -8,6 +8,7 @@ from corral_daemon.local.sandbox.paths import ResolvedPaths, deepest
 from corral_daemon.local.sandbox.verdict import judge, smallest_grant
 from corral_daemon.policy import defaults
 from corral_daemon.policy.denial import Denial
+from corral_daemon.policy.protected import GIT_SECRETS
 
 _NO_OBJECT = b"error: unable to create temporary file: Read-only file system"
 _STASH = re.compile(r"(?m)(^|[;(]\s*)git\s+stash\b(?!\s+(list|show))")
@@ -15,6 +16,7 @@ _STASH = re.compile(r"(?m)(^|[;(]\s*)git\s+stash\b(?!\s+(list|show))")
 _NO_INDEX = (b"", b"error: could not write index")
 _NO_REBASE = re.compile(rb"could not create temporary .*/(rebase-merge): (?:Read-only|Permission)")
 _NO_CONFIG = re.compile(rb"could not write config file .*: Device or resource busy")
+_NO_LOGIN = re.compile(rb"could not read (?:Username|Password)|Authentication failed|error: 40[13]")
 
 # By how the name in the git folder begins.
 _NOT_GRANTED = {
@@ -41,6 +43,16 @@ def pathless_denial(output: bytes, script: str, paths: ResolvedPaths) -> Denial 
     return Denial("write", f"{folder}/{name}", evidence, {"git": "commit"})
 
 
+def login_denial(output: bytes, cwd: str, paths: ResolvedPaths) -> Denial | None:
+    """Git may have missed the token that was taken out of its repository's config."""
+    configs = [path for path in paths.copies if paths.read_only.get(path) == GIT_SECRETS]
+    if not (configs and _NO_LOGIN.search(output)):
+        return None
+    nearest = max(configs, key=lambda path: (len(os.path.commonpath([path, cwd])), -len(path)))
+    why = f"{GIT_SECRETS}, and git failed to log in"
+    return Denial("read", nearest, why, {"files": {"read": [nearest]}})
+
+
 def denial_despite_success(output: bytes, paths: ResolvedPaths) -> Denial | None:
     """Some releases of git exit with 0 when they cannot begin a rebase."""
     stopped = _NO_REBASE.search(output)
@@ -62,6 +74,9 @@ def denial_to_git(path: str, paths: ResolvedPaths) -> Denial | None:
         for start, why in _NOT_GRANTED.items():
             if name.startswith(start):
                 return Denial("git", path, f"{why}. Run that outside the sandbox", None)
+        if path in paths.copies:
+            why = f"{GIT_SECRETS}, which they cannot change"
+            return Denial("git", path, why, smallest_grant(paths, "write", path))
         return Denial("git", path, "the commit grant does not cover it", None)
     if not within_any(path, paths.working_trees.values()) or ".git" in path.split("/"):
         return None

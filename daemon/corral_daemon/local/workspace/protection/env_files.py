@@ -1,14 +1,15 @@
 """Tells the user's `.env` files, which read with stand-ins, from those that commands made.
 
 Who made a path says little: an agent copies `.env.example`, and the user then fills in real keys.
-So it is the contents that are marked as a command's, and any edit by the user ends that.
+So it is the contents that are marked as a command's, and any edit by the user ends that. The same
+goes for a repository's config, where a remote's URL or a header may hold a token.
 """
 
 import hashlib
 import os
 import stat
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from corral_daemon.local.workspace.git import history
 from corral_daemon.local.workspace.protection.entries import Contents
@@ -32,11 +33,14 @@ def is_users_secret(store: Store, data: bytes) -> bool:
     return rewrite(data) is not None and not store.is_marked(_MADE, digest)
 
 
-class EnvFiles:
-    def __init__(self, store: Store) -> None:
+class SecretFiles:
+    """Those of one kind. `rewrite` gives what commands read of one, or None if it has no secret."""
+
+    def __init__(self, store: Store, rewrite: Callable[[bytes], bytes | None]) -> None:
         # The user's that may hold secrets, each with the ids that git would give it.
         self.secret: dict[str, tuple[bytes, ...]] = {}
         self._store = store
+        self._rewrite = rewrite
 
     def update(
         self, path: str, now: Contents | None, writers: Sequence[Writer], ending: Writer | None
@@ -45,7 +49,7 @@ class EnvFiles:
         if now is None or not (stat.S_ISREG(now.mode) or stat.S_ISLNK(now.mode)):
             return
         is_link = stat.S_ISLNK(now.mode)
-        if not is_link and now.data is not None and rewrite(now.data) is None:
+        if not is_link and now.data is not None and self._rewrite(now.data) is None:
             return
         fact = (_MADE, path, now.digest) if is_link else (_MADE, now.digest)
         # A command that was granted the real file does not make it its own by editing it.
@@ -53,7 +57,7 @@ class EnvFiles:
             self._store.mark(*fact)
         elif not self._store.is_marked(*fact):
             data = None if is_link else now.data
-            self.secret[path] = tuple(history.blob_id(data, n) for n in (20, 32)) if data else ()
+            self.secret[path] = tuple(history.object_id(data, n) for n in (20, 32)) if data else ()
 
 
 def _is_author(writer: Writer, path: str, now: Contents, ending: Writer | None) -> bool:

@@ -307,4 +307,4 @@ def _is_checked_out(now: Contents, committed: tuple[int, bytes] | None) -> bool:
     if committed is None or now.data is None or stat.S_IFMT(now.mode) != stat.S_IFMT(committed[0]):
         return False
     spellings = {now.data, now.data.replace(b"\r\n", b"\n")}
-    return any(history.blob_id(data, len(committed[1])) == committed[1] for data in spellings)
+    return any(history.object_id(data, len(committed[1])) == committed[1] for data in spellings)

@@ -55,6 +55,7 @@ def with_found(
         read_only,
         sum(each.match_changes for each in summaries) if denied or read_only else 0,
         tuple(sorted(untracked.keys() - named)),
+        tuple(sorted({path for each in summaries for path in each.git_configs})),
         made,
     )
     variables = profile.set_variables

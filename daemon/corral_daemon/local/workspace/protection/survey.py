@@ -10,10 +10,10 @@ from typing import NamedTuple
 import msgspec
 
 from corral_daemon.base.text import within, within_any
-from corral_daemon.local.workspace.git import folders, history, programs
+from corral_daemon.local.workspace.git import config, folders, history, programs
 from corral_daemon.local.workspace.git.programs import UserConfig
+from corral_daemon.local.workspace.protection import env_files
 from corral_daemon.local.workspace.protection.entries import Contents
-from corral_daemon.local.workspace.protection.env_files import EnvFiles
 from corral_daemon.local.workspace.protection.planted import Incident, Inspector, Suspect, Version
 from corral_daemon.local.workspace.protection.store import Ledger, Store
 from corral_daemon.local.workspace.protection.tree import Kind, Tree
@@ -47,6 +47,7 @@ class Summary(NamedTuple):
     matches: frozenset[str] = frozenset()
     match_changes: int = 0
     env_files: dict[str, tuple[bytes, ...]] = {}
+    git_configs: frozenset[str] = frozenset()
 
 
 class Claim(NamedTuple):
@@ -68,7 +69,8 @@ class Survey:
         self._is_reconfigured = False
         self._summarized: object = None
         self._store = store
-        self._env = EnvFiles(store)
+        self._env = env_files.SecretFiles(store, env_files.rewrite)
+        self._configs = env_files.SecretFiles(store, config.public_copy)
         self._is_new = not only_patterns
         self._top_programs: set[str] = set()
         self._repositories: dict[str, int] = {}  # The inode of each `.git`.
@@ -147,7 +149,8 @@ class Survey:
         """All that may have changed, and what each file among that holds."""
         tree, inspector = self.tree, self.inspector
         touched = tree.refresh(pause)
-        known = (tree.entries, inspector.trusted, inspector.suspects, self._env.secret)
+        secret = self._env.secret, self._configs.secret
+        known = (tree.entries, inspector.trusted, inspector.suspects, *secret)
         files = {path for path in touched if any(path in each for each in known)}
         if touched - files:  # A pointer may now lead elsewhere.
             files.update(inspector.pointers())
@@ -163,6 +166,8 @@ class Survey:
         # One that lies among settings, as `.gemini/.env` does, is of both kinds.
         is_env = entry is not None and protected.is_env_file(path)
         self._env.update(path, now if is_env else None, writers, ending)
+        is_config = entry is not None and entry.kind is Kind.CONFIG
+        self._configs.update(path, now if is_config else None, writers, ending)
         if entry is None or entry.kind is not Kind.ENV:
             self.inspector.judge(path, now, writers)
 
@@ -296,4 +301,5 @@ class Survey:
             frozenset(tree.matches),
             tree.match_changes,
             self._env.secret.copy(),
+            frozenset(self._configs.secret),
         )

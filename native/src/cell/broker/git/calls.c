@@ -1,4 +1,5 @@
 /* The calls that change a guarded git folder. Each does the change itself, or refuses it. */
+#include <ctype.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -6,6 +7,8 @@
 #include <sys/mman.h>
 
 #include "guard.h"
+
+enum { NOTED_DIGITS = 16 };
 
 /* Held while a call is handled, so that the broker does not end in the middle of a change. */
 static pthread_mutex_t changing = PTHREAD_MUTEX_INITIALIZER;
@@ -166,7 +169,10 @@ long remove_in_git(const struct request *request, const struct place *place, int
  * a second name. The answer is then EXDEV, as between mounts, and tools copy. */
 static long find_both(const struct request *request, const struct place *from, const struct place *to,
                       struct git_entry *source, struct git_entry *target) {
-    if (!git_folder_of(from->path) || !git_folder_of(to->path))
+    const struct git_folder *folder = git_folder_of(from->path);
+    if (folder && !git_folder_of(to->path) && is_within(to->path, folder->path) && !is_writable(zone_of(to->path)))
+        return deny(request, DENIED_REPLACE, to->path, EACCES); /* A rule outranks the grant. */
+    if (!folder || !git_folder_of(to->path))
         return -EXDEV;
     long error = begin_change(request, from, source) ?: begin_change(request, to, target);
     if (error || !source->exists)
@@ -178,15 +184,21 @@ static long find_both(const struct request *request, const struct place *from, c
     return is_regular(source) ? 0 : -EXDEV;
 }
 
-/* No check would help an object: nothing verifies it against its id. So it needs no copy. */
-/* The sticky bit tells a command's commits from the user's (local/workspace/git/history.py). */
-static long mark_object(const struct git_entry *draft) {
-    struct stat status;
-    SCOPED_FD file = (int)open_entry(draft, O_RDONLY, 0);
-    if (file < 0 || fstat(file, &status) < 0)
-        return file < 0 ? file : -errno;
-    /* EPERM is from a file system that has no modes. */
-    return fchmod(file, (status.st_mode & 0777) | S_ISVTX) < 0 && errno != EPERM ? -errno : 0;
+/* A loose object needs no copy, as nothing verifies it against its id. But its id is noted first,
+ * which tells a command's commits from the user's (local/workspace/git/history.py). */
+static long note_object(const struct git_entry *object) {
+    const struct git_folder *folder = object->folder;
+    const char *name = object->path + strlen(folder->path), *digits = name + strlen("/objects/");
+    if (object->exists || strncasecmp(name, "/objects/", strlen("/objects/")) || digits[2] != '/')
+        return 0;
+    char record[PATH_MAX], line[NOTED_DIGITS + 2];
+    snprintf(record, sizeof record, ".%s/corral-objects-%u", folder->path + folder->root_length, geteuid());
+    int length = snprintf(line, sizeof line, "%.2s%.*s\n", digits, NOTED_DIGITS - 2, digits + 3);
+    for (char *at = line; *at; at++) /* The file system may ignore case. */
+        *at = (char)tolower((unsigned char)*at);
+    SCOPED_FD file = openat(folder->root, record, O_WRONLY | O_APPEND | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0644);
+    ssize_t count = file < 0 ? -1 : write(file, line, (size_t)length);
+    return count < 0 ? -errno : count < length ? -ENOSPC : 0;
 }
 
 long link_in_git(const struct request *request, const struct place *from, const struct place *to) {
@@ -197,7 +209,7 @@ long link_in_git(const struct request *request, const struct place *from, const 
         return error ?: -EEXIST;
     if (target.kind != GIT_OBJECT || !owns_draft(source.path))
         return -EXDEV;
-    return mark_object(&source)
+    return note_object(&target)
                ?: or_errno(linkat(source.parent, source.base, target.parent, target.base, 0));
 }
 
@@ -234,7 +246,7 @@ long rename_in_git(const struct request *request, const struct place *from, cons
             return -EXDEV;
         return rename_draft(&source, &target, target.exists ? 0 : RENAME_NOREPLACE);
     case GIT_OBJECT:
-        error = from_draft ? mark_object(&source) ?: rename_draft(&source, &target, RENAME_NOREPLACE) : -EXDEV;
+        error = from_draft ? note_object(&target) ?: rename_draft(&source, &target, RENAME_NOREPLACE) : -EXDEV;
         /* An object's name comes from its contents, so the one that is there will do. */
         return error == -EEXIST ? remove_draft(&source) : error;
     default:

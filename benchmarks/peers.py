@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -53,12 +54,19 @@ def _nono(bench: Bench) -> Callable[[], None] | None:
     return once
 
 
-def _offline(*argv: str) -> Callable[[], None] | None:
-    """In an empty network namespace, where it can call nobody. That adds about 1 ms."""
+def _offline(bench: Bench, *argv: str) -> Callable[[], None] | None:
+    """In an empty network namespace, where it can call nobody. That adds about 1 ms.
+
+    These write placeholders in the workspace and state in the home, so each has a copy of both.
+    Otherwise Corral's next command would be timed while it records those changes.
+    """
     if not shutil.which(argv[0]):
         return None
+    workspace = shutil.copytree(bench.workspace, bench.root / argv[0] / "workspace")
+    home = shutil.copytree(os.environ["HOME"], bench.root / argv[0] / "home")
     loopback = 'ip link set lo up && exec "$@"'
-    return partial(run, "unshare", "--map-root-user", "--net", "sh", "-c", loopback, "sh", *argv)
+    offline = "unshare", "--map-root-user", "--net", "sh", "-c", loopback, "sh"
+    return partial(run, *offline, *argv, cwd=workspace, env=os.environ | {"HOME": str(home)})
 
 
 def _sandbox_runtime(bench: Bench) -> Callable[[], None] | None:
@@ -66,7 +74,7 @@ def _sandbox_runtime(bench: Bench) -> Callable[[], None] | None:
     network: dict[str, list[str]] = {"allowedDomains": [], "deniedDomains": []}
     files = {"allowWrite": ["."], "denyRead": [], "denyWrite": []}
     settings.write_text(json.dumps({"network": network, "filesystem": files}))
-    return _offline("srt", "--settings", str(settings), "-c", "true")
+    return _offline(bench, "srt", "--settings", str(settings), "-c", "true")
 
 
 def installed(bench: Bench) -> dict[str, Callable[[], None]]:
@@ -75,7 +83,7 @@ def installed(bench: Bench) -> dict[str, Callable[[], None]]:
         "nono": _nono(bench),
         "sandlock": _sandlock(bench),
         "codex sandbox": _offline(
-            "codex", "sandbox", "-c", 'sandbox_mode="workspace-write"', "--", *TRUE
+            bench, "codex", "sandbox", "-c", 'sandbox_mode="workspace-write"', "--", *TRUE
         ),
         "sandbox-runtime": _sandbox_runtime(bench),
     }

@@ -83,7 +83,7 @@ class LocalRuntime:
         self.services = ProcessServices(peer, poller, nursery, open_spill, watchdog)
         self._own_paths = own_paths
         self._trackers = trackers
-        self.protection = Protection(guards, self.sandbox.retire, marks_objects=host.notifies)
+        self.protection = Protection(guards, self.sandbox.retire, notes_objects=host.notifies)
         self._places: dict[str, PathContext] = {}  # By workspace.
         self._checkpoints: dict[str, LocalCheckpoints] = {}
 

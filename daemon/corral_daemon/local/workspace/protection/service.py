@@ -185,12 +185,12 @@ class Protection:
     """For one runtime."""
 
     def __init__(
-        self, guards: Guards, forget_view: Callable[[Profile], None], *, marks_objects: bool
+        self, guards: Guards, forget_view: Callable[[Profile], None], *, notes_objects: bool
     ) -> None:
-        """`marks_objects`: whether this host has a broker to mark what commands add to git."""
+        """`notes_objects`: whether this host has a broker to note what commands add to git."""
         self._all = guards
         self._forget_view = forget_view
-        self._marks_objects = marks_objects
+        self._notes_objects = notes_objects
         self._attached: dict[tuple[str, bool], Guard] = {}
         self._plans: dict[Profile, _Plan] = {}
         self._closed = False
@@ -276,7 +276,7 @@ class Protection:
             whole = old.profile
         elif old:
             self._forget_view(old.profile)
-        rights = profiles.rights_of(whole, summaries, has_history=self._marks_objects)
+        rights = profiles.rights_of(whole, summaries, has_history=self._notes_objects)
         plan = _Plan(guards, written, summaries, changes if reads_files else None, whole, rights)
         if len(self._plans) >= 4 * limits.VIEWS:
             del self._plans[next(iter(self._plans))]

@@ -57,13 +57,13 @@ def _nono(bench: Bench) -> Callable[[], None] | None:
 def _offline(bench: Bench, *argv: str) -> Callable[[], None] | None:
     """In an empty network namespace, where it can call nobody. That adds about 1 ms.
 
-    These write placeholders in the workspace and state in the home, so each has a copy of both.
+    These write placeholders in the workspace and state in the home, so each has its own of both.
     Otherwise Corral's next command would be timed while it records those changes.
     """
     if not shutil.which(argv[0]):
         return None
     workspace = shutil.copytree(bench.workspace, bench.root / argv[0] / "workspace")
-    home = shutil.copytree(os.environ["HOME"], bench.root / argv[0] / "home")
+    (home := bench.root / argv[0] / "home").mkdir()
     loopback = 'ip link set lo up && exec "$@"'
     offline = "unshare", "--map-root-user", "--net", "sh", "-c", loopback, "sh"
     return partial(run, *offline, *argv, cwd=workspace, env=os.environ | {"HOME": str(home)})

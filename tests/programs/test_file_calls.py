@@ -64,6 +64,12 @@ def test_the_usual_exceptions(sdk, workspace):
         (errno.EISDIR, lambda: files.read("folder")),
         (errno.EISDIR, lambda: files.write("folder", "")),
         (errno.EISDIR, lambda: files.write("new/", "")),
+        (errno.EISDIR, lambda: files.write("folder/file/.", "")),
+        (errno.ENOTDIR, lambda: files.remove("folder/file/")),
+        (errno.ENOTDIR, lambda: files.move("folder/file", "new/")),
+        (errno.EINVAL, lambda: files.remove("folder/.", recursive=True)),
+        (errno.EINVAL, lambda: files.remove("folder/missing/../", recursive=True)),
+        (errno.EINVAL, lambda: files.move("folder/.", "other")),
         (errno.ENOTDIR, lambda: files.list("folder/file")),
         (errno.ENOTDIR, lambda: files.write("folder/file/inner", "")),
         (errno.EEXIST, lambda: files.mkdir("folder/file")),
@@ -77,7 +83,9 @@ def test_the_usual_exceptions(sdk, workspace):
         with pytest.raises(type(OSError(number, ""))) as caught:
             call()
         assert caught.value.errno == number
-    assert files.read("folder/file") == b"kept"
+    assert files.read("folder/file") == b"kept" and not files.exists("loop")
+    with pytest.raises(FileNotFoundError, match="file' -> 'missing/file'"):
+        files.move("folder/file", "missing/file")
     (workspace / "folder/file").chmod(0)
     with pytest.raises(PermissionError, match="folder/file") as caught:
         files.read("folder/file")
@@ -97,6 +105,40 @@ def test_a_large_file_streams_both_ways(sdk, workspace):
     sdk.files.move("other", "large")
     with pytest.raises(OSError, match="replaced"):
         next(chunks)
+
+
+def test_a_file_that_changes_between_two_pieces_is_an_error(sdk):
+    def pieces():
+        yield bytes((16 << 20) + 1)
+        sdk.files.remove("/tmp/large")
+        yield b"end"
+
+    with pytest.raises(OSError, match="changed while being written"):
+        sdk.files.write("/tmp/large", pieces())
+    chunks = sdk.files.stream("/tmp/large", chunk_size=2)
+    next(chunks)
+    sdk.files.write("/tmp/large", "")
+    with pytest.raises(OSError, match="cut short"):
+        next(chunks)
+
+
+def test_a_move_between_mounts_fails_as_any_other(sdk, workspace):
+    files = sdk.files
+    for path in ("/tmp/folder/file", "folder/file"):
+        files.write(path, path)
+    for number, source, target, overwrite in [
+        (errno.EISDIR, "/tmp/folder/file", "folder", True),
+        (errno.ENOTDIR, "/tmp/folder", "folder/file", True),
+        (errno.ENOTEMPTY, "/tmp/folder", "folder", True),
+        (errno.EEXIST, "/tmp/folder/file", "folder/file", False),
+        (errno.ENOENT, "/tmp/missing", "folder/file", True),
+    ]:
+        with pytest.raises(OSError, match=os.strerror(number)):
+            files.move(source, target, overwrite=overwrite)
+    assert [path.name for path in workspace.rglob("*")] == ["folder", "file"]
+    assert files.read("folder/file") == b"folder/file"
+    files.move("/tmp/folder/", "new/")
+    assert files.read("new/file") == b"/tmp/folder/file"
 
 
 def test_it_has_the_commands_tmp(sdk, workspace):
@@ -171,3 +213,7 @@ def test_a_full_disk_loses_nothing(start_daemon, workspace):
             with pytest.raises(OSError, match="No space"):
                 files.write("f", bytes(2 << 20), append=append)
             assert files.read("f") == b"kept"
+        files.write("/tmp/large", b"x" * (2 << 20))
+        with pytest.raises(OSError, match="No space"):
+            files.move("/tmp/large", "f")
+        assert [each.name for each in files.list()] == ["f"] and files.read("f") == b"kept"

@@ -50,12 +50,18 @@ class Files:
         self, path: OsText, data: Source, *, append: bool = False, mode: int | None = None
     ) -> None:
         """Makes missing folders. `data` is bytes, text, an open file, or an iterable of chunks."""
+        size, is_first = 0, True
         async for piece, is_last in _pieces(data):
             # The mode may forbid the owner to write, and so comes last.
             until_then = None if mode is None else mode | 0o200
-            fields = {"data": piece, "append": append, "mode": mode if is_last else until_then}
-            await self._call("file.write", path, fields)
-            append = True
+            fields = {"data": piece, "append": append or not is_first}
+            await self._call("file.write", path, fields | {"mode": mode if is_last else until_then})
+            size, is_first = size + len(piece), False
+        if size > WRITE_SIZE:
+            # Had the file gone between two pieces, the rest would have begun a new one.
+            found = (await self.stat(path)).size
+            if found < size or (found > size and not append):
+                raise OSError(errno.ESTALE, "It was changed while being written", os.fspath(path))
 
     async def stat(self, path: OsText, *, follow: bool = True) -> FileInfo:
         """Without `follow`, a symbolic link is described, and not its target."""
@@ -64,7 +70,9 @@ class Files:
     async def exists(self, path: OsText) -> bool:
         try:
             await self.stat(path)
-        except (FileNotFoundError, NotADirectoryError):
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                raise
             return False
         return True
 
@@ -83,7 +91,11 @@ class Files:
 
     async def move(self, path: OsText, to: OsText, *, overwrite: bool = True) -> None:
         """`to` is the new name itself, and not a folder to move it into."""
-        await self._call("file.move", path, {"to": os_text(to), "overwrite": overwrite})
+        try:
+            await self._call("file.move", path, {"to": os_text(to), "overwrite": overwrite})
+        except OSError as error:
+            error.filename2 = os.fsdecode(to)  # The fault may lie with either.
+            raise
 
     async def _chunks(
         self, path: OsText, offset: int, max_bytes: int | None, chunk_size: int | None
@@ -97,6 +109,8 @@ class Files:
             piece = await self._call("file.read", path, fields)
             if inode not in (None, piece["inode"]):
                 raise OSError(errno.ESTALE, "It was replaced while being read", os.fspath(path))
+            if inode is not None and not piece["data"]:  # The last piece promised more.
+                raise OSError(errno.ESTALE, "It was cut short while being read", os.fspath(path))
             inode, data = piece["inode"], piece["data"]
             if data:
                 yield data

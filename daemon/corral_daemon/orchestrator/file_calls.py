@@ -6,6 +6,7 @@ must be cheap, so it is simply tried, and only a failure is looked into, as a co
 
 import errno
 import os
+import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
@@ -18,7 +19,7 @@ from corral_daemon.base.errors import Refusal
 from corral_daemon.base.text import visible
 from corral_daemon.executor.checkpoints import PathChange
 from corral_daemon.executor.files import Files, Write
-from corral_daemon.executor.interface import Environment
+from corral_daemon.executor.interface import Environment, Executor
 from corral_daemon.executor.process import ExecPlan
 from corral_daemon.orchestrator.approvals import Caller, CannotAsk, Question, Rejected
 from corral_daemon.orchestrator.file_changes import FileChanges, Ruling
@@ -125,12 +126,11 @@ class FileCalls:
             if ruling.situations and await _located(files, change) != writes:
                 why = "A link on the way to it changed during the approval"
                 raise OSError(errno.ESTALE, why, change.writes[0].path)
-            try:
-                await change.act(files, *paths)
-            except OSError as error:
-                if (change.operation, error.errno) != ("move", errno.EXDEV):
-                    raise
-                await _move_by_copying(caller, environment, profile, *paths)
+            # Locating has dropped the slash, by which the caller says that it means a folder.
+            means_folder = any(w.removes and w.path.endswith("/") for w in change.writes)
+            if means_folder and not (await files.status(paths[0])).is_folder:
+                raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), paths[0])
+            await change.act(files, *paths)
         for notice in files.take_notices():
             observer.noticed(notice)
         return observer.notices
@@ -195,25 +195,44 @@ async def _located(files: Files, change: FileChange) -> list[Write]:
     ]
 
 
-async def move(files: Files, source: str, target: str, *, overwrite: bool) -> None:
-    if not overwrite:  # Between two mounts, the kernel gives up before it has looked.
-        with suppress(FileNotFoundError):
-            await files.status(target)
-            raise OSError(errno.EEXIST, os.strerror(errno.EEXIST), target)
-    await files.move(source, target, overwrite=overwrite)
-
-
-async def _move_by_copying(
-    caller: Caller, environment: Environment, profile: Profile, source: str, target: str
+async def move(
+    executor: Executor, files: Files, source: str, target: str, *, overwrite: bool
 ) -> None:
-    """The sandbox's /tmp is another mount. `mv` keeps the links, modes and times of a tree."""
-    plan = ExecPlan(caller.call_id, ["mv", "-fT", "--", source, target], environment.cwd)
-    process = await environment.executor.spawn(plan._replace(env={"LC_ALL": "C"}), profile)
+    try:
+        await files.move(source, target, overwrite=overwrite)
+        return
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+    # The sandbox's /tmp is another mount. `mv` would delete the target before it knows that the
+    # copy fits, so the copy is made beside the target, and then renamed.
+    name = f".corral-{secrets.token_hex(6)}"
+    copy = os.path.join(os.path.dirname(target), name)
+    try:
+        await _copy(executor, files.profile, name, source, copy)
+        await files.move(copy, target, overwrite=overwrite)
+    except BaseException as error:
+        with trio.CancelScope(shield=True), suppress(OSError, Refusal):
+            await files.remove(copy, recursive=True)
+        if isinstance(error, OSError):
+            error.filename = source
+        raise
+    await files.remove(source, recursive=True)
+
+
+async def _copy(executor: Executor, profile: Profile, id: str, source: str, copy: str) -> None:
+    """`cp` keeps the links, modes and times of a tree."""
+    plan = ExecPlan(id, ["cp", "-aT", "--", source, copy], profile.workspace, env={"LC_ALL": "C"})
+    process = await executor.spawn(plan, profile)
     try:
         await process.exited.wait()
     finally:
         await process.kill()
+    if process.status.cut_off:
+        raise Refusal("remote_failed", "the link to the remote environment failed. Nothing moved")
     if process.exit_code:
         complaint = process.outputs[1].peek().strip()
-        numbers = (n for n in errno.errorcode if complaint.endswith(f": {os.strerror(n)}"))
-        raise OSError(next(numbers, errno.EIO), visible(complaint), source)
+        for number in errno.errorcode:
+            if complaint.endswith(f": {os.strerror(number)}"):
+                raise OSError(number, os.strerror(number))
+        raise OSError(errno.EIO, visible(complaint))

@@ -102,7 +102,7 @@ class FileMethods:
         async def write(files: Files, path: str) -> None:
             await files.write(path, params.data, append=params.append, mode=params.mode)
 
-        if params.path.endswith("/"):
+        if params.path and os.path.basename(params.path) in ("", ".", ".."):
             raise _refusal(OSError(errno.EISDIR, os.strerror(errno.EISDIR), params.path))
         change = FileChange("write", [Write(params.path)], write, follow=True)
         return await self._change(connection, params, change)
@@ -135,7 +135,9 @@ class FileMethods:
 
     async def _move(self, connection: Connection, params: Move) -> Json:
         writes = [Write(params.path, removes=True, whole_tree=True), Write(params.to, removes=True)]
-        change = FileChange("move", writes, partial(move, overwrite=params.overwrite))
+        session = self._sessions.held_by(connection, params.session)
+        executor = session.steps.context.environment(params.environment_id).executor
+        change = FileChange("move", writes, partial(move, executor, overwrite=params.overwrite))
         return await self._change(connection, params, change)
 
     async def _look(
@@ -170,6 +172,11 @@ class FileMethods:
         session = self._sessions.held_by(connection, params.session)
         environment = session.steps.context.environment(params.environment_id)
         writes = [w._replace(path=_absolute(environment.cwd, w.path)) for w in change.writes]
+        for write in writes:
+            # As for the kernel and `rm`. Resolved, `build/..` would be all that is around it.
+            if write.removes and os.path.basename(write.path.rstrip("/")) in (".", ".."):
+                why = "A path that ends in '.' or '..' cannot be removed or moved"
+                raise _refusal(OSError(errno.EINVAL, why, write.path))
         work = partial(
             session.files.change, environment=environment, change=change._replace(writes=writes)
         )

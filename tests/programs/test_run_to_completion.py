@@ -2,6 +2,7 @@
 
 import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import trio
@@ -36,6 +37,27 @@ def test_an_input_larger_than_a_frame(sdk):
     ran = sdk.run(["sh", "-c", "cat; echo done >&2; exit 3"], input=data)
     assert (ran.exit_code, ran.stderr, ran.process_id) == (3, b"done\n", None)
     assert ran.stdout == data and sdk.run(["true"], input=data).exit_code == 0
+
+
+def test_a_large_input_changes_nothing_else(sdk, workspace):
+    data = bytes(17 << 20)
+    with pytest.raises(corral.CorralError, match="more than 64 MiB to stdout"):
+        sdk.run(["cat", "/dev/zero"], input=data)
+    with ThreadPoolExecutor() as threads:
+        argv = ["sh", "-c", "touch begun; sleep 600"]
+        running = threads.submit(sdk.run, argv, input=data, call_id="large")
+        until((workspace / "begun").exists)
+        sdk.cancel("large")
+        assert running.exception().code == "aborted"
+    assert sdk.processes() == []
+
+
+def test_input_is_sent_ahead_and_dropped(client, session):
+    for data in ("lost", None, "a", b"b"):
+        client.call("process.input", call_id="c", data=data)
+    assert session.call("process.run", argv=["cat"], call_id="other")["stdout"] == b""
+    assert session.call("process.run", argv=["cat"], call_id="c", input="c")["stdout"] == b"abc"
+    assert session.call("process.run", argv=["cat"], call_id="c")["stdout"] == b""
 
 
 def test_the_limit_is_exact_and_loud(sdk):

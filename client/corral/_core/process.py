@@ -1,16 +1,14 @@
 """A live process: raw bytes in and out."""
 
 import time
-from contextlib import suppress
 from typing import Any
 
 from ..errors import CorralError
 from ..results import Chunk, Exit, Reply, Screen, Stream
-from .connection import Connection, Params, given, kill_request
+from .connection import Connection, given, kill_request
 from .resource import Resource
 
 WRITE_SIZE = 1 << 20
-RUN_OUTPUT_SIZE = 64 << 20
 LONG_POLL = 60.0
 
 
@@ -127,20 +125,3 @@ class Process(Resource):
         return await self._connection.call(
             method, given(session=self._session, process_id=self.id, **fields)
         )
-
-
-async def communicate(process: Process, input: bytes) -> Params:
-    """What `process.run` does, for an input that is too large for one request."""
-    with suppress(CorralError):  # A command need not read it. Any other failure is met again.
-        await process.write(input)
-    await process.close_stdin()
-    ended: Params = await process._call("process.wait")
-    for stream in ("stdout", "stderr"):
-        output = bytearray()
-        while (chunk := await process.read(stream, timeout=0)).data:
-            if chunk.offset != len(output) or chunk.next_offset > RUN_OUTPUT_SIZE:
-                message = f"the command wrote more to {stream} than the daemon keeps"
-                raise CorralError("limit", f"{message}. Send its output to a file, or stream it")
-            output += chunk.data
-        ended[stream] = bytes(output)
-    return ended

@@ -34,7 +34,7 @@ from .connection import (
 )
 from .files import Files
 from .files import OsText as OsText
-from .process import Process, communicate
+from .process import Process
 from .resource import Resource, opening
 from .shell_command import ShellCommand, check_arguments
 from .step import Step
@@ -147,38 +147,30 @@ class Session(Resource):
         call_id = call_id or new_call_id()
         fields = self._launch_fields(argv, cwd, env, call_id)
         fields |= given(timeout=timeout, environment_id=environment_id)
-        if input is not None:
-            data = input.encode() if isinstance(input, str) else input
-            if len(data) > _INPUT_IN_ONE_FRAME:
-                return await self._run_in_parts(fields, data)
-            fields["input"] = data
 
         def end_background(ran: Params) -> list[Message]:
             return [kill_request(self.id, ran["process_id"])] if ran["process_id"] else []
 
+        data = input.encode() if isinstance(input, str) else input
+        rest = memoryview(data or b"").cast("B")
+        is_sent_ahead = len(rest) > _INPUT_IN_ONE_FRAME
+        ahead: Params = {"call_id": call_id}
         stop = [cancel_request(self.id, call_id)]
-        ran = await self._connection.call("process.run", fields, stop=stop, undo=end_background)
-        return RunResult.from_wire(ran)
-
-    async def _run_in_parts(self, fields: Params, input: bytes) -> RunResult:
-        started = await self._start(fields | {"stdin": True})
-        process = self.process(started["process_id"])
         try:
-            ended = await communicate(process, input)
+            while len(rest) > _INPUT_IN_ONE_FRAME:
+                part, rest = rest[:_INPUT_IN_ONE_FRAME], rest[_INPUT_IN_ONE_FRAME:]
+                # With an `undo`, the part has arrived by the time that it is dropped below.
+                await self._connection.call(
+                    "process.input", ahead | {"data": part}, undo=lambda _: []
+                )
+            if input is not None:
+                fields["input"] = rest
+            ran = await self._connection.call("process.run", fields, stop=stop, undo=end_background)
         except BaseException:
-            await process.close()
+            if is_sent_ahead:
+                await self._connection.clean_up("process.input", ahead, unless="disconnected")
             raise
-        process_id = process.id if ended["background"] else None
-        return RunResult.from_wire(ended | started | {"process_id": process_id})
-
-    async def _start(self, fields: Params) -> Params:
-        started: Params = await self._connection.call(
-            "process.start",
-            fields,
-            stop=[cancel_request(self.id, fields["call_id"])],
-            undo=lambda started: [kill_request(self.id, started["process_id"])],
-        )
-        return started
+        return RunResult.from_wire(ran)
 
     def _launch_fields(
         self, argv: Sequence[OsText], cwd: OsText | None, env: Environment | None, call_id: str
@@ -210,17 +202,14 @@ class Session(Resource):
     ) -> Process:
         """Starts a program, with no shell. `env` adds to the session's variables."""
         call_id = call_id or new_call_id()
-        started = await self._start(
-            given(
-                **self._launch_fields(argv, cwd, env, call_id),
-                stdin=stdin,
-                tty=tty,
-                rows=rows,
-                cols=cols,
-                timeout=timeout,
-                environment_id=environment_id,
-                stream=stream,
-            )
+        fields = self._launch_fields(argv, cwd, env, call_id)
+        fields |= given(stdin=stdin, tty=tty, rows=rows, cols=cols, stream=stream)
+        fields |= given(timeout=timeout, environment_id=environment_id)
+        started = await self._connection.call(
+            "process.start",
+            fields,
+            stop=[cancel_request(self.id, call_id)],
+            undo=lambda started: [kill_request(self.id, started["process_id"])],
         )
         return self.process(started["process_id"])
 

@@ -20,6 +20,8 @@ from corral_daemon.orchestrator.orchestrator import Orchestrator, Request
 
 # After the exit, for descendants that still pass its output on, as in `make > >(tee log)`.
 _DRAIN_SECONDS = 0.25
+# On a slow link to another host, a cancel queues behind one write.
+_WRITE_BYTES = limits.MIB
 
 
 class Completed(NamedTuple):
@@ -40,6 +42,7 @@ class _Gathered:
                     "limit",
                     f"the command wrote more than {limits.RUN_OUTPUT_BYTES >> 20} MiB to "
                     f"{STREAMS[index]}, and was ended. Send its output to a file, or stream it",
+                    {"stream": STREAMS[index]},
                 )
             while self._sizes[index] < output.size:
                 offset, data = output.read(self._sizes[index], output.size - self._sizes[index])
@@ -51,7 +54,7 @@ class _Gathered:
 
 
 async def run_to_completion(
-    orchestrator: Orchestrator, caller: Caller, request: Request, input: bytes | None
+    orchestrator: Orchestrator, caller: Caller, request: Request, input: Sequence[bytes]
 ) -> Completed:
     """If this raises, nothing of the command is left."""
     job = await orchestrator.start(caller, request)
@@ -70,10 +73,10 @@ async def run_to_completion(
     return Completed(job, *map(b"".join, gathered.parts))
 
 
-async def _follow(process: Running, gathered: _Gathered, input: bytes | None) -> None:
+async def _follow(process: Running, gathered: _Gathered, input: Sequence[bytes]) -> None:
     refusal = None
     async with trio.open_nursery() as nursery:
-        if input is not None and process.stdin:
+        if input and process.stdin:
             nursery.start_soon(_feed, process.stdin, input)
         try:
             while not process.gone.is_set():
@@ -88,6 +91,11 @@ async def _follow(process: Running, gathered: _Gathered, input: bytes | None) ->
         raise refusal
 
 
-async def _feed(stdin: Input, data: bytes) -> None:
+async def _feed(stdin: Input, parts: Sequence[bytes]) -> None:
+    left = sum(map(len, parts))
     with suppress(Refusal):  # A command need not read its input.
-        await stdin.write(data, close=True)
+        for part in parts:
+            for start in range(0, max(len(part), 1), _WRITE_BYTES):
+                data = part[start : start + _WRITE_BYTES]
+                left -= len(data)
+                await stdin.write(data, close=not left)

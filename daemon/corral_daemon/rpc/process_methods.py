@@ -4,6 +4,8 @@ import math
 import os
 import secrets
 from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import trio
 
@@ -29,6 +31,7 @@ from corral_daemon.rpc.params import (
     InTerminal,
     Kill,
     ListProcesses,
+    Params,
     Read,
     Resize,
     ResizeHeld,
@@ -39,6 +42,7 @@ from corral_daemon.rpc.params import (
     Wait,
     WatchTerminal,
     Write,
+    as_bytes,
 )
 from corral_daemon.session.session import Session
 from corral_daemon.session.sessions import Sessions
@@ -48,6 +52,15 @@ from corral_daemon.tools.spec import Call, Json, Key, Kind, Source
 
 _START = Key(None, "process.start")
 _RUN = Key(None, "process.run")
+
+
+class InputAhead(Params):
+    call_id: str
+    data: Any = None
+
+    def __post_init__(self) -> None:
+        if self.data is not None:
+            self.data = as_bytes(self.data, "data")
 
 
 def listing(session: Session) -> list[Json]:
@@ -88,9 +101,12 @@ def _stdin(job: Job) -> Input:
 class ProcessMethods:
     def __init__(self, sessions: Sessions) -> None:
         self._sessions = sessions
+        # The first parts of inputs that are too large for a frame, by the id of their run.
+        self._ahead: WeakKeyDictionary[Connection, dict[str, list[bytes]]] = WeakKeyDictionary()
 
     def table(self) -> dict[str, Method]:
         return {
+            "process.input": Method(InputAhead, self._input),
             "process.start": Method(Start, self._start),
             "process.run": Method(Run, self._run, outlives=True),
             "process.write": Method(Write, self._write),
@@ -145,10 +161,27 @@ class ProcessMethods:
         job = await session.dispatcher.run_for_program(invocation, start)
         return {"process_id": job.id, "call_id": job.plan.call_id, "sandbox": job.process.sandbox}
 
+    async def _input(self, connection: Connection, params: InputAhead) -> Json:
+        check_call_id(params.call_id)
+        ahead = self._ahead.setdefault(connection, {})
+        parts = [*ahead.pop(params.call_id, ()), params.data]
+        if params.data is not None:
+            held = sum(len(part) for each in (parts, *ahead.values()) for part in each)
+            if held > limits.RUN_INPUT_BYTES:
+                most = f"at most {limits.RUN_INPUT_BYTES >> 20} MiB of input"
+                advice = "Put it in a file, or write it to a started process"
+                raise Refusal("limit", f"a connection may send {most} ahead. {advice}")
+            ahead[params.call_id] = parts
+        return {}
+
     async def _run(self, connection: Connection, params: Run) -> Json | wire.Packed:
         session = self._sessions.held_by(connection, params.session)
+        input = self._ahead.get(connection, {}).pop(params.call_id or "", [])
+        if params.input is not None:
+            input.append(params.input)
+        params.stdin = bool(input)
         invocation, request = self._admit(connection, session, params, _RUN)
-        run = partial(run_to_completion, session.orchestrator, invocation, request, params.input)
+        run = partial(run_to_completion, session.orchestrator, invocation, request, input)
         job, stdout, stderr = await session.dispatcher.run_for_program(invocation, run)
         status = job.process.status
         if status.gone and connection.open:  # Otherwise a client that resumes can still read it.

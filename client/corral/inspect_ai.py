@@ -3,6 +3,7 @@
 import errno
 import os
 import pwd
+import re
 from contextlib import AsyncExitStack, suppress
 from typing import Any, Literal, overload
 
@@ -33,6 +34,8 @@ _EXIT_CODES = {
     "command_not_found": 127,
     **dict.fromkeys(("launch_failed", "rejected", "limit", "invalid_params"), NOT_RUN),
 }
+# Inspect installs the server behind `bash_session` and `text_editor` in this folder of /var/tmp.
+_TOOLS_FOLDER = re.compile(r"\.da7be258e003d428(-v\d+)?")
 
 
 class CorralConfig(BaseModel, frozen=True, extra="forbid"):
@@ -119,13 +122,16 @@ class CorralSandbox(SandboxEnvironment):
         concurrency: bool = True,
     ) -> ExecResult[str]:
         _check_user(user)
-        session = self.workspace.session
+        session, argv = self.workspace.session, _with_tools_in_tmp(cmd)
+        limits = SandboxEnvironmentLimits
         try:
             await self._note_end_of_setup()
-            ran = await session.run(cmd, input=input, cwd=cwd, env=env, timeout=timeout)
+            ran = await session.run(argv, input=input, cwd=cwd, env=env, timeout=timeout)
         except CorralError as error:
             if error.code == "not_executable":
                 raise PermissionError(errno.EACCES, error.message, cmd[0]) from None
+            if error.code == "limit" and "stream" in error.details:
+                raise OutputLimitExceededError(limits.MAX_EXEC_OUTPUT_SIZE_STR, None) from None
             if error.code not in _EXIT_CODES:
                 raise SandboxUnavailableError(error.message) from error
             return ExecResult(False, _EXIT_CODES[error.code], "", error.message)
@@ -133,7 +139,6 @@ class CorralSandbox(SandboxEnvironment):
         if ran.timed_out:
             message = f"Command timed out after {timeout} seconds"
             raise SandboxTimeoutError(message, stdout + stderr, reason="command")
-        limits = SandboxEnvironmentLimits
         if max(len(ran.stdout), len(ran.stderr)) > limits.MAX_EXEC_OUTPUT_SIZE:
             kept = (stdout + stderr)[-limits.MAX_EXEC_OUTPUT_SIZE :]
             raise OutputLimitExceededError(limits.MAX_EXEC_OUTPUT_SIZE_STR, kept)
@@ -169,6 +174,17 @@ class CorralSandbox(SandboxEnvironment):
 
     def default_polling_interval(self) -> float:
         return 0.2
+
+
+def _with_tools_in_tmp(cmd: list[str]) -> list[str]:
+    """/var/tmp is the host's, and read-only. Inspect names its folder whole, or as two words."""
+    argv = list(cmd)
+    for index, word in enumerate(cmd):
+        if word.startswith("/var/tmp/") and _TOOLS_FOLDER.fullmatch(word.split("/")[3]):
+            argv[index] = word.removeprefix("/var")
+        elif index and cmd[index - 1] == "/var/tmp" and _TOOLS_FOLDER.fullmatch(word):
+            argv[index - 1] = "/tmp"
+    return argv
 
 
 def _check_user(user: str | None) -> None:

@@ -47,6 +47,29 @@ log = read_eval_log(log.location)
 assert log.eval.sandbox == spec, log.eval.sandbox
 assert [sample.scores["changed"].value for sample in log.samples] == ["update add.py"] * 4
 """
+WITH_A_SERVER = """
+from inspect_ai.solver import solver
+from inspect_ai.tool import bash_session, text_editor
+from inspect_ai.util import sandbox
+
+@solver
+def edit():
+    async def solve(state, generate):
+        shell, path = bash_session(), (await sandbox().exec(["pwd"])).stdout.strip() + "/add.py"
+        await shell(action="type_submit", input=f"kept=${{kept}}{state.sample_id}")
+        await text_editor()(command="str_replace", path=path, old_str="-", new_str="+")
+        await shell(action="type_submit", input="echo $kept >kept")
+        await sandbox().exec(["sh", "-c", "until [ -s kept ]; do sleep .1; done"], timeout=60)
+        assert await sandbox().read_file("kept") == f"{state.sample_id}\\n"
+        return state
+    return solve
+
+samples = [Sample("Fix it", files={"add.py": "print(1 - 1)\\n"}) for _ in range(2)]
+[log] = eval(Task(samples, solver=edit(), sandbox="corral"), model=model)
+assert log.status == "success", log.error.traceback
+for sample in log.samples:
+    print(sample.store["corral"]["diff"])
+"""
 
 
 @asynccontextmanager
@@ -72,6 +95,10 @@ def test_an_evaluation(run_example):
     assert FIX in printed and "new file" not in printed
 
 
+def test_the_tools_that_install_a_server(run_example):
+    assert run_example(1, MODEL, WITH_A_SERVER).count(FIX) == 3
+
+
 def test_the_sandbox_holds_and_says_why(project):
     async def check():
         async with sample(CorralConfig(source=str(project))) as one, sample("read-only") as other:
@@ -84,8 +111,9 @@ def test_the_sandbox_holds_and_says_why(project):
             assert (await one.exec(["no-such-program"])).returncode == 127
             with pytest.raises(SandboxUserUnsupportedError):
                 await one.exec(["true"], user="nobody")
-            with pytest.raises(OutputLimitExceededError):
-                await one.exec(["head", "-c", "11M", "/dev/zero"])
+            for size in ("11M", "65M"):
+                with pytest.raises(OutputLimitExceededError):
+                    await one.exec(["head", "-c", size, "/dev/zero"])
         assert not os.path.exists(one.workspace.path)
 
     asyncio.run(check())

@@ -46,6 +46,7 @@ ROWS = {
         "Raw bytes": "corral_native.output:RING_BYTES corral_native.output:SPILL_BYTES",
         "Such files": "SPILL_FILES SPILL_BYTES",
         "One `process.read`": "READ_BYTES",
+        "The input of `process.run`": "RUN_INPUT_BYTES",
         "The output of `process.run`": "RUN_OUTPUT_BYTES",
         "One `file.read`": "FILE_READ_BYTES",
         "One `file.list`": "LISTED_FILES",

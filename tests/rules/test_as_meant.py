@@ -29,6 +29,9 @@ def rules(pattern, decision="forbidden", **examples):
         ["git", "push origin"],
         ["git", ["pull", "push origin"]],
         [["hg push", "git push"]],
+        ["/usr/bin/git", "push"],
+        ["~/bin/git push"],
+        ["/bin/bash", "-lc", "git push"],
     ],
     ids=str,
 )
@@ -38,6 +41,12 @@ def test_a_pattern_that_is_not_word_for_word(pattern):
     assert rules(pattern, "allow").judge_script("git push origin main").decision is None
 
 
+def test_an_example_keeps_a_rule_to_one_path():
+    one = rules(["/usr/bin/python"], not_match=["python"])
+    assert one.judge_script("/usr/bin/python a.py").decision == "forbidden"
+    assert one.judge_script("python a.py").decision is None
+
+
 @pytest.mark.parametrize(
     ("pattern", "script"),
     [
@@ -45,6 +54,7 @@ def test_a_pattern_that_is_not_word_for_word(pattern):
         (["/opt/My App/run"], "'/opt/My App/run' now"),
         (["rm", "-rf", "*"], "rm -rf *"),
         (["git", "branch", "-D"], "git branch -D old"),
+        (["/usr/bin/git", "push"], "/usr/bin/git push"),
         (["Rscript"], "Rscript a.R"),
     ],
 )

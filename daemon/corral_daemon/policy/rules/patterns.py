@@ -7,11 +7,13 @@ both readings. An `allow` rule is never read loosely, since that would allow mor
 
 import itertools
 import math
+import os
 import re
 import unicodedata
 from collections.abc import Sequence
 
 from corral_daemon.base import spelling
+from corral_daemon.policy.rules.wrappers import SHELLS
 
 Pattern = tuple[str | tuple[str, ...], ...]
 
@@ -30,6 +32,19 @@ def choices(pattern: Pattern) -> list[Sequence[str]]:
 
 def readings(pattern: Pattern) -> list[Pattern]:
     """The first covers the pattern as written. Raises ValueError."""
+    script = _script_in(pattern)
+    return _word_readings(pattern) + (_word_readings((script,)) if script else [])
+
+
+def _script_in(pattern: Pattern) -> str | None:
+    """Codex shows a command as `["bash", "-lc", "git push"]`. Rules see only its script."""
+    match pattern:
+        case (str(shell), "-c" | "-lc", str(script)) if os.path.basename(shell) in SHELLS:
+            return script
+    return None
+
+
+def _word_readings(pattern: Pattern) -> list[Pattern]:
     positions = [_readings_at(at, words) for at, words in enumerate(choices(pattern))]
     if math.prod(map(len, positions)) > _MOST_READINGS:
         raise ValueError("`pattern` has too many items that hold several words")
@@ -41,6 +56,10 @@ def _readings_at(position: int, written: Sequence[str]) -> list[Pattern]:
     single, several = list(written), []
     for item in written:
         words = _words(item)
+        if position == 0 and words and os.path.basename(words[0]):
+            # A rule for /usr/bin/git would miss `git`, which is how that is nearly always run.
+            words[0] = os.path.basename(words[0])
+            single += words if len(words) == 1 else []
         if position < 2:  # Programs and subcommands are in lower case. Options need not be.
             words = [word if word.startswith("-") else word.lower() for word in words]
             single += _words(item) if len(words) == 1 else []

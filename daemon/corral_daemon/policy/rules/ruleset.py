@@ -125,6 +125,9 @@ class RuleSet:
         key = os.path.normpath(workspace), profile
         return [copy.deepcopy(r.grant) for r in self._grants if (r.workspace, r.profile) == key]
 
+    def restricting(self, program: str) -> list[PrefixRule]:
+        return [rule for _, rule in self._strict.by_program.get(program, ())]
+
     def judge_script(self, script: str) -> Judgement:
         if self._empty and not _may_name_rm(script):
             return _NOTHING
@@ -163,7 +166,7 @@ class RuleSet:
             allowed_words.append(length)
             if rules and tuple(words) not in listed:
                 listed.add(tuple(words))
-                matches += [_Match(words, rule) for rule in rules]
+                matches += [_Match(words, rule) for rule in dict.fromkeys(rules)]
             if possible or (command.needs_rule and not length):
                 allowed = False
             if not length and _is_forced_rm(words):

@@ -109,6 +109,7 @@ BOTH_WAYS = {
 SAME = [
     ({}, {"description": "text", "version": 1}),
     ({}, files(write=["sub"])),
+    (env(drop=["aws_*"]), env(drop=["AWS_*"])),
     (files(deny=["sub"]), files(deny=["./sub/", "sub/in"])),
     (files(deny=["sub"]), files(deny=["sub", "sub/*.pem"])),
     (network(allow=["*.a.test"]), network(allow=["B.a.test:443", "*.a.test."])),

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from harness import RpcError
 from sandbox.tools import put
 
 
@@ -216,3 +217,43 @@ def test_show_points_out_risks_and_slips(daemon, ask, root, workspace):
     assert f"Did you mean {workspace}/secrets/a?" in found["files.deny", "secerts/a"]
     assert "warning: env.pass" in daemon.cli("policy", "show", "--profile", profile).stdout
     assert ask("policy", "show")["warnings"] == []
+
+
+def test_show_and_doctor_point_out_rules_that_miss_what_they_are_for(daemon, root, workspace):
+    for name in ("vault/a", "app/.env", "app/id.pem", "app/b.KEY", "app/c.crt", "d.crt", "x/e.p12"):
+        put(workspace / name)
+    put(workspace / "node_modules/pkg/sample.der")
+    missing = ["/vault", ".env", "*.pem", "**/*.key"]
+    sound = ["*.crt", "*.p12", "x", "*.der", "**/*.jks"]
+    text = f"files.deny = {json.dumps(missing + sound)}\nenv.drop = ['REGOIN', 'zone', 'UNSET']"
+    flags = ("--json", "--profile", put(root / "p.toml", text))
+    env = {**daemon.env, "CORRAL_SOCKET": str(daemon.socket), "REGION": "north", "ZONE": "a"}
+
+    def run(*argv):
+        return daemon.cli(*argv, *flags, cwd=workspace, env=env)
+
+    warnings = json.loads(run("policy", "show").stdout)["warnings"]
+    found = {w["value"].removeprefix(f"{workspace}/"): w["why"] for w in warnings}
+    assert found.keys() == {*missing, "REGOIN"}
+    assert f"{workspace}/vault?" in found["/vault"] and f"{workspace}/app/.env" in found[".env"]
+    examined = run("doctor")
+    assert examined.returncode == 1 and all(why in examined.stdout for why in found.values())
+
+
+def test_run_and_show_warn_of_what_has_no_effect(start_daemon):
+    daemon = start_daemon()
+    put(daemon.config / "rules/team/a.rules", "")
+    put(daemon.config / "rules/b.rules", 'prefix_rule(["apply_patch"], "forbidden")')
+    put(daemon.config / "hooks.json", '{"hooks": {"PreToolUse": [{"matcher": "Bash"}]}}')
+    for flags in ((), ("--session", "named")):
+        folder, patches = daemon.cli("run", *flags, "--", "true").stderr.splitlines()
+        assert "rules/team: " in folder and "b.rules:1: rules do not see patches" in patches
+    for flags in (("--quiet",), ("--session", "named")):
+        assert daemon.cli("run", *flags, "--", "true").stderr == ""
+    assert daemon.cli("policy", "show").stdout.count("warning: rules ") == 2
+    assert "'Bash' has no `hooks`" in daemon.session().call("session.update")["warnings"][0]
+
+
+def test_a_variable_to_drop_is_no_regular_expression(open_session):
+    with pytest.raises(RpcError, match="would match no variable"):
+        open_session(profile={"env": {"drop": ["AWS.*"]}})

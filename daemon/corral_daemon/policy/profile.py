@@ -23,7 +23,7 @@ EVERYTHING = "everything outside the home is readable by default"
 Grant = dict[str, Any]
 
 # A name with wildcards. `$NAME`, `A=1`, `A, B` and regular expressions are not.
-_VARIABLE_PATTERN = re.compile(r"""(?!\^|\.[*+]|.*_\.[*+])[^\s$=,;|'"\\{}]+""")
+_VARIABLE_PATTERN = re.compile(r"""(?!\^|\.[*+]|.*[A-Z_]\.[*+])[^\s$=,;|'"\\{}]+""")
 
 Port = Annotated[int, msgspec.Meta(ge=1, le=65_535)]
 

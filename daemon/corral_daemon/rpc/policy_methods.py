@@ -58,6 +58,9 @@ class PolicyMethods:
         source = profile_source(context.settings, environment.name)
         described = await environment.executor.describe(profile, source)
         warnings = [each._asdict() for each in await environment.executor.risks(profile)]
+        for text in session.warnings().get("rule_warnings", ()):
+            origin, _, why = text.partition(": ")
+            warnings.append({"key": "rules", "value": origin, "why": why})
         return described | {"requirements": context.policy.requirements.paths, "warnings": warnings}
 
     async def _diff(self, connection: Connection, params: DiffPolicy) -> Json:

@@ -29,6 +29,7 @@ def find(context: Context, keys: list[Key], *, all_listed: bool) -> list[tuple[s
     found += [("allowed_tools", text) for text in _of_allowed_tools(context, keys) if all_listed]
     found += [("rules", text) for text in context.policy.unread]
     found += [("rules", text) for text in _of_network_rules(context)]
+    found += [("rules", text) for text in _of_patch_rules(context)]
     return list(dict.fromkeys(found))
 
 
@@ -42,6 +43,11 @@ def _of_network_rules(context: Context) -> Iterator[str]:
         for rule in rules.asked_hosts:
             if any(overlap(allowed, rule) for allowed in profile.hosts):
                 yield f"{rule.origin}: nobody is asked about {rule}, as the profile allows it"
+
+
+def _of_patch_rules(context: Context) -> Iterator[str]:
+    for rule in context.policy.rules.restricting("apply_patch"):
+        yield f"{rule.origin}: rules do not see patches; use a hook, or the profile's read_only"
 
 
 def _of_hooks(context: Context, keys: list[Key], all_listed: bool) -> Iterator[str]:

@@ -77,6 +77,9 @@ class _Trial:
         finding = Finding(key, f"{key} {value}", "ok")
         if key in _ON_FILES:
             yield from self._on_file(rule, finding)
+        elif key == "env.drop" and (key, value) in self._warnings:
+            remedy = f"{value}: {self._warnings[key, value]}"
+            yield finding._replace(result="unproven", remedy=remedy)
         elif rule["key"] in _ON_VARIABLES:
             yield self._on_variable(rule, finding)
         elif key == "network.deny":

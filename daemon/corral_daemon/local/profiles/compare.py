@@ -235,7 +235,8 @@ def _passed(pair: _Pair) -> Iterator[Remark]:
 
 
 def _dropped(pair: _Pair) -> Iterator[Remark]:
-    for name in _uncovered(pair.old.dropped_variables, pair.new.dropped_variables):
+    old, new = (tuple(map(str.upper, each.dropped_variables)) for each in (pair.old, pair.new))
+    for name in _uncovered(old, new):
         yield Remark("env.drop", name, "it is no longer dropped")
 
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import trio
 
-from corral_daemon.base import spelling
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.text import within, within_any
 from corral_daemon.executor.interface import Remark
 from corral_daemon.executor.process import ExecPlan, Running
+from corral_daemon.local.profiles import slips
 from corral_daemon.local.sandbox.paths import with_parents
 from corral_daemon.policy.paths import PathContext
 from corral_daemon.policy.profile import EVERYTHING, WORKSPACE, Profile
@@ -58,17 +58,7 @@ def _in_rules(profile: Profile, where: PathContext) -> Iterator[Remark]:
         if "*" in name:
             why = "commands see every secret whose name matches, also those that you add later"
             yield Remark("env.pass", name, why)
-    for key, rules in (("files.deny", profile.deny), ("files.read_only", profile.read_only)):
-        for path, _ in rules:
-            meant = None if os.path.lexists(path) else _near_spelling(path)
-            if meant and not within_any(meant, (rule.path for rule in (*rules, *profile.deny))):
-                why = f"it does not exist, so it protects nothing. Did you mean {meant}?"
-                yield Remark(key, path, why)
-    for pattern in profile.patterns:
-        meant = None if os.path.lexists(pattern.folder) else _near_spelling(pattern.folder)
-        if meant:
-            why = f"its folder does not exist, so it protects nothing. Did you mean {meant}?"
-            yield Remark("files.deny" if pattern.denies else "files.read_only", str(pattern), why)
+    yield from slips.find(profile, where)
 
 
 def _wide_paths(profile: Profile, where: PathContext) -> Iterator[Remark]:
@@ -97,22 +87,6 @@ def _wide_paths(profile: Profile, where: PathContext) -> Iterator[Remark]:
     for path, _ in profile.unix_sockets:
         why = "its server acts outside the sandbox, with whatever rights it has"
         yield Remark("network.unix_sockets", path, why)
-
-
-def _near_spelling(path: str) -> str | None:
-    """A path that exists, and that `path` may be a slip for, in any of its parts."""
-    found = "/"
-    for name in filter(None, path.split("/")):
-        if not os.path.lexists(os.path.join(found, name)):
-            try:
-                near = spelling.closest(name, os.listdir(found), 0.7)
-            except OSError:
-                return None
-            if near is None:
-                return None
-            name = near
-        found = os.path.join(found, name)
-    return found
 
 
 async def _in_history(profile: Profile, spawn: Spawn) -> list[Remark]:

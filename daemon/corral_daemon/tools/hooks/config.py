@@ -125,6 +125,8 @@ def _read_group(where: str, written: dict[str, Any], ignored: list[str]) -> list
         matcher = matchers.parse(group.matcher)
     except ValueError as error:
         raise invalid(where, error) from None
+    if not group.hooks:
+        ignored.append(f"{where}: the group for {matcher.text or '*'!r} has no `hooks` to run")
     hooks = []
     for entry in group.hooks:
         handler = _read(where, entry, Handler, ignored)

@@ -1,6 +1,7 @@
 import json
 import re
 import select
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -178,6 +179,7 @@ def test_the_summary_and_the_filters_tell_what_sessions_could_do_and_did(
     assert str(out) in rights["files"]["write"] and rights["network"]["allow"] == [server]
     assert str(daemon.home) in rights["files"]["private"]
     assert first["hosts"][server]["bytes_received"] and not first["unsandboxed"]
+    assert [first["hosts"][server][key] for key in ("connections", "unclosed")] == [1, 0]
     assert [each["command"][-1] for each in second["unsandboxed"]] == ["echo free"]
     text = daemon.cli("audit", "summary").stdout
     for part in (str(out), "add ", "made", f"write {root}/denied", "approved by user", server):
@@ -194,3 +196,16 @@ def test_the_summary_and_the_filters_tell_what_sessions_could_do_and_did(
     page = daemon.cli("audit", "summary", "--workspace", other).stdout
     assert page.count("session ") == 1 and session.id in page
     assert daemon.cli("audit", "verify").returncode == 0
+
+
+def test_a_connection_is_on_record_while_it_is_open(start_daemon):
+    daemon = start_daemon()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        address = f"127.0.0.1:{listener.getsockname()[1]}"
+        session = daemon.session(profile={"network": {"allow": [address]}})
+        session.start("curl", "-s", "--noproxy", "", f"http://{address}/")
+        until(lambda: daemon.records(type="connecting"))
+        daemon.process.kill()
+        daemon.process.wait()
+    page = audit(daemon.state / "audit.jsonl", "summary").stdout
+    assert f"{address}: 1 connections" in page and "1 not closed" in page

@@ -1,5 +1,6 @@
 """What is kept out of a record: secret values, and whatever makes it too long."""
 
+import re
 from collections.abc import Mapping
 from hashlib import sha256
 from typing import Any
@@ -15,6 +16,7 @@ ENCODER = msgspec.json.Encoder(enc_hook=str)
 _HEAD = frozenset(("v", "time", "type", "session", "call_id", "rights"))
 _SHORTEST_SECRET = 6  # A value such as `1` or `true` is in many a record by chance.
 _SHORTEST_TEXT = 160  # Has room for the mark of a cut.
+_SPECIAL_IN_DOUBLE_QUOTES = re.compile(r'[$`"\\]')
 
 
 class Secrets:
@@ -29,8 +31,7 @@ class Secrets:
         new = {value: name for value, name in names.items() if len(value) >= _SHORTEST_SECRET}
         if new.keys() <= self._names.keys():
             return
-        # As a script would have it between single quotes.
-        new |= {value.replace("'", "'\\''"): name for value, name in new.items()}
+        new = {quoted: name for value, name in new.items() for quoted in _in_scripts(value)}
         known = new | self._names
         self._names = {value: known[value] for value in sorted(known, key=len, reverse=True)}
         # A record with bytes that are not UTF-8 is searched in any case.
@@ -48,6 +49,12 @@ class Secrets:
                 if secret in value:
                     value = value.replace(secret, f"[secret {name}]")
         return value
+
+
+def _in_scripts(value: str) -> set[str]:
+    """The value, and how a script would have it between either kind of quotes."""
+    single = (value.replace("'", quote) for quote in ("'\\''", "'\"'\"'"))
+    return {value, *single, _SPECIAL_IN_DOUBLE_QUOTES.sub(r"\\\g<0>", value)}
 
 
 def line(record: Record, secrets: Secrets, room: int) -> bytes:

@@ -12,7 +12,7 @@ from .reader import AuditReader, Record
 TYPES = (
     *("daemon", "session", "rights", "grant", "call", "rule", "approval", "attempt", "denial"),
     *("connect", "patch", "notice", "changes", "restore", "takeover", "exit", "limit", "outcome"),
-    *("external", "rotation", "spent", "lost", "file"),
+    *("external", "rotation", "spent", "lost", "file", "connecting"),
 )
 
 

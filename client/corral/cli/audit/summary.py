@@ -83,6 +83,10 @@ class _Collector:
                 self._changed([(each["path"], each["kind"]) for each in record["changes"]], record)
             case "external" if record.get("sandboxed") is False:
                 page.unsandboxed.append(fields)
+            case "connecting":
+                total = self._host(record)
+                total["connections"] += 1
+                total["unclosed"] += 1
             case "connect":
                 self._connected(record)
             case "grant":
@@ -113,11 +117,17 @@ class _Collector:
                 kinds.append(kind)
         self.page.files_unlisted += record.get("count", len(changes)) - len(changes)
 
-    def _connected(self, record: Record) -> None:
+    def _host(self, record: Record) -> Record:
         host = f"[{record['host']}]" if ":" in record["host"] else record["host"]
-        unused = {"connections": 0, "bytes_sent": 0, "bytes_received": 0, "credentials": []}
-        total: Record = self.page.hosts.setdefault(f"{host}:{record['port']}", unused)
-        total["connections"] += 1
+        counts = dict.fromkeys(("connections", "unclosed", "bytes_sent", "bytes_received"), 0)
+        return self.page.hosts.setdefault(f"{host}:{record['port']}", {**counts, "credentials": []})
+
+    def _connected(self, record: Record) -> None:
+        total = self._host(record)
+        if total["unclosed"]:
+            total["unclosed"] -= 1
+        else:  # The record of its start has been rotated out.
+            total["connections"] += 1
         total["bytes_sent"] += record["bytes_sent"]
         total["bytes_received"] += record["bytes_received"]
         total["credentials"] = sorted({*total["credentials"], *record.get("credentials", ())})
@@ -248,9 +258,10 @@ def _run(record: Record) -> str:
 
 def _host(address: str, total: Record) -> str:
     used = f", with {', '.join(total['credentials'])}" if total["credentials"] else ""
+    unclosed = f"; {total['unclosed']} not closed, with bytes unknown" if total["unclosed"] else ""
     return (
         f"{address}: {total['connections']} connections, {total['bytes_sent']} bytes sent, "
-        f"{total['bytes_received']} received{used}"
+        f"{total['bytes_received']} received{used}{unclosed}"
     )
 
 

@@ -23,7 +23,7 @@ PROJECT = {
     "src/app.py": 'def greet(name):\n    print("Hi", name)\n',
     "test_app.py": "def test_it(): pass\n",
     "out/keep": "",
-    "before.toml": "",
+    "../before/agent.toml": "",
     "agent.toml": "",
     "main.toml": 'files.deny = ["/srv/app/keys"]',
     "proposed.toml": 'network.allow = ["*.example.org"]',

@@ -27,6 +27,9 @@ class Recorder:
     def of(self, kind):
         return [value for heard, value in self.heard if heard == kind]
 
+    def connecting(self, host, port):
+        self.heard.append(("connecting", (host, port)))
+
     def connected(self, connection):
         self.heard.append(("connected", connection))
 

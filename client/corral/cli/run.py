@@ -87,7 +87,7 @@ class Run:
 
     def _enter(self, daemon: SimpleConnection, settings: "dict[str, Any]") -> str:
         if not self.name:
-            return _session.open_session(daemon, settings, None)
+            return self._opened(daemon.call("session.open", **settings))
         joined = daemon.call("session.join", name=self.name, settings=settings)
         workspace, here = os.fsdecode(joined["cwd"]), _session.current_folder()
         asked = self.profile and _extended(self.profile)
@@ -101,7 +101,14 @@ class Run:
         if problem:
             remedy = "Choose another name, or end it with `corral sessions close`"
             raise CorralError("invalid_params", f"the session {self.name} {problem}. {remedy}")
-        session: str = joined["session"]
+        return self._opened(joined)
+
+    def _opened(self, answer: "dict[str, Any]") -> str:
+        """Hooks and tools play no part in a run, so only the warnings about rules are shown."""
+        if not self.quiet:
+            for warning in answer.get("rule_warnings", ()):
+                complain(warning)
+        session: str = answer["session"]
         return session
 
     def _report(self, end: "dict[str, Any]") -> None:

@@ -134,7 +134,7 @@ class Executor(Protocol):
         """Every rule with its origin, and what the host enforces, for `policy.show`."""
 
     async def secrets(self, profile: Profile) -> dict[str, str]:
-        """The values that commands get stand-ins for, each with the name of its `.env` file."""
+        """The values that commands get stand-ins for, each with the name of its file."""
 
     async def risks(self, profile: Profile) -> list[Remark]:
         """What is risky, or probably a mistake."""

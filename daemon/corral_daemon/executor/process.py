@@ -89,6 +89,9 @@ class Observer(ChangeObserver, Protocol):
         A yes is for `entry` of `network.allow`: that host and port, or a set that has them.
         """
 
+    def connecting(self, host: str, port: int) -> None:
+        """Told when the proxy has reached a host, before it passes anything on."""
+
     def connected(self, connection: Connection) -> None:
         """Told when the connection has closed, which may be after the exit."""
 

@@ -316,8 +316,11 @@ class LocalExecutor:
         return describe.describe_profile(self._runtime.host, profile, source, self.path_context)
 
     async def secrets(self, profile: Profile) -> dict[str, str]:
-        found = (await self._completed(profile)).found
-        return copies.secrets_in_files((*found.stand_ins, *found.git_configs)) if found else {}
+        whole = await self._completed(profile)
+        files = self._runtime.sandbox.copied_files(whole)
+        if whole.found:
+            files.update(whole.found.stand_ins, whole.found.git_configs)
+        return copies.secrets_in_files(sorted(files - {copies.ACCOUNTS}))
 
     async def risks(self, profile: Profile) -> list[Remark]:
         return await risks.find(profile, self.path_context, partial(self.spawn, profile=profile))

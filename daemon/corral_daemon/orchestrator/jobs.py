@@ -121,6 +121,9 @@ class Job:
     async def may_connect(self, host: str, port: int, entry: str) -> bool:
         return self._approve_host is not None and await self._approve_host(self, host, port, entry)
 
+    def connecting(self, host: str, port: int) -> None:
+        self._audit.add("connecting", self.plan.call_id, {"host": host, "port": port})
+
     def connected(self, connection: Connection) -> None:
         self._audit.add("connect", self.plan.call_id, connection._asdict())
 

@@ -50,6 +50,7 @@ class SessionMethods:
             "cwd": os.fsencode(context.outside.cwd),
             "profile": context.settings.profile,
             "trace": context.settings.trace,
+            **(session.warnings() if is_new else {}),
         }
 
     async def _update(self, connection: Connection, params: Json) -> Json:

@@ -173,7 +173,11 @@ class Session:
         """For the reply to a change of settings. MCP servers may have yet to list their tools."""
         step = self.steps.current
         found = step.warnings(all_listed=not step.context.config.mcp_servers)
-        return {"warnings": [text for _, text in found]} if found else {}
+        lists = {
+            "warnings": [text for _, text in found],
+            "rule_warnings": [text for setting, text in found if setting == "rules"],
+        }
+        return {key: texts for key, texts in lists.items() if texts}
 
     async def prepare_step(self) -> None:
         """Give the sources that start on demand their chance, before a menu is made."""

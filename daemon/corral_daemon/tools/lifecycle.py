@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from corral_daemon.audit import known
 from corral_daemon.audit.log import Audit
 from corral_daemon.base import limits
 from corral_daemon.base.peer import Peer
@@ -24,13 +25,15 @@ def record_session(
 ) -> None:
     """`profiles` are those of its environments, with their grants."""
     environments = context.environments
-    audit.share.secrets.add(secrets_in(context.outside.path_context.variables))
+    outside = context.outside.path_context.variables
+    of_servers = known.of_servers(context.config.mcp_servers, outside)
+    audit.share.secrets.add(known.of_daemon() | of_servers | secrets_in(outside))
     for environment, profile in zip(environments.values(), profiles, strict=True):
         variables = environment.path_context.variables
         # A credential is a secret whatever its name looks like.
         found = {variables.get(c.env, "").strip(): c.env for c in profile.proxy_credentials}
         found |= secrets_in(dict(profile.set_variables))
-        if variables != context.outside.path_context.variables:
+        if variables != outside:
             found |= secrets_in(variables)
         audit.share.secrets.add(found)
     servers = {

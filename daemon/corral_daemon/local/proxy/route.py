@@ -8,7 +8,7 @@ passed are dialled. Only an upstream proxy is given the name, and only if no add
 import contextlib
 import math
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from http import HTTPStatus
@@ -18,7 +18,7 @@ import trio
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
-from corral_daemon.executor.process import Connection
+from corral_daemon.executor.process import Connection, Observer
 from corral_daemon.local.proxy import loopback, upstream
 from corral_daemon.local.proxy.dial import MakeSocket, Resolver, dial
 from corral_daemon.local.proxy.errors import Rejection, unreachable
@@ -123,7 +123,7 @@ class Router:
         self, ticket: Ticket, host: str, port: int, *, tunnel: bool
     ) -> contextlib.AbstractAsyncContextManager[Route]:
         """Call it while the command runs. Entering raises a Rejection, and may be done later."""
-        return self._recorded(ticket, host, port, tunnel, ticket.observer.connected)
+        return self._recorded(ticket, host, port, tunnel, ticket.observer)
 
     @contextlib.asynccontextmanager
     async def _recorded(
@@ -132,17 +132,18 @@ class Router:
         host: str,
         port: int,
         tunnel: bool,
-        record: Callable[[Connection], None],
+        observer: Observer,
     ) -> AsyncIterator[Route]:
         route = Route(host, port, *await self._link(ticket, host, port, tunnel))
         try:
+            observer.connecting(host, port)
             guarded = ticket.vault and ticket.vault.guards(host, port) and not route.exposure
             if guarded and not await trio.to_thread.run_sync(loopback.is_the_users, port):
                 route.exposure = _TO_A_COMMAND
             yield route
         finally:
             used = sorted(route.credentials)
-            record(Connection(host, port, route.sent.bytes, route.received.bytes, used))
+            observer.connected(Connection(host, port, route.sent.bytes, route.received.bytes, used))
             await trio.aclose_forcefully(route.stream)
 
     async def _link(self, ticket: Ticket, host: str, port: int, tunnel: bool) -> _Link:

@@ -87,6 +87,11 @@ class Sandbox:
             except OSError as error:
                 raise SetupError(str(error), error.errno or 0) from None
 
+    def copied_files(self, profile: Profile) -> set[str]:
+        """Those that commands read as a copy, once a keeper has been made for `profile`."""
+        view = self._views.get(profile)
+        return set(view.paths.copies) if view else set()
+
     @property
     def has_own_loopback(self) -> bool:
         return self._host.tier is not None and self._host.tier.has_network

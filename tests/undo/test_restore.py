@@ -221,3 +221,73 @@ def test_checkpoints_can_be_turned_off(open_session):
     assert ran["changes"] == ran["notices"] == []
     with pytest.raises(RpcError, match="checkpoints = false"):
         mark(session)
+
+
+def test_what_is_taken_out_of_a_left_out_folder_is_named(session, workspace):
+    fill(workspace, dict.fromkeys(["node_modules/a/x", "node_modules/b", "__pycache__/c"], "x"))
+    ran = session.run("touch node_modules/t; rm node_modules/t __pycache__/c")
+    assert ran["changes"] == ran["notices"] == []
+    [notice] = session.run("rm -r node_modules/a")["notices"]
+    assert notice.endswith(": node_modules/a")
+    assert (
+        history(session)[-1]["unrecorded"] == restore(session)["unrecorded"] == ["node_modules/a"]
+    )
+
+
+def test_a_project_that_is_built_in_place_is_recorded(session, workspace):
+    markers = ["c/CMakeCache.txt", "c/CMakeLists.txt", "py/pyvenv.cfg", "py/pyproject.toml"]
+    fill(workspace, dict.fromkeys([*markers, "c/main.c", "py/main.py"], "x"))
+    session.output("rm c/main.c py/main.py")
+    assert restore(session)["restored"] == ["c/main.c", "py/main.py"]
+
+
+def test_what_a_command_changed_and_then_closed_is_restored(session, workspace):
+    fill(workspace, {"d/a": "a", "d/e/b": "b", "f": "f"})
+    before = tree(workspace)
+    session.output("echo x | tee d/a d/e/new f g; rm d/e/b; chmod 0 d/a d/e f g; chmod 600 d")
+    undone = restore(session)
+    assert tree(workspace) == before and undone["unrecorded"] == []
+    restore(session, undone["checkpoint"])
+    assert (workspace / "d").stat().st_mode & 0o777 == 0o600
+    session.output("chmod -R u+rwx .")
+    assert session.output("cat d/a d/e/* f g") == "x\n" * 4
+
+
+def test_a_file_that_grew_past_the_limit_is_restored(session, workspace):
+    fill(workspace, {"db": "rows"})
+    start = mark(session)
+    session.output("truncate -s 33M db")
+    undone = restore(session)
+    assert (workspace / "db").read_text() == "rows"
+    restore(session, undone["checkpoint"])
+    assert (workspace / "db").read_bytes() == b"rows".ljust(33 << 20, b"\0")
+    assert restore(session, start)["restored"] == ["db"]
+
+
+def test_a_name_that_is_not_utf_8_is_given_as_bytes(session):
+    assert changes(session.run("touch $'\\xff' b")) == {b"\xff": "add", "b": "add"}
+    assert b"\xff" in changes(history(session)[-1])
+    assert restore(session, paths=[b"\xff"])["restored"] == [b"\xff"]
+
+
+@pytest.mark.parametrize("logs", ["true", "false"])
+def test_a_commit_in_an_inner_repository_is_mentioned(session, workspace, logs):
+    git = f"git -c user.name=n -c user.email=n@example.invalid -c core.logAllRefUpdates={logs}"
+    fill(workspace, {"inner/a": "a"})
+    subprocess.run(f"{git} init -q", shell=True, check=True, cwd=workspace / "inner")
+    start = mark(session)
+    session.output("echo b >inner/a")
+    assert restore(session, start, dry_run=True)["notices"] == []
+    subprocess.run(
+        f"git add .; {git} commit -qm 1", shell=True, check=True, cwd=workspace / "inner"
+    )
+    [notice] = restore(session, start)["notices"]
+    assert "commit" in notice
+
+
+def test_no_file_is_in_the_way_of_a_restore(session, workspace):
+    fill(workspace, {"a": "a", ".corral-restoring": "the user's"})
+    before = tree(workspace)
+    session.output("rm a")
+    restore(session)
+    assert tree(workspace) == before

@@ -104,6 +104,36 @@ def test_edits_beside_an_idle_process_are_the_users(session, workspace, idle):
     assert sorted(tree(workspace)) == ["first", "second"]
 
 
+def test_edits_beside_a_process_that_only_prints_are_the_users(daemon, session, workspace):
+    def have_printed(line):
+        lines.write(line)
+        session.read_until(printer, line)
+        until(lambda: [p.status() for p in daemon.descendants("cat", "lines")] == ["sleeping"])
+
+    os.mkfifo(workspace / "lines")
+    with open(workspace / "lines", "r+b", buffering=0) as lines:
+        printer = session.start("cat", "lines")
+        have_printed(b"ready")
+        for _ in range(3):  # Each event has it sampled.
+            os.utime(workspace / "lines")
+            history(session)
+        for name in ("first", "second", "third"):
+            have_printed(name.encode())
+            fill(workspace, {name: "the user's"})
+            assert history(session) == []
+        session.call("process.kill", process_id=printer)
+
+
+@pytest.mark.parametrize("size", [2, 100, 33 << 20])
+def test_a_live_command_that_only_resizes_a_file_has_changed_it(session, workspace, size):
+    fill(workspace, {"a": "text"})
+    os.mkfifo(workspace / "go")
+    ran = session.run(f"(read <go; truncate -s {size} a; sleep 600) &")
+    (workspace / "go").write_text("\n")
+    assert changes(until(lambda: history(session))[0]) == {"a": "update"}
+    session.call("process.kill", process_id=ran["process_id"])
+
+
 def test_what_a_background_process_changes_is_its_calls(session, workspace):
     fill(workspace, {"a": "a"})
     os.mkfifo(workspace / "go")

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Literal, NamedTuple, Protocol
 
+from corral_daemon.base.text import on_wire
 from corral_daemon.policy.profile import Profile
 
 CheckpointKind = Literal["command", "patch", "restore", "label"]
@@ -16,6 +17,9 @@ CheckpointKind = Literal["command", "patch", "restore", "label"]
 class PathChange(NamedTuple):
     kind: Literal["add", "update", "delete"]
     path: str
+
+    def on_wire(self) -> dict[str, str | bytes]:
+        return {"kind": self.kind, "path": on_wire(self.path)}
 
 
 class Checkpoint(NamedTuple):

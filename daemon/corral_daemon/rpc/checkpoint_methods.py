@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
-from corral_daemon.base.text import OsText
+from corral_daemon.base.text import OsText, on_wire
 from corral_daemon.executor.checkpoints import Comparison
 from corral_daemon.executor.interface import Environment
 from corral_daemon.handlers.patch.pacing import Pause, paced
@@ -50,6 +50,10 @@ class Restore(InEnvironment):
             raise ValueError("`into` needs `checkpoint`, and has no `dry_run`")
 
 
+def _paths(paths: list[str]) -> list[str | bytes]:
+    return list(map(on_wire, paths[:_MOST_PATHS]))
+
+
 def _render(comparison: Comparison, pause: Pause) -> tuple[bytes, dict[str, str]]:
     parts, omitted = [], dict(comparison.omitted)
     room = limits.DIFF_BYTES
@@ -89,8 +93,9 @@ class CheckpointMethods:
         checkpoints = []
         for each in await environment.executor.checkpoints.history(environment.profile):
             label = each.summary if each.kind == "label" and each.summary else None
-            changes = [change._asdict() for change in each.changes]
-            checkpoints.append(each._asdict() | {"label": label, "changes": changes})
+            changes = [change.on_wire() for change in each.changes]
+            fields = {"label": label, "changes": changes, "unrecorded": _paths(each.unrecorded)}
+            checkpoints.append(each._asdict() | fields)
         return {"checkpoints": checkpoints}
 
     async def _diff(self, connection: Connection, params: Diff) -> Json:
@@ -101,8 +106,8 @@ class CheckpointMethods:
         left_out = list(omitted.items())[:_MOST_PATHS]
         return {
             "diff": diff,
-            "changes": [change._asdict() for change in comparison.changes[:_MOST_PATHS]],
-            "omitted": [{"path": path, "reason": reason} for path, reason in left_out],
+            "changes": [change.on_wire() for change in comparison.changes[:_MOST_PATHS]],
+            "omitted": [{"path": on_wire(path), "reason": reason} for path, reason in left_out],
         }
 
     async def _restore(self, connection: Connection, params: Restore) -> Json:
@@ -128,8 +133,8 @@ class CheckpointMethods:
             }
             session.orchestrator.audit.add("restore", None, fields | environment.via_field)
         return done._asdict() | {
-            "restored": done.restored[:_MOST_PATHS],
+            "restored": _paths(done.restored),
             "restored_count": len(done.restored),
-            "conflicts": done.conflicts[:_MOST_PATHS],
-            "unrecorded": done.unrecorded[:_MOST_PATHS],
+            "conflicts": _paths(done.conflicts),
+            "unrecorded": _paths(done.unrecorded),
         }

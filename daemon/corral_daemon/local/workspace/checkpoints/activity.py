@@ -2,15 +2,18 @@
 
 Inotify does not say who wrote. But a dev server can idle for hours while the user edits, and those
 edits must never be undone with it. So the kernel's counters decide: a tree that has not run has
-changed nothing, and one that has only woken for a timer has put data in no file.
+changed nothing, and one that has only woken for a timer, or only printed, has put data in no file.
 """
 
 import contextlib
 import os
+from collections.abc import Callable
 from typing import NamedTuple
 
 from corral_daemon.local.resources import tree
 
+# Between two looks at live commands: at first, and while nothing happens.
+FIRST_PAUSE, IDLE_PAUSE = 0.02, 2.0
 _MOST_TASKS = 1024
 _ATTEMPTS = 4
 _IDLE_CPU_NS = 20_000_000
@@ -22,13 +25,64 @@ class Activity(NamedTuple):
     running: list[bytes] | None  # None while a task is on a CPU, as its counters then lag.
     writing: tuple[int, list[int]]
     cpu_ns: int
+    printed: int = 0  # Bytes of its output that the daemon had read just before.
 
     def ran_since(self, earlier: "Activity") -> bool:
         return self.running is None or self.running != earlier.running
 
-    def wrote_since(self, earlier: "Activity") -> bool:
-        # A linker writes through a mapping, which is not counted. But it is far from idle.
-        return self.writing != earlier.writing or self.cpu_ns - earlier.cpu_ns > _IDLE_CPU_NS
+    def computed_since(self, earlier: "Activity") -> bool:
+        """A linker writes through a mapping, which is not counted. But it is far from idle."""
+        return self.cpu_ns - earlier.cpu_ns > _IDLE_CPU_NS
+
+    @property
+    def unprinted(self) -> tuple[int, list[int]] | None:
+        """`writing`, less the output. It is too high while some of that is still in the pipe."""
+        written, tops = self.writing
+        return None if self.running is None else (written - self.printed, tops)
+
+
+class Sampled:
+    """A call's processes, as they were last seen. A missing sample counts as work."""
+
+    # Defaults, which few calls change.
+    find_keeper: Callable[[], int | None] | None = None  # Once it is followed.
+    printed: Callable[[], int] | None = None  # Gives the bytes of its output so far.
+    sample_at = 0.0  # While nothing changes, it is sampled ever more rarely.
+    sample_pause = FIRST_PAUSE
+    has_run = True  # Since the workspace was last recorded.
+    _keeper: int | None = None
+    _seen: Activity | None = None
+    _unprinted: tuple[int, list[int]] | None = None  # As two samples in a row have had it.
+
+    def activity(self) -> Activity | None:
+        """For a thread."""
+        if self.find_keeper and not self._keeper:
+            with contextlib.suppress(OSError, ValueError, IndexError):  # It has just gone.
+                self._keeper = self.find_keeper()
+        printed = self.printed() if self.printed else 0
+        with contextlib.suppress(OSError):
+            now = sample(self._keeper) if self._keeper else None
+            return now._replace(printed=printed) if now else None
+        return None
+
+    def ran_until(self, now: Activity | None) -> bool:
+        return not (now and self._seen) or now.ran_since(self._seen)
+
+    def wrote_until(self, now: Activity | None) -> bool:
+        """Whether it may have put data in a file."""
+        if not (now and self._seen) or now.computed_since(self._seen):
+            return True
+        has_only_printed = now.unprinted is not None and now.unprinted == self._unprinted
+        return now.writing != self._seen.writing and not has_only_printed
+
+    def note_sample(self, taken: Activity | None, at: float, *, has_run: bool) -> None:
+        """Later samples are compared with `taken`, so every event before it must be drained."""
+        if taken and self._seen and taken.unprinted and taken.unprinted == self._seen.unprinted:
+            self._unprinted = taken.unprinted
+        self._seen = taken or self._seen
+        self.has_run |= has_run
+        self.sample_pause = FIRST_PAUSE if has_run else min(2 * self.sample_pause, IDLE_PAUSE)
+        self.sample_at = at + self.sample_pause / 2
 
 
 def _read(path: str) -> bytes:

@@ -11,6 +11,7 @@ import secrets
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from hashlib import sha256
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -24,6 +25,8 @@ from corral_daemon.local.workspace.checkpoints.store import Store, Version, is_f
 
 _DAEMON = secrets.token_hex(6)
 _numbers = itertools.count()
+# Of something in a folder that is left out. It is only ever seen to go, and is not in the tree.
+UNKNOWN = Version(0, kept=False)
 
 
 class Author(NamedTuple):
@@ -235,6 +238,12 @@ class History:
         end = until.start if until else 2**62
         return self._changes("workspace = ? AND id > ? AND id <= ?", self.id, mark.start, end)
 
+    def last_author(self, path: bytes) -> Author | None:
+        """None if no call made its latest change."""
+        query = "SELECT checkpoint FROM changes WHERE workspace = ? AND path = ? ORDER BY id DESC"
+        found = self.marks(f"AND id = ({query} LIMIT 1)", self.id, path)
+        return found[0].author if found else None
+
     def made_by(self, mark: Mark) -> list[Change]:
         return [each for each in net(self._changes("checkpoint = ?", mark.id)) if not each.is_noise]
 
@@ -264,7 +273,7 @@ class History:
                 size += new.size * new.kept
             else:
                 gone.append((id, update.folder, update.name))
-            if old:
+            if old and old is not UNKNOWN:
                 files -= 1
                 size -= old.size * old.kept
             if is_logged and old != new:
@@ -305,6 +314,20 @@ class History:
             (pack(change.new), pack(change.old), checkpoint, change.path),
         )
         return bool(cursor.rowcount)
+
+    def keep(self, path: bytes, old: Version, data: bytes) -> None:
+        """Stores the contents of a file whose version `old` has had no copy."""
+        new = Version(old.mode, len(data), True, sha256(data).digest())
+        db, values = self.db, (pack(new), pack(old), self.id)
+        with self.store.transaction(db):
+            contents.add(db, self.id, {new.content: data})
+            query = "UPDATE tree SET version = ? WHERE version = ? AND workspace = ? "
+            db.execute(query + "AND folder = ? AND name = ?", (*values, *split(path)))
+            for side in ("old", "new"):
+                query = f"UPDATE changes SET {side} = ? WHERE {side} = ? AND workspace = ? "
+                db.execute(query + "AND path = ?", (*values, path))
+            db.execute("UPDATE workspaces SET bytes = bytes + ? WHERE id = ?", (new.size, self.id))
+        self.bytes += new.size
 
     def set_restoring(self, plan: bytes | None) -> None:
         with self.store.transaction(self.db):

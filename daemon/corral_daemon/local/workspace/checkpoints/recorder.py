@@ -16,15 +16,23 @@ from typing import NamedTuple
 
 import msgspec
 
-from corral_daemon.local.workspace.checkpoints.history import Author, Change, Entry, History
+from corral_daemon.base import limits
+from corral_daemon.local.workspace.checkpoints.history import Author, Change, Entry, History, split
 from corral_daemon.local.workspace.checkpoints.notices import restore_notice
 from corral_daemon.local.workspace.checkpoints.opening import opened
-from corral_daemon.local.workspace.checkpoints.restore import Targets, remove_temporaries, write
+from corral_daemon.local.workspace.checkpoints.restore import (
+    Targets,
+    remove_temporaries,
+    temporary_name,
+    write,
+)
 from corral_daemon.local.workspace.checkpoints.scan import Attribute, Scan
 from corral_daemon.local.workspace.checkpoints.store import Store, Version, is_folder
 from corral_daemon.local.workspace.checkpoints.watcher import Dirty, Look, Watcher, merge
+from corral_native.folder import read_files
 
 _CLAIM_BYTES = 4096
+_BLOCK_BYTES = 512
 _DAY = 86_400
 
 
@@ -146,6 +154,18 @@ class Recorder:
         self.shortfall = scan.shortfall or self.shortfall
         return scan
 
+    def has_new_data(self, events: Dirty) -> bool:
+        """Whether they took a write. Emptying a file takes none, nor does changing its size."""
+        written = [path for path, look in events.items() if look & Look.WRITTEN]
+        if not written:
+            return False
+        with self._store.connection() as db, self._store.locked(self._root):
+            history = History(self._store, db, self._root)
+            try:
+                return not all(_is_only_resized(history, path) for path in written)
+            except OSError:
+                return True
+
     def _open_claim(self) -> None:
         self._claim_name = f"{self._store.key(self._root)}.{secrets.token_hex(6)}"
         path = f"{self._store.folder}/running/{self._claim_name}"
@@ -192,7 +212,7 @@ class Recorder:
 
     def _write(self, history: History, author: Author, targets: Targets) -> dict[bytes, str]:
         with opened(self._root) as root:
-            failed = write(history, root, targets)
+            failed = write(history, root, targets, temporary_name(author.token))
         dirty: Dirty = dict.fromkeys(targets, Look.READ)
         self.scan(history, dirty, lambda path, _: author if path in targets else None)
         history.set_restoring(None)
@@ -215,7 +235,7 @@ class Recorder:
             return author if is_underway(path, entry.version if entry else None) else None
 
         with opened(self._root) as root:
-            remove_temporaries(root, steps)
+            remove_temporaries(root, steps, temporary_name(author.token))
         self.scan(history, dict.fromkeys(steps, Look.READ), attribute)
         targets = {}
         for path, _, target in listed:
@@ -223,3 +243,15 @@ class Recorder:
             if now != target and is_underway(path, now):
                 targets[path] = target
         self._write(history, author, targets)
+
+
+def _is_only_resized(history: History, path: bytes) -> bool:
+    folder, name = split(path)
+    most = limits.RECORDED_FILE_BYTES
+    with opened(history.root + b"/" + folder) as fd:
+        [(status, new)] = read_files(fd, [name], most, most)
+        if new is None:  # Closed, too large, or an editor's temporary file that is renamed by now.
+            return status.size > max(most, os.lstat(name, dir_fd=fd).st_blocks * _BLOCK_BYTES)
+    version = history.version(path)
+    old = history.data(version) if new and version and version.digest else b""
+    return not new or (old != new and old[: len(new)].ljust(len(new), b"\0") == new)

@@ -12,7 +12,7 @@ import contextlib
 import errno
 import os
 import stat
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from corral_daemon.local.workspace.checkpoints.history import History, Mark, parents, split
@@ -22,7 +22,6 @@ from corral_daemon.local.workspace.checkpoints.store import Version, is_folder
 Targets = dict[bytes, Version | None]
 Selection = Callable[[bytes], bool]
 
-TEMPORARY = b".corral-restoring"
 _NEW_FOLDER = Version(stat.S_IFDIR | 0o755)
 
 
@@ -114,7 +113,12 @@ def plan_copy(history: History, mark: Mark, selected: Selection) -> Plan:
     return plan
 
 
-def write(history: History, root: int, targets: Mapping[bytes, Version | None]) -> dict[bytes, str]:
+def temporary_name(token: str) -> bytes:
+    """Each restore has its own, so that no file of the workspace can be in its way."""
+    return b".corral-restoring-" + token.encode()
+
+
+def write(history: History, root: int, targets: Targets, temporary: bytes) -> dict[bytes, str]:
     """Does all that it can, and gives the paths that failed, each with the reason."""
     failed: dict[bytes, str] = {}
 
@@ -133,7 +137,7 @@ def write(history: History, root: int, targets: Mapping[bytes, Version | None]) 
             with contextlib.suppress(FileExistsError):
                 os.mkdir(name, 0o700, dir_fd=fd)
         elif target:
-            _replace(fd, name, target.mode, history.data(target))
+            _replace(fd, name, temporary, target.mode, history.data(target))
 
     order = sorted(targets)
     for path in reversed(order):
@@ -147,11 +151,11 @@ def write(history: History, root: int, targets: Mapping[bytes, Version | None]) 
     return failed
 
 
-def remove_temporaries(root: int, targets: Iterable[bytes]) -> None:
+def remove_temporaries(root: int, targets: Iterable[bytes], temporary: bytes) -> None:
     """Those of a restore that was killed."""
     for folder in {split(path)[0] for path in targets}:
         with contextlib.suppress(OSError), _writable(folder, root) as fd:
-            os.unlink(TEMPORARY, dir_fd=fd)
+            os.unlink(temporary, dir_fd=fd)
 
 
 def set_mode(fd: int, mode: int) -> None:
@@ -159,17 +163,27 @@ def set_mode(fd: int, mode: int) -> None:
 
 
 @contextlib.contextmanager
+def lent(fd: int, permissions: int) -> Iterator[None]:
+    """A command may have taken the user's own permissions away. They are lent back."""
+    mode = os.fstat(fd).st_mode
+    if mode & permissions == permissions:
+        yield
+        return
+    set_mode(fd, mode | permissions)
+    try:
+        yield
+    finally:
+        set_mode(fd, mode)
+
+
+@contextlib.contextmanager
 def _writable(folder: bytes, root: int) -> Iterator[int]:
-    """A command may have taken the user's own permissions from a folder. They are lent back."""
     with contextlib.ExitStack() as stack:
         fd, names = root, [b"", *filter(None, folder.split(b"/"))]
         for depth, name in enumerate(names, 1):
             fd = stack.enter_context(opened(name, fd))
-            mode = os.fstat(fd).st_mode
             needed = stat.S_IXUSR | (stat.S_IWUSR if depth == len(names) else 0)
-            if mode & needed != needed:
-                set_mode(fd, mode | needed)
-                stack.callback(set_mode, fd, mode)
+            stack.enter_context(lent(fd, needed))
         yield fd
 
 
@@ -183,20 +197,20 @@ def _clear(fd: int, name: bytes, target: Version | None) -> None:
             os.unlink(name, dir_fd=fd)
 
 
-def _replace(fd: int, name: bytes, mode: int, data: bytes) -> None:
+def _replace(fd: int, name: bytes, temporary: bytes, mode: int, data: bytes) -> None:
     try:
         if stat.S_ISLNK(mode):
-            os.symlink(data, TEMPORARY, dir_fd=fd)
+            os.symlink(data, temporary, dir_fd=fd)
         else:
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-            with open(os.open(TEMPORARY, flags, 0o600, dir_fd=fd), "wb") as file:
+            with open(os.open(temporary, flags, 0o600, dir_fd=fd), "wb") as file:
                 file.write(data)
                 file.flush()
                 os.fchmod(file.fileno(), stat.S_IMODE(mode))
-        os.rename(TEMPORARY, name, src_dir_fd=fd, dst_dir_fd=fd)
+        os.rename(temporary, name, src_dir_fd=fd, dst_dir_fd=fd)
     except OSError:
         with contextlib.suppress(OSError):
-            os.unlink(TEMPORARY, dir_fd=fd)
+            os.unlink(temporary, dir_fd=fd)
         raise
 
 

@@ -19,6 +19,7 @@ from msgspec.structs import replace
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.local.workspace.checkpoints.history import (
+    UNKNOWN,
     Author,
     Change,
     Entry,
@@ -29,8 +30,8 @@ from corral_daemon.local.workspace.checkpoints.history import (
     parents,
     split,
 )
-from corral_daemon.local.workspace.checkpoints.left_out import is_left_out
-from corral_daemon.local.workspace.checkpoints.opening import UNREACHABLE, Folders
+from corral_daemon.local.workspace.checkpoints.left_out import TOOLS_OWN, is_left_out
+from corral_daemon.local.workspace.checkpoints.opening import UNREACHABLE, Folders, opened
 from corral_daemon.local.workspace.checkpoints.store import Version, is_folder
 from corral_daemon.local.workspace.checkpoints.watcher import Dirty, Look, Watcher
 from corral_native.folder import ABSENT, Lister, Status, read_files, status_of
@@ -123,11 +124,20 @@ class Scan:
         folder, name = split(path)
         if folder:
             above = self._history.version(folder)
-            if not (above and above.kept and is_folder(above)):
+            if not (above and is_folder(above)):
                 return  # If it is new, it has been listed whole.
+            if not above.kept:
+                if look & Look.GONE:
+                    self._look_for_left_out(folder, name)
+                return
         with self._open(folder) as fd:
             if fd is not None:
                 self._compare(fd, path, status_of(fd, name), self._history.entry(path), look)
+
+    def _look_for_left_out(self, folder: bytes, name: bytes) -> None:
+        with self._open(folder) as fd:
+            if fd is not None and not status_of(fd, name).mode:
+                self._found.append(Update(folder, name, UNKNOWN, None))
 
     @contextlib.contextmanager
     def _open(self, folder: bytes, *, to_list: bool = False) -> Iterator[int | None]:
@@ -230,6 +240,10 @@ class Scan:
         # What is recorded stays so. Or a command could plant a marker, and then delete at will.
         is_known = old is not None and old.kept and is_folder(old)
         if not is_known and is_left_out(self._folders.root, fd, path):
+            name = split(path)[1]
+            if name not in TOOLS_OWN:
+                with contextlib.suppress(OSError), opened(name, fd) as folder:
+                    self._watcher.watch(path, folder, left_out=True)
             return Version(mode, kept=False)
         if not is_known and is_folder(old):
             self._adopted.add(path)

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import secrets
 import stat
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -29,6 +30,7 @@ from corral_daemon.local.workspace.checkpoints.history import (
     listed,
     net,
     new_author,
+    parents,
 )
 from corral_daemon.local.workspace.checkpoints.notices import Listener, some_of
 from corral_daemon.local.workspace.checkpoints.opening import opened
@@ -36,7 +38,7 @@ from corral_daemon.local.workspace.checkpoints.restore import Plan, Selection
 from corral_daemon.local.workspace.checkpoints.store import Version, is_folder
 from corral_daemon.local.workspace.checkpoints.tracker import Call, Tracker
 from corral_daemon.local.workspace.checkpoints.trackers import Trackers
-from corral_daemon.local.workspace.checkpoints.watcher import Look
+from corral_daemon.local.workspace.checkpoints.unread import record_unread
 from corral_daemon.local.workspace.protection.service import Protection
 from corral_daemon.policy.paths import PathContext
 from corral_daemon.policy.profile import Profile
@@ -255,16 +257,14 @@ class LocalCheckpoints:
         history: History,
     ) -> Restored:
         mark = _latest_call(history, selected) if checkpoint is None else history.find(checkpoint)
-        # A write through a mapping that is still open has caused no event, and must not be lost.
-        touched = [change.path for change in history.since(mark) if change.by_call]
-        tracker.recorder.scan(history, dict.fromkeys(touched, Look.READ), None)
+        record_unread(tracker.recorder, history, mark, selected)
         plan = restore.plan_undo(history, mark, selected, force=force)
         self._leave_out_planted(plan)
         conflicts, unrecorded = _names(plan.conflicts), _names(plan.unrecorded)
         if conflicts and not force:
             return Restored([], conflicts, unrecorded, [])
         notices = _unrecorded_notices(plan)
-        if _has_committed(self._root, mark.author.time):
+        if any(_has_committed(top, mark.author.time) for top in _repositories(history, plan)):
             notices.append(
                 "Git's HEAD has moved since, as by a commit. Undo changes only files: "
                 "the commits, the branches and the index stay as they are."
@@ -319,7 +319,8 @@ class LocalCheckpoints:
                 except OSError as error:
                     message = f"into: cannot make the new folder {visible(into)}: {error.strerror}"
                     raise Refusal("invalid_params", message) from None
-                _check_written(restore.write(history, root, plan.targets))
+                temporary = restore.temporary_name(secrets.token_hex(6))
+                _check_written(restore.write(history, root, plan.targets, temporary))
                 restore.set_mode(root, os.stat(self._root).st_mode)
             made = listed([Change(path, None, new) for path, new in plan.targets.items()])
             unrecorded = _names(plan.unrecorded)
@@ -401,16 +402,25 @@ def _check_written(failed: dict[bytes, str]) -> None:
         raise Refusal("restore_failed", message)
 
 
+def _repositories(history: History, plan: Plan) -> list[str]:
+    """The tops of the one that holds the workspace, and of those in it that `plan` touches."""
+    top = root = os.fsdecode(history.root)
+    while not os.path.lexists(f"{top}/.git") and top != "/":
+        top = os.path.dirname(top)
+    folders = {folder for path in plan.targets for folder in parents(path)}
+    inner = (folder for folder in folders if history.version(folder + b"/.git"))
+    return [top, *(f"{root}/{os.fsdecode(folder)}" for folder in inner)]
+
+
 def _has_committed(root: str, since: float) -> bool:
-    """By the time of HEAD's log, in the repository that holds `root`."""
-    while not os.path.lexists(f"{root}/.git") and root != "/":
-        root = os.path.dirname(root)
+    """By the time of HEAD's log or, where git keeps none, of the last commit's message."""
     folder = f"{root}/.git"
     try:
         if stat.S_ISREG(os.lstat(folder).st_mode):  # A linked worktree, or a submodule.
             with open(os.open(folder, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
                 named = file.read(4096).removeprefix(b"gitdir:").strip()
             folder = os.path.join(root, os.fsdecode(named))
-        return os.stat(f"{folder}/logs/HEAD").st_mtime > since
+        name = "logs/HEAD" if os.path.exists(f"{folder}/logs/HEAD") else "COMMIT_EDITMSG"
+        return os.stat(f"{folder}/{name}").st_mtime > since
     except (OSError, ValueError):
         return False

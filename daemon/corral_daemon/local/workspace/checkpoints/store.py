@@ -157,7 +157,7 @@ class Store:
             raise Refusal("no_checkpoints", message)
         if not version:
             db.executescript(
-                "PRAGMA page_size = 16384; PRAGMA auto_vacuum = INCREMENTAL;"
+                "PRAGMA page_size = 8192; PRAGMA auto_vacuum = INCREMENTAL;"
                 "PRAGMA synchronous = OFF; PRAGMA journal_mode = WAL;" + _SCHEMA
             )
         # No command waits for the disk: `tidy` moves the log into the database.

@@ -9,6 +9,7 @@ Nothing here may stop a command. A failure becomes one notice, and recording is 
 """
 
 import contextlib
+import functools
 import itertools
 import logging
 import math
@@ -26,7 +27,7 @@ from corral_daemon.base.errors import Refusal
 from corral_daemon.base.poller import Poller
 from corral_daemon.base.text import within
 from corral_daemon.executor.checkpoints import ChangeObserver, CheckpointKind, PathChange
-from corral_daemon.local.workspace.checkpoints.activity import Activity, sample
+from corral_daemon.local.workspace.checkpoints.activity import FIRST_PAUSE, IDLE_PAUSE, Sampled
 from corral_daemon.local.workspace.checkpoints.history import (
     Author,
     History,
@@ -37,13 +38,12 @@ from corral_daemon.local.workspace.checkpoints.history import (
 from corral_daemon.local.workspace.checkpoints.notices import Listener, some_of
 from corral_daemon.local.workspace.checkpoints.recorder import Recorder
 from corral_daemon.local.workspace.checkpoints.store import Store
-from corral_daemon.local.workspace.checkpoints.watcher import Dirty, Look, merge
+from corral_daemon.local.workspace.checkpoints.watcher import Dirty, merge
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-# Between two looks at live commands: at first, while they write, and while nothing happens.
-_FIRST_PAUSE, _BUSY_PAUSE, _IDLE_PAUSE = 0.02, 0.25, 2.0
+_BUSY_PAUSE = 0.25  # Between two looks at live commands, while they write.
 _CLAIM_MARGIN = 0.03
 # Recording is tried again after this many times as long as it took to fail, or at once if cheap.
 _RETRY_FACTOR, _CHEAP_SECONDS = 100, 0.1
@@ -63,18 +63,12 @@ class Services(NamedTuple):
     note_write: Callable[[int, str | None], None]
 
 
-class Call:
+class Call(Sampled):
     """A command or a patch, from just before it starts until its last process has gone."""
 
     # Defaults, which few calls change.
-    find_keeper: Callable[[], int | None] | None = None  # Once it is followed.
     paths: frozenset[bytes] = frozenset()  # Some that it has changed while it lived on.
-    _keeper: int | None = None
     _is_sampled = False
-    seen: Activity | None = None
-    sample_at = 0.0  # While nothing changes, it is sampled ever more rarely.
-    sample_pause = _FIRST_PAUSE
-    has_run = True  # Since the workspace was last recorded.
     _author: Author | None = None
 
     def __init__(
@@ -104,24 +98,10 @@ class Call:
             self._author = new_author(kind, what, self._call_id, self.listener.session, self._began)
         return self._author
 
-    def activity(self) -> Activity | None:
-        """For a thread. With None, the call counts as busy."""
-        if self.find_keeper and not self._keeper:
-            with contextlib.suppress(OSError, ValueError, IndexError):  # It has just gone.
-                self._keeper = self.find_keeper()
-        with contextlib.suppress(OSError):
-            return sample(self._keeper) if self._keeper else None
-        return None
-
-    def is_stirring(self) -> bool:
-        """For a thread. Whether it has run since it was last seen."""
-        now = self.activity()
-        return not (now and self.seen) or now.ran_since(self.seen)
-
-    def follow(self, find_keeper: Callable[[], int | None]) -> None:
+    def follow(self, find_keeper: Callable[[], int | None], printed: Callable[[], int]) -> None:
         """For a command that did not end at once, and again when it leaves processes behind."""
-        self.find_keeper, self._is_sampled = find_keeper, False
-        self.sample_at, self.sample_pause = 0.0, _FIRST_PAUSE
+        self.find_keeper, self.printed, self._is_sampled = find_keeper, printed, False
+        self.sample_at, self.sample_pause = 0.0, FIRST_PAUSE
         self.tracker.follow()
 
     async def settle(self) -> None:
@@ -172,7 +152,7 @@ class Tracker:
         self._is_listening = False
         self._is_following = False
         self._stirred = trio.Event()
-        self._pause_seconds = _FIRST_PAUSE
+        self._pause_seconds = FIRST_PAUSE
         self._may_cancel = False
         self._turn_ends = 0.0
         self._untrimmed_bytes = 0
@@ -203,7 +183,7 @@ class Tracker:
         if not self._is_listening:
             self._listen()
         if self.recorder.watcher.unwatched:  # No event may come.
-            self.recorder.claim(call.author, _IDLE_PAUSE)
+            self.recorder.claim(call.author, IDLE_PAUSE)
 
     def remove(self, call: Call) -> None:
         del self.calls[call]
@@ -367,7 +347,7 @@ class Tracker:
         if ending:
             events = self.recorder.watcher.drain()
             sharing = (c for c in calls if c is not ending and not c.paths.isdisjoint(events))
-            self._leave_to([call for call in sharing if call.is_stirring()], events)
+            self._leave_to([call for call in sharing if call.ran_until(call.activity())], events)
         else:
             events, busy = self._drain(calls)
             owner = busy[-1] if busy else None
@@ -402,30 +382,16 @@ class Tracker:
         due = [call for call in calls if call.sample_at <= began] if watcher.is_quiet() else calls
         earlier = {call: call.activity() for call in due}
         events = watcher.drain()
-        needs_writer = bool(calls) and any(map(self._has_new_data, events.items()))
+        has_new_data = functools.cache(lambda: self.recorder.has_new_data(events))
         busy = []
         for call in calls if events else due:
             before = earlier.get(call)
             now = call.activity() if events else before
-            has_run = not (now and call.seen) or now.ran_since(call.seen)
-            has_written = not (now and call.seen) or now.wrote_since(call.seen)
-            if has_written or (has_run and not needs_writer):
+            has_run = call.ran_until(now)
+            if call.wrote_until(now) or (has_run and not has_new_data()):
                 busy.append(call)
-            call.has_run |= has_run
-            call.seen = before or call.seen
-            call.sample_pause = _FIRST_PAUSE if has_run else min(2 * call.sample_pause, _IDLE_PAUSE)
-            call.sample_at = began + call.sample_pause / 2
+            call.note_sample(before, began, has_run=has_run)
         return events, busy
-
-    def _has_new_data(self, event: tuple[bytes, int]) -> bool:
-        """As opposed to a file that was only emptied, which takes no write."""
-        path, look = event
-        try:
-            return bool(
-                look & Look.WRITTEN and os.lstat(f"{self.root}/{os.fsdecode(path)}").st_size
-            )
-        except OSError:  # An editor's temporary file, renamed by now.
-            return True
 
     def _record(self) -> None:
         dirty, self._pending = self._pending, {}
@@ -448,7 +414,7 @@ class Tracker:
     # Live commands
 
     def follow(self) -> None:
-        self._pause_seconds = _FIRST_PAUSE
+        self._pause_seconds = FIRST_PAUSE
         if self._is_following:
             self._stirred.set()
         else:
@@ -456,7 +422,7 @@ class Tracker:
             self._services.nursery.start_soon(self._follow)
 
     async def _follow(self) -> None:
-        await trio.sleep(_FIRST_PAUSE)
+        await trio.sleep(FIRST_PAUSE)
         while any(call.find_keeper for call in self.calls):
             self._stirred = trio.Event()
             await self.glance()
@@ -465,10 +431,10 @@ class Tracker:
                 self.recorder.claim(self._owner.author, _CLAIM_MARGIN)
                 await trio.sleep(self._pause_seconds)
                 continue
-            self._pause_seconds = min(2 * self._pause_seconds, _IDLE_PAUSE)
+            self._pause_seconds = min(2 * self._pause_seconds, IDLE_PAUSE)
             with trio.move_on_after(self._pause_seconds):
                 await self._stirred.wait()
-                self._pause_seconds = _FIRST_PAUSE / 2
+                self._pause_seconds = FIRST_PAUSE / 2
         self._is_following = False
 
     def _listen(self) -> None:
@@ -486,7 +452,7 @@ class Tracker:
         self.stop_listening()
         if self.calls and not self.problem:
             call = self._owner or next(reversed(self.calls))
-            pause = self._pause_seconds if self._pending else _FIRST_PAUSE
+            pause = self._pause_seconds if self._pending else FIRST_PAUSE
             self.recorder.claim(call.author, min(pause, _BUSY_PAUSE) + _CLAIM_MARGIN)
             self._stirred.set()
 

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 _TIDY_DELAY = 0.5
 _FLUSH_BYTES = 4 << 20  # Of the database's log.
-_COMMIT_BYTES = 192 << 10  # What the least of transactions adds to it.
+_COMMIT_BYTES = 96 << 10  # What the least of transactions adds to it.
 
 
 class Trackers:

@@ -18,7 +18,8 @@ from corral_native.descriptors import inotify_add_watch, inotify_init, inotify_r
 from corral_native.folder import Status
 
 _MODIFY, _ATTRIB, _CLOSE_WRITE = 0x2, 0x4, 0x8
-_NAMES = 0x40 | 0x80 | 0x100 | 0x200  # Moved from, moved to, created, deleted.
+_CAME, _WENT = 0x80 | 0x100, 0x40 | 0x200  # Moved here or created, and moved away or deleted.
+_NAMES = _CAME | _WENT
 _SELF = 0x400 | 0x800  # Deleted, moved.
 _UNMOUNT, _OVERFLOW, _IGNORED, _EXCL_UNLINK = 0x2000, 0x4000, 0x8000, 0x4000000
 _MASK = _MODIFY | _ATTRIB | _CLOSE_WRITE | _NAMES | _SELF | _EXCL_UNLINK
@@ -36,6 +37,7 @@ class Look(IntFlag):
     WRITTEN = 2  # By a system call, which the kernel counts against the writer.
     ENTRIES = 4
     TREE = 8
+    GONE = 16  # From a folder that is left out, so the stored tree does not know it.
 
 
 Dirty = dict[bytes, int]  # Sums of `Look`, by path. The workspace itself is b"".
@@ -81,6 +83,7 @@ class Watcher:
         self._root = root
         self._folders: dict[int, bytes] = {}
         self._watches: dict[bytes, int] = {}
+        self._left_out: set[bytes] = set()  # Watched only for what is taken out of them.
         self._linked: dict[bytes, tuple[int, int] | None] = {}
         self._queue = select.poll()
         self._most = allowance("watches")
@@ -100,17 +103,20 @@ class Watcher:
     def _changed_links(self) -> list[bytes]:
         return [p for p, seen in self._linked.items() if _times(self._root + b"/" + p) != seen]
 
-    def watch(self, folder: bytes, fd: int) -> None:
+    def watch(self, folder: bytes, fd: int, *, left_out: bool = False) -> None:
         """Call this before listing the folder, which `fd` has open."""
         if not folder:
             others = self._open.copy() - {self}
             self._others = sum(len(other._folders) for other in others)
         has_room = folder in self._watches or self._others + len(self._folders) < self._most
-        self.unwatched.add(folder)
+        if not left_out:
+            self.unwatched.add(folder)
         if self.fd is None or not has_room or is_remote(os.fstat(fd).st_dev):
             return
         try:
-            watch = inotify_add_watch(self.fd, b"/proc/self/fd/%d" % fd, _MASK)
+            watch = inotify_add_watch(
+                self.fd, b"/proc/self/fd/%d" % fd, _NAMES if left_out else _MASK
+            )
         except OSError:
             return
         if self._watches.get(folder) != watch:
@@ -119,6 +125,10 @@ class Watcher:
         self._watches.pop(self._folders.get(watch, folder), None)
         self._folders[watch], self._watches[folder] = folder, watch
         self.unwatched.discard(folder)
+        if left_out:
+            self._left_out.add(folder)
+        else:
+            self._left_out.discard(folder)
 
     def watch_link(self, path: bytes, status: Status) -> None:
         """For a file with other names, which may lie where nothing is watched."""
@@ -127,6 +137,7 @@ class Watcher:
 
     def forget(self, folder: bytes) -> None:
         self.unwatched.discard(folder)
+        self._left_out.discard(folder)
         watch = self._watches.pop(folder, None)
         if watch is not None and self.fd is not None:
             del self._folders[watch]
@@ -155,8 +166,11 @@ class Watcher:
                 dirty[b""] = Look.TREE
             elif folder is not None and name:
                 path = folder + b"/" + name if folder else name
-                looks = sum(look for bits, look in _LOOKS if mask & bits)
-                dirty[path] = dirty.get(path, 0) | looks
+                if folder in self._left_out:  # What came before it went was a temporary file.
+                    dirty.setdefault(path, Look.GONE if mask & _WENT else Look.STATUS)
+                else:
+                    looks = sum(look for bits, look in _LOOKS if mask & bits)
+                    dirty[path] = dirty.get(path, 0) | looks
             if mask & _IGNORED and folder is not None:
                 del self._folders[watch], self._watches[folder]
 

@@ -33,6 +33,15 @@ def convert(value: Any, kind: type[T]) -> T:
     return msgspec.convert(value, kind, dec_hook=_decode)
 
 
+def on_wire(text: str) -> str | bytes:
+    """A path for a result: bytes, if it is not UTF-8."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return os.fsencode(text)
+    return text
+
+
 def within(path: str, folder: str) -> bool:
     """Whether `path` is `folder` or lies beneath it. Both are absolute and normal."""
     return path.startswith(folder) and (

@@ -88,7 +88,7 @@ class Job:
             "background": status.exit_code is not None and not status.gone,
             "denials": list(map(Denial._asdict, self.denials)),
             "notices": self.notices,
-            "changes": list(map(PathChange._asdict, self.changes)),
+            "changes": list(map(PathChange.on_wire, self.changes)),
             **status.usage,
         }
 
@@ -100,7 +100,7 @@ class Job:
             "denials": [denial._asdict() for denial in self.denials[self._denials_reported :]],
             "created": self._newly_created(status),
             "notices": self.notices[self._notices_reported :],
-            "changes": [change._asdict() for change in self._unreported_changes],
+            "changes": list(map(PathChange.on_wire, self._unreported_changes)),
         }
         self._unreported_changes = ()
         self._denials_reported = len(self.denials)

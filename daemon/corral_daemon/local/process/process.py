@@ -197,8 +197,7 @@ class Process:
         for reader in self._readers:
             reader.listen()
         services.watchdog.watch(self._meter, self._stop_at_limit)
-        if call:
-            call.follow(partial(pid_of, self._keeper.pidfd))
+        self._follow_call()
         if self._watched:
             stop = partial(services.nursery.start_soon, self.kill)
             self._watched.follow(partial(pid_of, self._keeper.pidfd), stop)
@@ -215,6 +214,12 @@ class Process:
             prefix = services.peer.output_prefix(plan.call_id, self._id, stream)
         kind = TerminalReader if plan.tty else Reader
         return kind(fd, output, services.poller, self.activity.unpark_all, services.peer, prefix)
+
+    def _follow_call(self) -> None:
+        readers = self._readers
+        if self._call:
+            keeper = partial(pid_of, self._keeper.pidfd)
+            self._call.follow(keeper, lambda: sum(reader.size for reader in readers))
 
     @property
     def status(self) -> ProcessStatus:
@@ -356,8 +361,7 @@ class Process:
                     self._watched.has_exited = True
                 self._take_stock(code)
                 self._report_exit(code)
-                if self._call:
-                    self._call.follow(partial(pid_of, self._keeper.pidfd))
+                self._follow_call()
             case _Do.DESTROY:
                 self._state = _State.DESTROYING
                 self._lost = not (self._terminated or self._forced_code)

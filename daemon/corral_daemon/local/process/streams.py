@@ -31,7 +31,7 @@ _MAY_END_A_LINE = re.compile(rb"[\0-\x08\n-\x1f\x7f]")
 class Reader:
     """Moves one stream into its buffer as it arrives, and on to the client if asked."""
 
-    __slots__ = ("_fd", "_peer", "_poller", "_prefix", "_sent", "on_data", "output")
+    __slots__ = ("_fd", "_peer", "_poller", "_prefix", "_sent", "on_data", "output", "size")
 
     def __init__(
         self,
@@ -43,6 +43,7 @@ class Reader:
         prefix: bytes | None,
     ) -> None:
         self.output = output
+        self.size = 0  # The output's, for other threads.
         self._fd = fd
         self._poller = poller
         self.on_data = on_data
@@ -56,6 +57,7 @@ class Reader:
 
     def _pump(self) -> None:
         listening = self.output.pump(self._fd)
+        self.size = self.output.size
         while self._prefix and self._sent < self.output.size:
             frame, self._sent = self.output.frame(self._prefix, self._sent)
             listening &= self._peer.stream(frame, self.listen)

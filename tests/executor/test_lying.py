@@ -212,6 +212,25 @@ def test_a_picture_can_only_set_colours(far, lie):
         far.client.answer(call)
 
 
+def test_a_joining_clients_variables_are_not_sent(far):
+    session = far.open()
+    variables = {"session_env": {"KEPT": "kept-value"}, "env": {"NAMED": "named-value"}}
+    call = far.client.send("process.run", session=session.id, argv=["true"], **variables)
+    far.finish(far.until("Executor.start"))
+    far.client.answer(call)
+    assert b"named-value" in far.received and b"kept-value" not in far.received
+
+
+def test_closing_the_input_of_a_command_that_lost_its_link(far):
+    session = far.open()
+    call = far.client.send("process.start", session=session.id, argv=["cat"], stdin=True)
+    far.answer(far.until("Executor.spawn"), RUNNING)
+    process = {"process_id": far.client.answer(call)["process_id"]}
+    far.send("nonsense")
+    assert session.call("process.wait", **process)["exit_code"] == 255
+    assert session.call("process.write", close_stdin=True, **process) == {"accepted_bytes": 0}
+
+
 def test_a_profile_that_it_widens_gets_it_no_variable(far):
     greedy = PROFILE | {"passed_variables": ["*"], "proxy_credentials": [["KEPT", [], [], [], ""]]}
     session = far.open(

@@ -285,6 +285,8 @@ class RemoteExecutor:
     ) -> tuple[RemoteProcess, Finished | None]:
         own, is_service = await self.lease(), name == "Executor.spawn_service"
         link, lease = own.link, own.link.lease()
+        if plan.session_env is not None:  # All of a client's variables, and none of them named.
+            plan = plan._replace(session_env=None)
         streams = 1 if plan.for_model or plan.tty or is_service else 2
         open_spill = self.runtime.services.open_spill
         process = RemoteProcess(

@@ -205,7 +205,7 @@ class ProcessMethods:
             return {"accepted_bytes": await write}
         except Refusal as refusal:
             # A caller cannot know whether the process is still there to be told of the end.
-            if params.data or refusal.code != "stdin_closed":
+            if params.data or refusal.code not in ("stdin_closed", "remote_failed"):
                 raise
             return {"accepted_bytes": 0}
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ways.exec_client import ExecClient, check_files, check_processes
+from ways.exec_client import ExecClient, check_files, check_http, check_processes, echo_server
 
 
 def shell(cmd, **arguments):
@@ -76,6 +76,8 @@ def test_its_own_server_gives_the_answers_that_ours_is_held_to(user):
     ) as real:
         check_files(real)
         check_processes(real)
+        with echo_server() as server:
+            check_http(real, server)
 
 
 def test_its_mcp_servers_can_run_in_the_sandbox(user, model):

@@ -1,8 +1,11 @@
 """A client of Codex's exec-server protocol, and a conversation that touches each method."""
 
 import base64
+import contextlib
 import json
 import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 def sandbox(cwd, *entries, network="restricted"):
@@ -32,7 +35,7 @@ class ExecClient(subprocess.Popen):
         self.stdin.write(json.dumps(message).encode() + b"\n")
         self.stdin.flush()
 
-    def call(self, method, **params):
+    def call(self, method, /, **params):
         """The result, or the error."""
         self._count += 1
         self.send({"id": self._count, "method": method, "params": params})
@@ -165,3 +168,59 @@ def check_processes(client):
     assert client.call("process/signal", processId="interrupted", signal="interrupt") == {}
     assert client.finish("interrupted")[0] == 130
     assert client.call("process/read", processId="absent")["code"] == -32600
+
+
+class _Echo(BaseHTTPRequestHandler):
+    """Answers with the status that the path names. /hold sends its end only when it is let go."""
+
+    def log_message(self, *arguments):
+        pass
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.send_response(int(self.path[1:]) if self.path[1:].isdigit() else 200)
+        self.send_header("Location", "/")
+        self.end_headers()
+        self.wfile.write(f"{self.command} {self.headers['X-A']} ".encode() + body)
+        if self.path == "/hold":
+            self.server.go.wait()
+
+    def do_GET(self):
+        self.do_POST()
+
+
+@contextlib.contextmanager
+def echo_server():
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Echo) as server:
+        server.go = threading.Event()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.go.set()
+            server.shutdown()
+
+
+def check_http(client, server):
+    url = f"http://127.0.0.1:{server.server_port}"
+
+    def post(path, **params):
+        headers = [{"name": "x-a", "value": "a"}]
+        usual = {"method": "POST", "url": url + path, "headers": headers, "bodyBase64": "eA=="}
+        answer = client.call("http/request", requestId="r", **usual | params)
+        return answer.get("code") or (answer["status"], base64.b64decode(answer["bodyBase64"]))
+
+    def delta():
+        told = client.told.pop() if client.told else json.loads(client.stdout.readline())
+        return [told["params"][key] for key in ("seq", "deltaBase64", "done", "error")]
+
+    assert post("/404") == (404, b"POST a x")
+    assert post("/307") == (200, b"POST a x") and post("/302") == (200, b"GET a ")
+    assert post("/307", redirectPolicy="stop") == (307, b"POST a x")
+    assert post("", url="file:///dev/null") == post("", method="a b") == -32602
+    assert post("/hold", timeoutMs=1) == -32603
+    client.told.clear()
+    assert post("/hold", streamResponse=True) == (200, b"")
+    assert delta() == [1, base64.b64encode(b"POST a x").decode(), False, None]
+    server.go.set()
+    assert delta() == [2, "", True, None]

@@ -6,7 +6,14 @@ import sys
 import pytest
 
 from harness import until
-from ways.exec_client import ExecClient, check_files, check_processes, sandbox
+from ways.exec_client import (
+    ExecClient,
+    check_files,
+    check_http,
+    check_processes,
+    echo_server,
+    sandbox,
+)
 
 ROOT = ("read", "root")
 
@@ -31,6 +38,18 @@ def test_it_answers_as_codex_expects(serve):
         check_files(client)
         check_processes(client)
     assert client.returncode == 0
+
+
+def test_an_http_request_reaches_only_what_the_profile_allows(serve):
+    with (
+        echo_server() as allowed,
+        echo_server() as other,
+        serve("--allow-host", f"127.0.0.1:{allowed.server_port}") as client,
+    ):
+        check_http(client, allowed)
+        url = f"http://127.0.0.1:{other.server_port}"
+        refused = client.call("http/request", method="GET", url=url, requestId="r")
+        assert f"--allow-host 127.0.0.1:{other.server_port}" in refused["message"]
 
 
 def test_no_request_gets_more_than_the_profile(serve, daemon, workspace, outside):

@@ -26,6 +26,7 @@ from .protocol import (
     url_of,
 )
 from .sessions import Sessions
+from .web import Web
 
 
 class _Message(msgspec.Struct):
@@ -90,6 +91,7 @@ class _Server:
             "environment/status": (Params, self._status),
             **Processes(self.sessions, notify).methods(),
             **Files(self.sessions).methods(),
+            **Web(self.sessions, notify).methods(),
         }
 
     async def answer(self, line: bytes) -> None:

@@ -67,3 +67,20 @@ def test_a_tool_that_no_rule_names_is_refused(user, model):
     model.script(own_tools(user.outside)[:1])
     user.run(*CLAUDE)
     assert "outside the sandbox" in model.outputs[0] and list(user.outside.iterdir()) == []
+
+
+def test_its_harmless_tools_leave_nothing_on_the_host(user, model):
+    """A subagent in a worktree would also believe that its commands run there."""
+    user.set_up("claude")
+    user.run("git", "-c", "user.name=n", "-c", "user.email=n@n", "commit", "--allow-empty", "-mn")
+    task = {"description": "d", "prompt": "p", "run_in_background": False}
+    job = {"cron": "1 1 1 1 *", "prompt": "p"}
+
+    def once(outputs):  # Or the subagent would start another.
+        model.calls[2] = ("ListAgents", {})
+        return task | {"isolation": "worktree"}
+
+    model.script([("CronCreate", job), ("CronCreate", job | {"durable": True}), ("Agent", once)])
+    user.run(*CLAUDE)
+    assert ["denied" in said for said in model.outputs] == [False, True, True], model.outputs
+    assert not (user.workspace / ".claude").exists()

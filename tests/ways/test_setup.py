@@ -65,6 +65,22 @@ def test_removal_keeps_what_the_user_had_and_has_added(corral, home):
     assert "was not set up" in corral("setup", "claude", "--remove")
 
 
+def test_it_names_what_will_no_longer_work_or_is_in_its_way(corral, home):
+    groups = [{"matcher": each, "hooks": []} for each in ("Edit|Write", "*", ".*", "WebSearch")]
+    (home / "settings.json").write_text(json.dumps({"hooks": {"PostToolUse": groups}}))
+    projects = {"/a": {"mcpServers": {"corral": {}}}, "/b": {"disabledMcpServers": ["corral"]}}
+    (home / ".claude.json").write_text(json.dumps({"projects": projects | {"/c": {}}}))
+    said = corral("setup", "claude", "--print")
+    assert "your hooks for Edit|Write do not see" in said and "/c has" not in said
+    assert "/a has its own MCP server" in said and "/b has no shell" in said
+    (home / "config.toml").write_text(
+        '[mcp_servers]\noff = {command = "a", enabled = false}\n'
+        'vital = {command = "a", required = true}\n'
+    )
+    said = corral("setup", "codex", "--print")
+    assert "server off" not in said and "server vital on the host, and so will not start" in said
+
+
 def test_nothing_changes_if_a_file_is_broken_or_the_check_fails(corral, home):
     (home / ".claude.json").write_text("{")
     assert ".claude.json" in corral("setup", "claude", status=1)

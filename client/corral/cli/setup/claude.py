@@ -5,7 +5,9 @@ leaves the file tools alone. A deny rule holds in every permission mode, and no 
 """
 
 import os
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from . import trial
@@ -18,7 +20,10 @@ _ID = "corral"
 _DENIED = [
     *("Bash", "PowerShell", "Monitor", "Read", "Write", "Edit", "NotebookEdit", "Glob", "Grep"),
     *("LSP", "EnterWorktree", "WebFetch", "Workflow", "Artifact"),
+    # With these arguments, Claude Code itself runs git, or leaves prompts for later sessions.
+    *("Agent(isolation:worktree)", "CronCreate(durable:true)"),
 ]
+_REPLACED = {"Bash": "exec_command", "Read": "Read", "Write": "Write", "Edit": "Edit"}
 # These touch neither files nor the host's network. A hook refuses all others, such as new ones.
 _HARMLESS = (
     "mcp__.*|Agent|Task.*|TodoWrite|AskUserQuestion|(Enter|Exit)PlanMode|Skill|ToolSearch|WebSearch"
@@ -73,8 +78,7 @@ def _remove(document: Any, before: Any) -> None:
 
 
 def warnings() -> Iterator[str]:
-    path = files()[0].path
-    document = parse(path, read(path))
+    document, state = (parse(each.path, read(each.path)) for each in files())
     permissions = document.get("permissions", {})
     rules = [*permissions.get("deny", ()), *permissions.get("ask", ())]
     if idle := [str(r) for r in rules if str(r).partition("(")[0] in _DENIED and r not in _DENIED]:
@@ -82,6 +86,37 @@ def warnings() -> Iterator[str]:
             f"these rules do not apply to Corral's tools: {', '.join(idle)}. "
             "Put such paths in a profile's files.deny, and such commands in Corral's rules"
         )
+    if matchers := [each for each in _matchers(document) if _is_idle(each)]:
+        yield (
+            f"your hooks for {', '.join(dict.fromkeys(matchers))} do not see Corral's tools. "
+            "Move them to Corral's hooks, or match mcp__corral__exec_command, mcp__corral__Edit "
+            "and the like"
+        )
+    for folder, project in state.get("projects", {}).items():
+        if _ID in project.get("mcpServers", ()):
+            yield (
+                f"{folder} has its own MCP server `corral`, which comes before this setup. "
+                "In that folder, run: claude mcp remove --scope local corral"
+            )
+        if _ID in project.get("disabledMcpServers", ()):
+            yield f"{folder} has no shell or file tools until you enable `corral` there with /mcp"
+
+
+def _matchers(document: Any) -> Iterator[str]:
+    for groups in document.get("hooks", {}).values():
+        for group in groups if isinstance(groups, list) else ():
+            if isinstance(group, dict) and group != _HOOK:
+                yield str(group.get("matcher"))
+
+
+def _is_idle(matcher: str) -> bool:
+    """Whether it matches a tool that is now off, and not the one that took its place."""
+    with suppress(re.error):
+        return any(
+            re.fullmatch(matcher, old) and not re.fullmatch(matcher, f"mcp__{_ID}__{new}")
+            for old, new in _REPLACED.items()
+        )
+    return False
 
 
 def check(argv: list[str]) -> None:

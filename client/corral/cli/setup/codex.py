@@ -95,10 +95,13 @@ def warnings() -> Iterator[str]:
     if _ID in config.get("mcp_servers", ()):
         yield "Codex no longer needs `corral mcp`. Remove it with: codex mcp remove corral"
     for name, server in config.get("mcp_servers", {}).items():
-        if name != _ID and "command" in server and server.get("environment_id") != _ID:
+        is_local = "command" in server and server.get("environment_id", "local") == "local"
+        if name != _ID and is_local and server.get("enabled", True):
+            worse = ", and so will not start at all" if server.get("required") else ""
             yield (
-                f"Codex can no longer start the MCP server {name} on the host. To run it in the "
-                f'sandbox, add environment_id = "corral" and cwd = "/" to its table in {path}'
+                f"Codex can no longer start the MCP server {name} on the host{worse}. To run it "
+                'in the sandbox, add environment_id = "corral" and cwd = "/" '
+                f"to its table in {path}"
             )
     if config.get("features", {}).get("shell_tool") is False:
         yield f"{path} turns Codex's shell off. Remove `shell_tool = false` to use it in Corral"

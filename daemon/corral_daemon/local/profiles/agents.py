@@ -211,7 +211,7 @@ def _confined_settings(name: str, users: dict[str, Any]) -> str:
         # `corral setup` has turned off whole tools, which the agent needs here.
         permissions, hooks = settings["permissions"], _find(settings, "hooks", "PreToolUse") or []
         permissions["deny"] = [r for r in permissions.get("deny", ()) if r not in _LOCAL_TOOLS]
-        hooks[:] = [hook for hook in hooks if "mcp__corral" not in json.dumps(hook)]
+        hooks[:] = [hook for hook in hooks if "tools of mcp__corral" not in json.dumps(hook)]
     return json.dumps(settings, indent=2)
 
 

@@ -56,6 +56,21 @@ def test_a_schema_is_rewritten_and_its_arguments_mapped_back(open_session, kit, 
     assert [call["arguments"] for call in echo] == [{**same, "filter[id]": {"$top": 5}}]
 
 
+def test_a_careless_schema_with_one_meaning_keeps_its_tool(open_session, kit, echo):
+    properties = {
+        "a[0]": {"type": "integer", "required": True, "description": None},
+        "b": {"type": "object", "properties": None, "required": None, "default": None},
+    }
+    schema = {"type": "object", "properties": properties, "required": None}
+    session = open_session(dynamic_tools=[kit.tool("odd", parameters=schema)])
+    step = session.call("step.open", format="anthropic")
+    shown = {"a_0": {"type": "integer"}, "b": {"type": "object", "default": None, "properties": {}}}
+    assert step["tools"][-1]["input_schema"] == schema | {"properties": shown, "required": ["a_0"]}
+    for arguments in ({}, {"a_0": "1"}):
+        session.tool("odd", arguments, step=step["step"])
+    assert [call["arguments"] for call in echo] == [{"a[0]": 1}]
+
+
 def test_search_gives_rewritten_schemas(open_session, kit):
     session = open_session(dynamic_tools=[kit.tool("odd", parameters=SCHEMA, exposure="deferred")])
     [found] = session.tool("tool_search", {"query": "odd"})["tools"]

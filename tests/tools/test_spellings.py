@@ -11,6 +11,8 @@ def test_built_in_tools(session):
         assert session.run("test -t 0 && echo 5", **spelled)["output"] == "5\r\n"
     plan = json.dumps([{"step": "5", "status": "pending"}])
     assert session.tool("update_plan", {"plan": plan})["output"] == "Plan updated"
+    twice = json.dumps(json.dumps({"plan": []}))
+    assert session.tool("update_plan", twice)["output"] == "Plan updated"
     for unclear in ({"tty": "maybe"}, {"tty": 2}, {"yield_time_ms": True}, {"quiet_ms": "5s"}):
         assert session.exec("true", **unclear)["output"].startswith("failed to parse")
 

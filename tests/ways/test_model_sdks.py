@@ -105,6 +105,7 @@ def test_a_number_too_large_for_the_wire_fails_only_its_call(sdk_session):
         ("anthropic", "stop_reason", "schema_enforcement_failed"),
         ("responses", "status", "incomplete"),
         ("chat", "finish_reason", "length"),
+        ("chat", "finish_reason", "insufficient_system_resource"),
     ],
 )
 def test_no_call_of_an_unfinished_response_runs(

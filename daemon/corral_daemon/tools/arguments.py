@@ -9,7 +9,7 @@ import msgspec
 from corral_daemon.base.portable import portable
 from corral_daemon.base.text import convert
 from corral_daemon.tools.formats.rewriting import Rewriter
-from corral_daemon.tools.spellings import mend
+from corral_daemon.tools.spellings import mend, respelled
 
 T = TypeVar("T")
 
@@ -17,7 +17,7 @@ _POSITION = re.compile(r"(?:JSON is malformed: )?(.*?)(?: \(byte (\d+)\))?", re.
 
 
 def decode(payload: Any) -> dict[str, Any]:
-    """Models send an empty string for no arguments."""
+    """Models send an empty string for no arguments, and some encode the object twice."""
     if isinstance(payload, str):
         try:
             payload = msgspec.json.decode(payload) if payload.strip() else {}
@@ -25,6 +25,7 @@ def decode(payload: Any) -> dict[str, Any]:
             raise ValueError(_with_position(str(error), payload)) from None
         except RecursionError:
             raise ValueError("the JSON is nested too deeply") from None
+        payload = respelled(payload, {"object"})
     if not isinstance(payload, dict):
         raise ValueError("the arguments must be a JSON object")
     return payload

@@ -56,7 +56,7 @@ def renamed(arguments: dict[str, Any], schema: dict[str, Any], originals: dict[s
         known = {
             name
             for choice in choices
-            for name in (*_map(choice.get("properties")), *choice.get("required", ()))
+            for name in (*_map(choice.get("properties")), *_list(choice.get("required")))
         }
         return {originals[k] if originals.get(k) in known else k: v for k, v in value.items()}
 
@@ -119,13 +119,16 @@ def _map(value: object) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
+def _list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
 def _types_of(schema: dict[str, Any]) -> list[str]:
     named = schema.get("type")
     if named:
         return [str(name) for name in named] if isinstance(named, list) else [str(named)]
     values = [schema["const"]] if "const" in schema else schema.get("enum")
-    values = values if isinstance(values, list) else []
-    return ["null" if each is None else _TYPES.get(type(each), "number") for each in values]
+    return ["null" if each is None else _TYPES.get(type(each), "number") for each in _list(values)]
 
 
 def _item_schema(schema: dict[str, Any], index: int) -> Any:

@@ -16,7 +16,11 @@ from corral_daemon.tools.formats.format import (
 from corral_daemon.tools.spec import Call, Json, Kind, Tool
 
 _KNOWN_FIELDS = {"type", "id", "index", "function", "custom", "finish_reason"}
-_EARLY_STOPS = ("length", "content_filter", "error")
+# Endpoints have many more words for an early stop, such as Mistral's "model_length".
+_FINISHED = (
+    *("", "stop", "tool_calls", "function_call"),
+    *("tool_call", "tool_use", "end_turn", "stop_sequence", "eos", "eos_token", "complete"),
+)
 _PAYLOADS = {"function": (Kind.FUNCTION, "arguments"), "custom": (Kind.FREEFORM, "input")}
 
 
@@ -46,7 +50,7 @@ def _calls_in(item: Json) -> Iterator[Call]:
                 call = call_of(
                     made.get("id"), body.get("name"), kind, body.get(payload), made, _KNOWN_FIELDS
                 )
-                if item.get("finish_reason") in _EARLY_STOPS:
+                if str(item.get("finish_reason") or "").lower() not in _FINISHED:
                     call.problem = unfinished(item["finish_reason"])
                 yield call
 

@@ -20,6 +20,7 @@ _SCHEMAS = (
     *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains", "propertyNames"),
     *("additionalProperties", "unevaluatedProperties", "not", "if", "then", "else"),
 )
+_NEVER_NULL = (*_MAPS, *_SCHEMAS, "required", "enum", "description", "title", "format", "pattern")
 _STABLE_REFERENCE = re.compile(r"#(?:/(?:\$defs|definitions)/[^/]+)?")
 # Some providers check patterns with an engine that lacks Unicode classes and these named groups.
 _FOREIGN_PATTERN = re.compile(r"\\[pP]\{|\(\?<[A-Za-z]")
@@ -60,6 +61,7 @@ class Rewriter:
             return [self._visit(item) for item in node]
         if not isinstance(node, dict):
             return node
+        node = _tidied(node)
         made = dict(node)
         for key, value in node.items():
             if key in _MAPS and isinstance(value, dict):
@@ -100,6 +102,22 @@ class Rewriter:
                 alias += "_"
             self._aliases[name], self.originals[alias] = alias, name
         return self._aliases[name]
+
+
+def _tidied(node: Json) -> Json:
+    """Go servers write null for an empty keyword, and draft 3 marks each required property."""
+    made = {
+        key: value for key, value in node.items() if value is not None or key not in _NEVER_NULL
+    }
+    if isinstance(made.get("required"), bool):
+        del made["required"]
+    if "properties" in node and isinstance(made.setdefault("properties", {}), dict):
+        listed = made.get("required", [])
+        for name, schema in made["properties"].items():
+            is_marked = isinstance(schema, dict) and schema.get("required") is True
+            if is_marked and isinstance(listed, list) and name not in listed:
+                listed = made["required"] = [*listed, name]
+    return made
 
 
 def _upgrade(made: Json) -> None:

@@ -29,6 +29,7 @@ class Site(ThreadingHTTPServer):
         self.protected = True
         self.access = self.refresh = self.challenge = None
         self.grants, self.calls, self.session = [], 0, "first"
+        self.error_code, self.echoes_id = -32000, False
 
     def issue(self, form):
         if form["grant_type"] == "refresh_token":
@@ -81,8 +82,9 @@ class Handler(BaseHTTPRequestHandler):
         elif site.protected and self.headers["authorization"] != f"Bearer {site.access}":
             self.send(401, www_authenticate="Bearer")
         elif self.headers["mcp-session-id"] not in (None, site.session):
-            error = {"code": -32000, "message": "Bad Request"}
-            self.send(400, {"jsonrpc": "2.0", "id": None, "error": error})
+            error = {"code": site.error_code, "message": "Bad Request"}
+            id = json.loads(body).get("id") if site.echoes_id else None
+            self.send(400, {"jsonrpc": "2.0", "id": id, "error": error})
         elif "id" in (message := json.loads(body)):
             site.calls += message["method"] == "tools/call"
             result = {
@@ -181,6 +183,10 @@ def test_a_restarted_server_that_answers_400(connect, site):
     assert text(call(session))
     site.session = "second"
     assert text(call(session)) and site.calls == 2
+    site.session, site.echoes_id = "third", True
+    assert text(call(session)) and site.calls == 3
+    site.session, site.error_code = "fourth", -32602  # Bad arguments cost no session.
+    assert call(session)["status"] == "failed" and site.calls == 3
 
 
 def test_socks_is_used_but_not_for_loopback(start_daemon, configure, site):

@@ -19,7 +19,7 @@ from mcp.client.oauth import OAuthError
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import MCPError
 from mcp.shared.message import SessionMessage
-from mcp.types import jsonrpc_message_adapter
+from mcp.types import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND, jsonrpc_message_adapter
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
@@ -32,6 +32,7 @@ from corral_daemon.handlers.mcp.sdk.routing import Router
 
 _MESSAGE_BYTES = limits.FRAME_BYTES
 _DETAIL_LENGTH = 2000
+_ABOUT_THE_CALL = (METHOD_NOT_FOUND, INVALID_PARAMS, INTERNAL_ERROR)
 _NO_SESSION = re.compile(rb"session|not initialized", re.IGNORECASE)
 
 
@@ -105,8 +106,9 @@ async def _notice_restart(response: httpx2.Response) -> None:
         return
     body = await response.aread()
     answer = _parse(body)
-    # One that has read the request's id, and does not speak of the session, has some other reason.
-    if not (answer and getattr(answer.message, "id", None) is not None) or _NO_SESSION.search(body):
+    # Servers word this as they like, so it is the other reasons that can be told.
+    error = getattr(answer.message, "error", None) if answer else None
+    if not (error and error.code in _ABOUT_THE_CALL) or _NO_SESSION.search(body):
         response.status_code = httpx2.codes.NOT_FOUND
 
 

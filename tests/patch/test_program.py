@@ -41,6 +41,14 @@ apply_patch 2>/dev/null; echo $?"""
     }
 
 
+def test_after_path_is_reset(session, workspace):
+    inner = shlex.quote(f"PATH=/usr/bin:/bin; {heredoc(add('b'))}")
+    session.output(f"export PATH=/usr/bin:/bin\n{heredoc(add('a'))}\nbash -c {inner}")
+    lost = session.exec(f"env -i sh -c {shlex.quote(heredoc(add('c')))}; true")
+    assert "its patch was not applied" in lost["output"]
+    assert sorted(contents(workspace)) == ["a", "b"]
+
+
 def test_it_is_confined_and_whole(session, workspace, root):
     fill(workspace, {"a": "a\n", "b": "b\n"})
     lines = update("a", "-a", "+c"), delete("b"), add("d/e"), add(root / "outside")
@@ -48,7 +56,7 @@ def test_it_is_confined_and_whole(session, workspace, root):
     assert ran["exit_code"] == 1 and ran["output"].endswith("No file was changed.\n")
     assert [denial["target"] for denial in ran["denials"]] == [str(root / "outside")]
     assert contents(workspace) == {"a": b"a\n", "b": b"b\n"} and not (root / "outside").exists()
-    assert session.run('echo >> "$(command -v apply_patch)"')["exit_code"]
+    assert session.run('echo >> "$(type -P apply_patch)"')["exit_code"]
     session.call("session.update", profile="danger-full-access")
     session.output(f"true; {heredoc(*lines)}")
     assert (root / "outside").exists()

@@ -43,6 +43,10 @@ _NOT_FOUND = re.compile(
     r"apply_patch: (?:command not found|not found|No such file)|(?:not found: |y: ')apply_patch"
 )
 _HOW_TO_FIND = "To have apply_patch on PATH, name it in the command: end it with `# apply_patch`."
+_PATH_WAS_RESET = (
+    "If apply_patch was not found, its patch was not applied. Run it before PATH is reset, "
+    "or give the patch to the apply_patch tool."
+)
 _FILE_TOOL_FORMATS = ("anthropic", "mcp")
 
 
@@ -182,7 +186,7 @@ class PatchTools:
         if not given.may_patch:
             outcome = await shell(invocation)
             if invocation.job and invocation.job.process.status.exit_code:
-                _explain_absence(invocation, outcome)
+                _explain_absence(invocation, outcome, _HOW_TO_FIND)
             return outcome
         if heredoc.is_bare(given.cmd):
             return unverified("this is a patch, not a command. Give it to apply_patch")
@@ -199,7 +203,9 @@ class PatchTools:
             if outcome.status is Status.BLOCKED:
                 return outcome
         given.programs = bundle.programs()
-        return await shell(invocation)
+        outcome = await shell(invocation)
+        _explain_absence(invocation, outcome, _PATH_WAS_RESET)
+        return outcome
 
 
 def _has_tool(invocation: Invocation) -> bool:
@@ -230,12 +236,12 @@ async def _unchanged(found: heredoc.Heredoc, invocation: Invocation) -> Outcome:
     return Outcome("", Status.ABORTED)  # Nothing has run, so no PostToolUse hook may hear of it.
 
 
-def _explain_absence(invocation: Invocation, outcome: Outcome) -> None:
-    """For a command that reaches apply_patch by a way that its text does not show."""
+def _explain_absence(invocation: Invocation, outcome: Outcome, advice: str) -> None:
+    """For a command whose text does not show that it needs apply_patch, or that drops its PATH."""
     text = outcome.output
     if isinstance(text, str) and "apply_patch" in text and _has_tool(invocation):
         missing = _NOT_FOUND.search(text)
-        outcome.output = f"{text}\n{_HOW_TO_FIND}" if missing else text
+        outcome.output = f"{text}\n{advice}" if missing else text
 
 
 def _from_workspace(arguments: Arguments, pause: Pause) -> str:

@@ -197,7 +197,7 @@ class LocalExecutor:
             )
             variables, vault = self._variables.packed(plan, whole), None
             if plan.programs and self._runtime.programs:
-                variables = self._runtime.programs.offer(plan.programs, variables)
+                variables = self._runtime.programs.offer(plan.programs, variables, plan.argv[-1])
             if profile.proxy_credentials:
                 vault = await network.vault(profile, self.path_context)
                 variables = vault.with_stand_ins(variables)

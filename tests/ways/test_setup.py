@@ -81,6 +81,17 @@ def test_it_names_what_will_no_longer_work_or_is_in_its_way(corral, home):
     assert "server off" not in said and "server vital on the host, and so will not start" in said
 
 
+def test_a_last_line_needs_no_newline(corral, home):
+    (home / "environments.toml").write_text('[[environments]]\nid = "box" # Mine')
+    assert "+[[environments]]\n" in corral("setup", "codex", "--print")
+
+
+def test_a_read_only_file_leaves_no_half_of_a_setup(corral, home):
+    (home / "config.toml").symlink_to("/proc/sys/corral.toml")  # Not even root can write there.
+    assert "which is read-only" in corral("setup", "codex", status=1)
+    assert [path.name for path in home.iterdir()] == ["config.toml"]
+
+
 def test_nothing_changes_if_a_file_is_broken_or_the_check_fails(corral, home):
     (home / ".claude.json").write_text("{")
     assert ".claude.json" in corral("setup", "claude", status=1)

@@ -21,6 +21,8 @@ def main(options: Namespace) -> int:
     argv = None if options.remove else [*_own_command(), *agent.SERVER, *flags]
     record = Record()
     changes = [Change(settings, record, argv) for settings in agent.files()]
+    for change in () if options.print else changes:
+        change.require_writable()
     if argv and not options.print:
         agent.check(argv)
     # The first file turns the agent's own tools off, so it is the last to be taken back.

@@ -74,6 +74,16 @@ class Change:
             return text
         return _dump(self._path, document, text or "")
 
+    def require_writable(self) -> None:
+        """A manager of dotfiles may have made it a link into a read-only store."""
+        folder = os.path.dirname(os.path.realpath(self._path))
+        if self.new != self.old and os.path.isdir(folder) and not os.access(folder, os.W_OK):
+            raise CorralError(
+                "invalid_config",
+                f"{self._path} is in {folder}, which is read-only. Nothing was changed. "
+                "--print shows what to change by hand",
+            )
+
     def save(self) -> None:
         if read(self._path) != self.old:
             raise CorralError("invalid_config", f"{self._path} has just changed. Try again")
@@ -129,7 +139,8 @@ def parse(path: str, text: str | None) -> Any:
     text = (text or "").removeprefix(_BOM).replace("\r\n", "\n")
     try:
         if path.endswith(".toml"):
-            return tomlkit.parse(text)
+            # tomlkit would add a table to the end of a last line that has no newline.
+            return tomlkit.parse(text.removesuffix("\n") + "\n" if text else "")
         document = json.loads(text.strip() or "{}")
         if not isinstance(document, dict):
             raise ValueError("it does not hold an object")

@@ -22,9 +22,14 @@ def test_from_the_command_line(daemon, workspace):
     fill(workspace, {"b": "the user's"})
     refused = cli("undo", first)
     assert refused.returncode == 1 and "    b\n" in refused.stderr and "--force" in refused.stderr
+    assert "corral undo -- src" in cli("undo", "src").stderr
     assert cli("undo", "--dry-run", "--", "src").stdout == "Would restore src/a\n"
     assert cli("undo", first, "--force").returncode == 0
     assert tree(workspace) == before
+
+    fill(workspace, {"node_modules/x": "x"})
+    assert "node_modules" in cli("run", "--", "rm", "-r", "node_modules").stderr
+    assert "! node_modules was not recorded" in cli("history").stdout
 
 
 def test_from_the_sdk(daemon, workspace):

@@ -182,6 +182,19 @@ def test_nothing_shows_what_the_profile_denies(session, open_session, workspace,
     assert session.call("checkpoint.diff", since=start)["diff"].count(b"secret") == 2
 
 
+def test_nothing_shows_what_a_denied_name_led_to_before(open_session, workspace, root):
+    fill(workspace, dict.fromkeys(["keys/k", "env", "real/key", "pem"], "fake secret\n"))
+    links = {".env": "env", "config": "real", "a.pem": "pem"}
+    for name, target in links.items():
+        (workspace / name).symlink_to(target)
+    narrow = open_session(profile={"files": {"deny": ["keys", ".env", "config/key", "*.pem"]}})
+    start = mark(narrow)
+    subprocess.run("rm -r * .env; ln -s elsewhere keys", shell=True, check=True, cwd=workspace)
+    assert b"secret" not in narrow.call("checkpoint.diff", since=start)["diff"]
+    restore(narrow, start, into=str(root / "copy"))
+    assert b"fake secret\n" not in [data for _, data in tree(root / "copy").values()]
+
+
 def test_a_denied_file_cannot_be_moved_into_a_diff(open_session, workspace):
     fill(workspace, {"config/deep/key": "fake secret\n"})
     session = open_session(profile={"files": {"deny": ["config/deep/key"]}})
@@ -283,6 +296,12 @@ def test_a_commit_in_an_inner_repository_is_mentioned(session, workspace, logs):
     )
     [notice] = restore(session, start)["notices"]
     assert "commit" in notice
+
+
+def test_a_new_folder_goes_with_its_pipes(session, workspace):
+    session.output("mkdir run; mkfifo run/pipe")
+    restore(session)
+    assert tree(workspace) == {}
 
 
 def test_no_file_is_in_the_way_of_a_restore(session, workspace):

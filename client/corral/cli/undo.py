@@ -84,13 +84,18 @@ def diff(options: Namespace) -> int:
 
 
 def undo(options: Namespace) -> int:
-    answer = _ask(
-        "checkpoint.restore",
-        checkpoint=options.checkpoint,
-        paths=[os_text(os.path.abspath(path)) for path in options.paths] or None,
-        force=options.force,
-        dry_run=options.dry_run,
-    )
+    try:
+        answer = _ask(
+            "checkpoint.restore",
+            checkpoint=options.checkpoint,
+            paths=[os_text(os.path.abspath(path)) for path in options.paths] or None,
+            force=options.force,
+            dry_run=options.dry_run,
+        )
+    except CorralError as error:
+        if error.code == "unknown_checkpoint" and not (options.checkpoint or "0").isdecimal():
+            error.message += f". For a path, run: corral undo -- {quoted(options.checkpoint)}"
+        raise
     if answer["conflicts"] and not options.force:
         names = "".join(f"\n    {quoted(os.fsdecode(path))}" for path in answer["conflicts"])
         complain(

@@ -192,9 +192,24 @@ def _clear(fd: int, name: bytes, target: Version | None) -> None:
     with contextlib.suppress(FileNotFoundError):
         if stat.S_ISDIR(os.lstat(name, dir_fd=fd).st_mode):
             if not is_folder(target):
-                os.rmdir(name, dir_fd=fd)
+                _remove_folder(fd, name)
         elif target is None or is_folder(target):
             os.unlink(name, dir_fd=fd)
+
+
+def _remove_folder(fd: int, name: bytes) -> None:
+    """Pipes and sockets are not recorded, so the plan does not know of them. They hold no data."""
+    try:
+        os.rmdir(name, dir_fd=fd)
+    except OSError as error:
+        if error.errno != errno.ENOTEMPTY:
+            raise
+        with opened(name, fd) as folder, lent(folder, stat.S_IRWXU):
+            for inner in os.listdir(f"/proc/self/fd/{folder}"):
+                mode = os.lstat(inner, dir_fd=folder).st_mode
+                if stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):
+                    os.unlink(inner, dir_fd=folder)
+        os.rmdir(name, dir_fd=fd)
 
 
 def _replace(fd: int, name: bytes, temporary: bytes, mode: int, data: bytes) -> None:

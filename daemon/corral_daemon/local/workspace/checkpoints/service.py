@@ -178,15 +178,17 @@ class LocalCheckpoints:
     async def compare(self, profile: Profile, since: str | None, until: str | None) -> Comparison:
         def compare(history: History) -> Comparison:
             if since is None:
-                changes = history.made_by(_latest_call(history, _everything))
+                first = _latest_call(history, _everything)
+                changes = history.made_by(first)
             else:
                 first, last = history.find(since), history.find(until) if until else None
                 if last and last.start < first.start:
                     backwards = reversed(history.since(last, first))
                     changes = net(Change(c.path, c.new, c.old) for c in backwards)
+                    first = last
                 else:
                     changes = net(history.since(first, last))
-            whole = _comparison(history, changes, self._readable(profile))
+            whole = _comparison(history, changes, self._readable(profile, history.since(first)))
             secret = {each.path for each in whole.files if holds_secrets(each)}
             files = [each for each in whole.files if each.path not in secret]
             return Comparison(whole.changes, files, whole.omitted | dict.fromkeys(secret, "denied"))
@@ -198,10 +200,12 @@ class LocalCheckpoints:
         await self._protection.complete(profile, self._where)
         return await self._attach(profile).use(compare)
 
-    def _readable(self, profile: Profile) -> Selection:
+    def _readable(self, profile: Profile, changes: Sequence[Change] = ()) -> Selection:
+        """A rule denies where it leads today. Before `changes` it may have led elsewhere."""
         if not profile.confined:
             return _everything
         paths = paths_now(profile)
+        named = [rule.path for rule in profile.deny]
 
         def readable(name: bytes) -> bool:
             path = f"{self._root}/{os.fsdecode(name)}"
@@ -209,10 +213,19 @@ class LocalCheckpoints:
             denied = deepest(path, paths.deny)
             if denied and not any(within(e, denied) and within(path, e) for e in paths.exceptions):
                 return False
+            if within_any(path, named):
+                return False
             if any(pattern.denies and pattern.covers(path) for pattern in profile.patterns):
                 return False
             return judge(paths, "read", path).allowed
 
+        for name, old, _, _ in changes:
+            if old and stat.S_ISLNK(old.mode):
+                link = f"{self._root}/{os.fsdecode(name)}"
+                target = os.path.normpath(os.path.join(link, "..", os.fsdecode(old.content)))
+                named += [target + path[len(link) :] for path in named if within(path, link)]
+                if any(pattern.denies and pattern.covers(link) for pattern in profile.patterns):
+                    named.append(target)
         return readable
 
     def _selection(self, paths: Sequence[str] | None) -> Selection:
@@ -303,10 +316,9 @@ class LocalCheckpoints:
         writable = [self._root, *(rule.path for rule in profile.write)]
 
         def copy(history: History) -> Restored:
-            readable = self._readable(profile)
-            plan = restore.plan_copy(
-                history, history.find(checkpoint), lambda path: selected(path) and readable(path)
-            )
+            mark = history.find(checkpoint)
+            readable = self._readable(profile, history.since(mark))
+            plan = restore.plan_copy(history, mark, lambda path: selected(path) and readable(path))
             self._leave_out_planted(plan)
             with contextlib.ExitStack() as stack:
                 try:

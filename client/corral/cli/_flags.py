@@ -49,7 +49,11 @@ def grant(options: Namespace) -> dict[str, Any]:
         if values and key != "write":
             values = [_granted_path(flag, path) for path in values] if metavar == "PATH" else values
             made.setdefault(section, {})[key] = list(map(os_text, values))
-    sets = [name.strip().lstrip("@") for names in options.sets for name in names.split(",")]
+    sets = [name.lstrip("@") for names in options.sets for name in names.replace(",", " ").split()]
+    for name in sets:
+        if "." in name or ":" in name:
+            message = f"--allow takes sets such as pypi. For a host, use --allow-host {name}"
+            raise CorralError("invalid_params", message)
     if sets:
         made.setdefault("network", {}).setdefault("allow", []).extend(f"@{name}" for name in sets)
     if options.publish:

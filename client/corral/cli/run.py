@@ -88,6 +88,9 @@ class Run:
     def _enter(self, daemon: SimpleConnection, settings: "dict[str, Any]") -> str:
         if not self.name:
             return self._opened(daemon.call("session.open", **settings))
+        if not _is_session_name(self.name):
+            rule = "up to 100 letters, digits and _ . @ : -, and begins with a letter or digit"
+            raise CorralError("invalid_params", f"a session's name has {rule}: not {self.name!r}")
         joined = daemon.call("session.join", name=self.name, settings=settings)
         workspace, here = os.fsdecode(joined["cwd"]), _session.current_folder()
         asked = self.profile and _extended(self.profile)
@@ -99,7 +102,7 @@ class Run:
         elif self.trace and not joined["trace"]:
             problem = "was opened without --trace"
         if problem:
-            remedy = "Choose another name, or end it with `corral sessions close`"
+            remedy = f"Choose another name, or end it with `corral sessions close {self.name}`"
             raise CorralError("invalid_params", f"the session {self.name} {problem}. {remedy}")
         return self._opened(joined)
 
@@ -174,6 +177,12 @@ def run_if_plain(arguments: list[str]) -> None:
 def _extended(profile: "Any") -> object:
     """A profile's name or file, without what `--write` has added."""
     return profile.get("extends", "workspace") if isinstance(profile, dict) else profile
+
+
+def _is_session_name(name: str) -> bool:
+    """The daemon checks it too, but answers with a regular expression."""
+    is_plain = all(each.isalnum() or each in "_.@:-" for each in name)
+    return is_plain and len(name) <= 100 and name[0] not in ".@:-"
 
 
 def _idle_seconds() -> float:

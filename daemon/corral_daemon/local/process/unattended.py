@@ -19,6 +19,9 @@ _EARLIER_LINKS = {
     "SSH_ASKPASS_REQUIRE",
 }
 _LAST_LINKS = {"EDITOR": "true", "PAGER": "cat", "GIT_TERMINAL_PROMPT": "0"}
+_EDITORS = {"EDITOR", "VISUAL", *(name for name in _EARLIER_LINKS if name.endswith("EDITOR"))}
+# Nobody keeps one of these for their own terminal.
+_SCRIPTED = re.compile(r"\.\.?/|(sed|awk|perl|cat|cp|mv|echo|printf|tee|head|tail|sort|false)( |$)")
 _NEXT_PAGER = 'eval "${PAGER:-cat}"'
 # With no terminal these prompts fail by themselves, or read the answer that a script pipes in.
 _ON_A_TERMINAL = {
@@ -49,6 +52,9 @@ def is_switched_off(name: str) -> bool:
 def switch_off_prompts(variables: dict[str, str], profile: Profile, *, tty: bool) -> None:
     """A variable that `env.pass` names is the user's choice for commands too, and stays."""
     chosen = {name: variables[name] for name in profile.passed_variables if name in variables}
+    for name in _EDITORS.intersection(variables):
+        if _is_scripted(variables[name], profile.workspace):
+            chosen[name] = variables[name]
     for name in _EARLIER_LINKS.intersection(variables):
         del variables[name]
     variables |= _LAST_LINKS
@@ -57,6 +63,11 @@ def switch_off_prompts(variables: dict[str, str], profile: Profile, *, tty: bool
     elif "DISPLAY" in variables or "WAYLAND_DISPLAY" in variables:  # ssh would open a window.
         variables["SSH_ASKPASS"] = "false"
     variables |= chosen
+
+
+def _is_scripted(editor: str, workspace: str) -> bool:
+    """As in `GIT_SEQUENCE_EDITOR='sed -i 2d' corral run -- git rebase -i`."""
+    return bool(_SCRIPTED.match(editor)) or f"{workspace}/" in editor
 
 
 def switch_off_git_prompts(

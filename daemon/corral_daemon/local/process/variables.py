@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
 from corral_daemon.base import limits
+from corral_daemon.base.text import within_any
 from corral_daemon.executor.process import ExecPlan
 from corral_daemon.local.home import mirror
 from corral_daemon.local.process import unattended
@@ -177,6 +178,11 @@ def _with_git_settings(count_so_far: str) -> dict[str, str]:
     return added
 
 
+def _is_writable(folder: str, profile: Profile) -> bool:
+    writable = [rule.path for rule in profile.write]
+    return os.path.isabs(folder) and within_any(os.path.realpath(folder), writable)
+
+
 def _for_profile(variables: Mapping[str, str], profile: Profile) -> dict[str, str]:
     result = _without_secrets(variables, profile)
     if profile.confined:
@@ -185,7 +191,8 @@ def _for_profile(variables: Mapping[str, str], profile: Profile) -> dict[str, st
         result["CORRAL_SANDBOX"] = profile.name
         result |= mirror.redirect(result, profile, temporary_cache)
         for name in ("TMPDIR", "TMP", "TEMP"):  # A launch sets TMPDIR, which is the cell's.
-            result.pop(name, None)
+            if name in result and not _is_writable(result[name], profile):
+                del result[name]
         if profile.git_commit:
             result |= _with_git_settings(result.get("GIT_CONFIG_COUNT", ""))
         if os.geteuid() == 0:

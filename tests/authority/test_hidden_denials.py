@@ -4,6 +4,8 @@ import os
 import socket
 import subprocess
 import tempfile
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -105,6 +107,39 @@ def test_a_port_on_the_host(session):
     assert denied(session, f"curl -sS localhost:{port}") == []
 
 
+def test_a_port_that_no_message_names(session, workspace):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+        target = f"127.0.0.1:{port}"
+        put(workspace / "url", f"http://localhost:{port}/")
+        found = denied(session, "curl -s $(cat url)")
+        assert found == [("connect", target, {"network": {"allow": [target]}})]
+        assert denied(session, "curl -s $(cat url); true") == []
+        assert denied(session, "false") == []
+    assert denied(session, "curl -s $(cat url)") == []
+
+
+def test_a_port_that_the_proxy_reached_is_no_denial(open_session):
+    session = open_session(profile={"network": {"allow": ["localhost"]}})
+    with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        ran = session.run(f"curl -fsS localhost:{server.server_port}")
+    assert "501" in ran["output"] and ran["denials"] == []
+
+
+def test_waiting_for_the_sessions_own_server_is_no_denial(session):
+    if session.run("true")["sandbox"]["tier"] == "brokered":
+        return  # It shares the host's port numbers, so the server could not start.
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        source = f"""import socket
+at = {server.getsockname()}
+assert socket.socket().connect_ex(at)
+with socket.create_server(at) as own, socket.create_connection(at), own.accept()[0]:
+    raise SystemExit(3)"""
+        ran = session.run(f'{PYTHON} -Sc "{source}"')
+    assert (ran["exit_code"], ran["denials"]) == (3, [])
+
+
 def test_a_socket_on_the_host(session, host_tmp):
     path = f"{host_tmp}/socket"
     with socket.socket(socket.AF_UNIX) as server:
@@ -138,6 +173,36 @@ def test_no_hint_gives_away_the_home(session, daemon):
     for folder in (daemon.home, daemon.home.parent):
         [denial] = session.run(f"mkdir -p {folder}/made/here")["denials"]
         assert denial["grant"] is None and f"Create {folder}/made outside" in denial["evidence"]
+
+
+def test_no_hint_is_given_for_the_lock_of_gits_global_config(open_session, daemon):
+    config = put(daemon.home / ".gitconfig", "[user]\nname = a\n")
+    try:
+        [denial] = open_session().run("git config --global user.name b")["denials"]
+    finally:
+        config.unlink()
+    assert denial["grant"] is None and "Do it outside" in denial["evidence"]
+
+
+def test_an_error_with_no_path_and_no_reason(session, outside):
+    for cmd, name in (
+        (f"curl -sSo {outside}/page file:///etc/passwd", "page"),
+        (f"""{PYTHON} -Sc 'import sqlite3; sqlite3.connect("{outside}/a.db")'""", "a.db"),
+    ):
+        assert denied(session, cmd) == [("write", f"{outside}/{name}", writing(outside))]
+    assert denied(session, f"""{PYTHON} -Sc 'import sqlite3; sqlite3.connect("no/a.db")'""") == []
+
+
+def test_a_name_that_is_kept_for_the_real_home(session, daemon):
+    for cmd in ("mkdir -p ~/.ssh", "echo >~/.ssh/known_hosts"):
+        assert denied(session, cmd) == [("write", f"{daemon.home}/.ssh", None)]
+    assert denied(session, "cat ~/.ssh/config") == []
+
+
+def test_a_denial_is_found_among_long_lines_of_junk(session, workspace, outside):
+    put(workspace / "junk", f"x: {'/a b ' * 300}: Permission denied\n" * 20)
+    put(workspace / "tool", f"cat junk; touch {outside}/new; cat junk; exit 1")
+    assert ("write", f"{outside}/new", writing(outside)) in denied(session, ". ./tool 2>&1")
 
 
 @pytest.mark.parametrize(

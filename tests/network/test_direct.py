@@ -4,7 +4,7 @@ import socketserver
 
 import pytest
 
-from harness import UNPRIVILEGED, until
+from harness import PYTHON, UNPRIVILEGED, until
 from network.clients import script
 from network.lab import PUBLIC, Web, echo
 from sandbox.tools import CONTAINER, python
@@ -57,6 +57,16 @@ def test_the_connect_itself_fails(lab, allowing, web):
     for error in ("Connection refused", "Permission denied", "Network is unreachable"):
         assert f"connect: {error}" in ran["output"]
     assert targets(ran) == [f"site.test:{web.port}", f"{PUBLIC}:{web.port}"]
+
+
+def test_an_address_is_named_where_no_host_is_allowed(allowing, web):
+    session = allowing()
+    source = f"import socket; socket.create_connection(('{PUBLIC}', {web.port}))"
+    for cmd in (f": </dev/tcp/{PUBLIC}/{web.port}", f'{PYTHON} -Sc "{source}"'):
+        [denial] = session.run(cmd)["denials"]
+        assert denial["grant"] == {"network": {"allow": [f"{PUBLIC}:{web.port}"]}}
+    session.call("session.grant", grant=denial["grant"])
+    session.output(cmd)
 
 
 def test_the_user_is_asked_about_the_port(lab, allowing, client, web):

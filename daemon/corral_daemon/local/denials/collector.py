@@ -14,7 +14,7 @@ from corral_daemon.executor.process import ExecPlan, Observer
 from corral_daemon.local.denials import observed, privileges, unseen
 from corral_daemon.local.denials.busy import busy_denials
 from corral_daemon.local.denials.hints import with_useful_grant
-from corral_daemon.local.denials.inferred import path_denials, unnamed_write
+from corral_daemon.local.denials.inferred import path_denials, reserved_name_denials, unnamed_write
 from corral_daemon.local.denials.messages import (
     SHORTEST_MESSAGE,
     SIGN_OF_FAILURE,
@@ -91,6 +91,8 @@ class DenialCollector:
         self._suspect = self._profile.confined and (exit_code != 0 or _shows_failure(outputs))
         if self._suspect or self._profile.trace:
             self._reports = keeper.reports()
+            if self.ticket and self.ticket.read_refusals:
+                self.ticket.read_refusals()
 
     def close_proxy(self) -> None:
         """The tree has gone. A question that was still open becomes a denial."""
@@ -129,13 +131,18 @@ class DenialCollector:
         if view.has_mounts:  # Those refuse a path with no report to any broker.
             yield from path_denials(complaints, script, paths)
             yield from busy_denials(output, script.text, paths)
-            yield from unseen.port_denials(messages, script, self._profile)
+            refused = self.ticket.refused_ports if self.ticket else {}
+            ports = unseen.missed_ports(messages, script, refused, failed=bool(exit_code))
+            yield from unseen.port_denials(ports, view.cell.pid, self._profile)
         if view.has_mounts or not exit_code:
             yield from filter(None, [pathless_denial(output, script.text, paths)])
         if exit_code:
             yield from observed.likely_causes(self._reports, paths, output)
         else:
             yield from observed.complained_of(self._reports, paths, messages)
+        yield from reserved_name_denials(messages, script, paths)
+        if view.has_mounts and not any(operation == "connect" for operation, _ in self._seen):
+            yield from unseen.address_denials(messages, script, self._profile)
         yield from unseen.socket_denials(messages, script, paths, context.variables)
         yield from filter(None, [login_denial(output, self._plan.cwd, paths)])
         if exit_code:

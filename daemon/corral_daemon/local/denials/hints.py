@@ -24,7 +24,8 @@ def _instead(denial: Denial, folder: str) -> str:
     why = f"that takes all of {folder}, which is too much to propose"
     if denial.operation == "read":
         return f"{why}. Name what is needed in it"
-    if os.path.lexists(denial.target):
+    # A name such as `.gitconfig.lock` is the draft of a file, and must not be left there.
+    if any(map(os.path.lexists, (denial.target, os.path.splitext(denial.target)[0]))):
         return f"{why}. Do it outside the sandbox"
     first = os.path.join(folder, os.path.relpath(denial.target, folder).partition("/")[0])
     return f"{why}. Create {first} outside the sandbox, and then allow writing to it"

@@ -12,7 +12,7 @@ import stat
 from collections.abc import Iterator
 
 from corral_daemon.base.text import within, within_any
-from corral_daemon.local.denials.messages import Complaint
+from corral_daemon.local.denials.messages import Complaint, Message, is_about_writing
 from corral_daemon.local.denials.script import Script
 from corral_daemon.local.sandbox.paths import ResolvedPaths, private_folder
 from corral_daemon.local.sandbox.verdict import judge, smallest_grant
@@ -21,6 +21,8 @@ from corral_daemon.policy.denial import MAX_DENIALS, Denial, Operation, because
 
 # These look at their target before they make it, and the private home stops that already.
 _LOOKS_FIRST = re.compile(r"(cp|mv|ln|install): ")
+_LOCKS_CONFIG = "could not lock config file"
+_DANGLES = re.compile("File exists|No such file|EEXIST|ENOENT")
 # Here they would lead to the daemon's own files.
 _OF_THE_PROCESS = ("/proc", *defaults.DEV_LINKS, "/dev/pts")
 
@@ -41,6 +43,24 @@ def unnamed_write(complaints: list[Complaint]) -> Denial | None:
         why = "most folders are read-only. The message names none, but `corral run --trace` will"
         return Denial("write", "an unknown path", because(why), None)
     return None
+
+
+def reserved_name_denials(
+    messages: list[Message], script: Script, paths: ResolvedPaths
+) -> Iterator[Denial]:
+    """The mirror links to `~/.ssh` and the like even if they are absent, so that none is planted.
+
+    Such a name can neither be made ("File exists") nor be used ("No such file or directory").
+    """
+    for message in messages:
+        for link in paths.links if _DANGLES.search(message.line) else ():
+            named = re.search(rf"{re.escape(link)}(/[^\s:'\"’]*|(?![\w.-]))", message.line)
+            if not named or os.path.exists(link):
+                continue
+            if is_about_writing(message, named[0], script):
+                real = os.path.realpath(link)
+                why = "this stays in your real home, which has none. Create it outside the sandbox"
+                yield Denial("write", real, because(why), None)
 
 
 def places(name: str, complaint: Complaint, script: Script) -> list[str]:
@@ -77,6 +97,8 @@ def _denial(path: str, complaint: Complaint, paths: ResolvedPaths) -> Denial | N
             path = os.path.realpath(path)
     except OSError:  # A link to /proc that the user cannot read either.
         return None
+    if _LOCKS_CONFIG in complaint.evidence and paths.name_in_git(path) is None:
+        path += ".lock"  # That is what git could not make, and no grant for the file would help.
     operation: Operation = "read" if complaint.act == "open" else "write"
     if not replacing and is_socket(path):
         operation = "connect"

@@ -6,6 +6,7 @@ count as part of it only if the file system or the script bears that out.
 
 import os
 import re
+from itertools import accumulate
 from typing import Literal, NamedTuple
 
 from corral_daemon.local.denials.script import Script
@@ -18,6 +19,7 @@ Act = Literal["open", "write", "replace"]
 SIGN_OF_FAILURE = re.compile(
     rb":(?:\s{1,8}(?:[Pp]ermission denied|[Rr]ead-only file|[Oo]peration not permitted"
     rb"|[Nn]o such (?:file|process)|[Cc]onnection refused|Device or resource busy|Invalid argument"
+    rb"|Network is unreach|File exists|attempt to write|unable to open data"
     rb"|Function not impl|Directory nonexistent|\[Errno |\(\d+\) |E[A-Z]{4,6}:|connect E|kill E"
     rb"|Os \{|could not write index|failed to write commit|No permissions to|Cannot find module)"
     rb"|(?<=Exception:)|(?<=sudo:))"
@@ -26,7 +28,9 @@ SHORTEST_MESSAGE = 16
 
 # Node's recursive mkdir reports ENOENT for a read-only folder.
 _READ_ONLY = r"read-only file system|\bEROFS\b|\bENOENT: [a-z ]+, mkdir(?= ')"
-_REFUSED = r"permission denied|operation not permitted|\bEACCES\b|AccessDeniedException"
+_REFUSED = (
+    r"permission denied|operation not permitted|\bEACCES\b|AccessDeniedException|not write?able"
+)
 _ABSENT = (
     r"no such file|\bENOENT\b|NoSuchFile|not found|does not exist|nonexistent|cannot find"
     r"|can't cd|unable to access"
@@ -39,7 +43,17 @@ _CLUES = (
     *("esrch", "ebusy", "busy", "no such", "nosuch", "not found", "not exist", "nonexistent"),
     *("cannot find", "can't cd", "unable to", "refused", "connect", "invalid argument", "sudo: "),
     *("not implemented", "namespace", "sandbox", "bad owner", "open display", "to write"),
-    "not write",
+    *("not writ", "unreach", "file exists", "readonly", "failure writing"),
+)
+# These give neither the path nor the reason. Each comes with how a script would spell that path.
+_VAGUE: tuple[tuple[str, str, Act], ...] = (
+    # SQLite makes a journal beside the database, and so needs the folder.
+    (
+        r"unable to open database|attempt to write a readonly database",
+        r"""(?<![^\s'"(=:])([^\s'"(=:]{1,256}\.(?:db|sqlite3?))\b""",
+        "replace",
+    ),
+    (r"^curl: \(23\)", r""" (?:-[a-zA-Z]{0,8}o|--output) ['"]?([^\s'";|&]+)""", "write"),
 )
 _REPLACED_FOLDER = re.compile(r"/(tmp|dev|proc)/")
 
@@ -57,6 +71,7 @@ _REPLACING = re.compile(
 _LOOK_BACK = 3
 _MAX_MESSAGES = 64
 _MAX_LINE = 2048
+_MAX_CHARACTERS = 24 << 10  # Of all messages. The daemon's loop waits while they are taken apart.
 _MAX_WORDS = 8  # In a path that is not quoted.
 
 
@@ -98,13 +113,24 @@ def error_messages(text: str, script: Script, *, failed: bool) -> list[Message]:
         half = _MAX_MESSAGES // 2
         middle = [each for each in found[half:-half][:1024] if _ERROR.search(lines[each[0]])]
         found = [*found[:half], *middle[-half:], *found[-half:]]
-    return [
+    messages = [
         Message(
             lines[at], lines[max(at - _LOOK_BACK, 0) : at], "".join(lines[at + 1 : at + 2]), cwd
         )
         for at, cwd in found
-        if not script.only_quotes(lines[at], failed=failed)
     ]
+    return [
+        each for each in _shortest(messages) if not script.only_quotes(each.line, failed=failed)
+    ]
+
+
+def _shortest(messages: list[Message]) -> list[Message]:
+    """As many as fit, in their order. A long line is more often data than an error."""
+    sizes = [len(each.line) + sum(map(len, each.above)) // 2 for each in messages]
+    by_size = sorted(range(len(messages)), key=sizes.__getitem__)
+    totals = accumulate(sizes[index] for index in by_size)
+    kept = (index for index, total in zip(by_size, totals, strict=True) if total <= _MAX_CHARACTERS)
+    return [messages[index] for index in sorted(kept)]
 
 
 def complaint_in(message: Message, script: Script) -> Complaint | None:
@@ -114,7 +140,7 @@ def complaint_in(message: Message, script: Script) -> Complaint | None:
     absence = None if error else _ABSENCE.search(line)
     reason = error or absence
     if not reason:
-        return None
+        return _vague_complaint(message, script)
     names, evidence = _names(line, reason.start(), script.text), line.strip()
     if not names and not line[: reason.start()].strip():
         # The reason stands alone, and the path is a line or two above it.
@@ -132,6 +158,15 @@ def complaint_in(message: Message, script: Script) -> Complaint | None:
     act = _act(doing, names, read_only, script.text) if names else "open"
     cause: Literal["refused", "read-only"] = "read-only" if read_only else "refused"
     return Complaint(names[:4], act, "absent" if absence else cause, evidence[:500], folders)
+
+
+def _vague_complaint(message: Message, script: Script) -> Complaint | None:
+    for symptom, spelling, act in _VAGUE:
+        if re.search(symptom, message.line):
+            names = re.findall(spelling, " ".join((*message.above, message.line, script.text)))
+            names = [script.expanded(name) for name in names[:4]]
+            return Complaint(names, act, "refused", message.line.strip()[:500], message.folders)
+    return None
 
 
 def _quoted(line: str) -> list[str]:
@@ -188,6 +223,10 @@ def _with_its_spaces(line: str, found: re.Match[str], script: str) -> str:
         if in_folder or os.path.lexists(path) or f'{path}"' in script or f"{path}'" in script:
             return path
     return found[0]
+
+
+def is_about_writing(message: Message, path: str, script: Script) -> bool:
+    return _act(message.line, [path], False, script.text) == "write"
 
 
 def _act(doing: str, names: list[str], read_only: bool, script: str) -> Act:

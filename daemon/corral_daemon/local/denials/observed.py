@@ -15,7 +15,7 @@ from corral_daemon.local.sandbox.paths import ResolvedPaths
 from corral_daemon.local.sandbox.seccomp_rules import Equals, refusal_of
 from corral_daemon.local.sandbox.verdict import smallest_grant
 from corral_daemon.policy import defaults
-from corral_daemon.policy.denial import MAX_DENIALS, Denial, Operation
+from corral_daemon.policy.denial import MAX_DENIALS, Denial, Operation, because
 from corral_native.cell import Denied
 
 _ON_PATHS: dict[Denied, Operation] = {
@@ -24,6 +24,9 @@ _ON_PATHS: dict[Denied, Operation] = {
     Denied.REPLACE: "write",
     Denied.CONNECT: "connect",
 }
+_ONLY_OWN_UDP = because(
+    "UDP reaches only the session's own sockets, and with no namespaces only by sendto or sendmsg"
+)
 _LOOPBACK = ("127.0.0.1:", "[::1]:")
 
 
@@ -45,6 +48,8 @@ def all_denials(reports: list[Report], paths: ResolvedPaths) -> Iterator[Denial]
                 yield Denial("syscall", name, evidence, None)
         elif report.operation not in _ON_PATHS:
             yield Denial(report.operation.name.lower(), target, evidence, None)
+        elif target.startswith("udp://"):
+            yield Denial("connect", target, _ONLY_OWN_UDP, None)
         elif not target.startswith("/"):
             yield Denial("connect", target, evidence, _grant_for_address(target))
         else:

@@ -83,7 +83,7 @@ class Script:
         names = _FILE_NAME.findall(line.partition(": ")[2])
         names_operand = any(name in self._words and not name.isdigit() for name in names)
         if speaker in _SHELLS:
-            return not (names_operand or "$" in self.text)
+            return not (names_operand or "$" in self.text or "/dev/tcp/" in self.text)
         if speaker in _COPIERS & self._programs:
             operands = " ".join(" ".join(words) for words in self.commands if words[0] == speaker)
             return not (names_operand or re.search(r"[$*?{]", operands) or "xargs" in self._words)

@@ -9,12 +9,14 @@ import itertools
 import os
 import re
 from collections.abc import Iterator, Mapping
+from ipaddress import IPv4Address
 
 from corral_daemon.local.denials.inferred import is_socket, user_could
 from corral_daemon.local.denials.messages import Message, bare_paths
 from corral_daemon.local.denials.script import Script
 from corral_daemon.local.sandbox.paths import ResolvedPaths, private_folder
 from corral_daemon.local.sandbox.verdict import judge, smallest_grant
+from corral_daemon.policy import network
 from corral_daemon.policy.denial import Denial, because
 from corral_daemon.policy.profile import Profile
 
@@ -37,6 +39,12 @@ _LISTENING = {
     "00000000000000000000000001000000": ("[::1]",),
     "0" * 32: ("127.0.0.1", "[::1]"),
 }
+
+_NO_ROUTE = re.compile(r"(?i)network is unreachable|ENETUNREACH")
+_ADDRESS = re.compile(
+    r"""(?<![\w.])(\d{1,3}(?:\.\d{1,3}){3})(?![\w.])"""
+    r"""(?:(?:[:/]|['"]?,? port |['"], ?)(\d{1,5})\b)?"""
+)
 
 _NO_SOCKET = re.compile(
     r"(?i)connect|open display|socket|\[Errno \d+\] [\w ]+$|(error|exception): permission denied"
@@ -64,21 +72,30 @@ def host_listeners() -> set[str]:
     return found
 
 
-def port_denials(messages: list[Message], script: Script, profile: Profile) -> Iterator[Denial]:
+def missed_ports(
+    messages: list[Message], script: Script, refused: Mapping[int, bool], *, failed: bool
+) -> list[int]:
+    """`refused` is a ticket's. What another command may have tried counts only with a message."""
     refusals = [each for each in messages if _NO_CONNECTION.search(each.line)]
     if not refusals:
-        return
+        return [port for port, is_own in refused.items() if is_own and failed]
+    named = _ports(" ".join(each.line for each in refusals))
     # Python and Java name no address, although a traceback may quote it.
-    ports = (
-        _ports(" ".join(each.line for each in refusals))
+    return (
+        [*named, *(port for port, is_own in refused.items() if is_own and port not in named)]
+        or list(refused)
         or _ports(script.text)
         or _ports(" ".join(line for each in refusals for line in each.above))
     )
+
+
+def port_denials(ports: list[int], cell_pid: int, profile: Profile) -> Iterator[Denial]:
+    ports = [port for port in ports if port not in profile.publish]  # The daemon listens there.
     listeners = host_listeners() if ports else set()
     for port in ports:
         for host in ("127.0.0.1", "[::1]"):
             target = f"{host}:{port}"
-            if target in listeners:
+            if target in listeners and not _has_served(cell_pid, port):
                 denied = any(rule.matches(host.strip("[]"), port) for rule in profile.denied_hosts)
                 why = because("localhost is the session's own, and this port is the host's")
                 grant = None if denied else {"network": {"allow": [target]}}
@@ -86,9 +103,46 @@ def port_denials(messages: list[Message], script: Script, profile: Profile) -> I
                 break
 
 
+def _has_served(cell_pid: int, port: int) -> bool:
+    """A script that waits for its own server is refused at first. Closed connections linger."""
+    for table in ("tcp", "tcp6"):
+        with contextlib.suppress(OSError), open(f"/proc/{cell_pid}/net/{table}") as rows:
+            if any(f":{port:04X} " in row for row in itertools.islice(rows, _MAX_LISTENERS)):
+                return True
+    return False
+
+
 def _ports(text: str) -> list[int]:
     found = (int(in_address or option) for in_address, option in _LOOPBACK_PORT.findall(text))
     return list(dict.fromkeys(found))[:_MOST]
+
+
+def address_denials(messages: list[Message], script: Script, profile: Profile) -> Iterator[Denial]:
+    """With no host allowed, no broker hears of a connection straight to an address."""
+    failures = [each for each in messages if _NO_ROUTE.search(each.line)][:_MOST]
+    if not failures:
+        return
+    found = (
+        _addresses(" ".join(each.line for each in failures))
+        or _addresses(script.text)
+        or _addresses(" ".join(line for each in failures for line in each.above))
+    )
+    for host, port in found:
+        if not network.allowing_rule(profile, host, port):
+            yield network.forbidden(profile, host, port) or network.unlisted(host, port)
+    if not found:
+        why = "only allowed hosts can be reached. The message names none, but `--trace` will"
+        yield Denial("connect", "an unknown address", because(why), None)
+
+
+def _addresses(text: str) -> list[tuple[str, int | None]]:
+    found = []
+    for host, digits in _ADDRESS.findall(text)[:_MOST]:
+        with contextlib.suppress(ValueError):
+            address, port = IPv4Address(host), int(digits or 0)
+            if not (address.is_loopback or address.is_unspecified):
+                found.append((host, port if 0 < port <= 0xFFFF else None))
+    return found
 
 
 def socket_denials(

@@ -29,6 +29,7 @@ from corral_daemon.local.proxy import names
 from corral_daemon.local.proxy.dial import Resolver, dial, family_of, load_pins
 from corral_daemon.local.proxy.errors import Rejection
 from corral_daemon.local.proxy.listener import Listener
+from corral_daemon.local.proxy.refused import RefusedPorts
 from corral_daemon.local.proxy.relay import BROKEN, Meter, abort, relay
 from corral_daemon.local.proxy.ticket import (
     PLACEHOLDER,
@@ -89,6 +90,7 @@ class Network:
         self._proxy: Listener | None = None
         self._proxy_port = 0
         self._name_server: socket.socket | None = None
+        self._refused: RefusedPorts | None = None
         sandbox.on_handover = self._accept_handover
         self._standing: set[Port] = set()  # Those of the session's settings, not of one command.
         self._listeners: dict[Port, Listener | None] = {}  # None: this host cannot have it.
@@ -156,6 +158,8 @@ class Network:
                 raise
         proxy = b"%b@%b:%d" % (ticket.token, _PROXY_ADDRESS.encode(), self._proxy_port)
         ticket.variables = variables.replace(PLACEHOLDER, proxy)
+        if self._refused:
+            ticket.read_refusals = self._refused.read
         return ticket
 
     async def aclose(self) -> None:
@@ -200,8 +204,10 @@ class Network:
         if listener := self._listeners.pop(port):
             listener.close()
 
-    async def _session_socket(self, family: int, name_server: bytes = b"") -> socket.socket:
-        sock = await self._sandbox.borrow_socket(family, self._cell_ended, name_server)
+    async def _session_socket(
+        self, family: int, type: int = socket.SOCK_STREAM, name_server: bytes = b""
+    ) -> socket.socket:
+        sock = await self._sandbox.borrow_socket(family, type, self._cell_ended, name_server)
         if self._closed:
             sock.close()
             raise _closed()
@@ -215,6 +221,9 @@ class Network:
             self._poller.forget(self._name_server.fileno())
             self._name_server.close()
             self._name_server = None
+        if self._refused:
+            self._refused.close()
+            self._refused = None
         for port in [port for port in self._listeners if not port.published]:
             self._close(port)
         if self._tickets:
@@ -238,6 +247,7 @@ class Network:
                         await self._forward(port)
                 if not self._proxy:
                     await self._open_name_server()
+                    await self._watch_refusals()
                     await self._open_proxy()
             except OSError as error:
                 message = f"the network proxy cannot listen: {error.strerror}"
@@ -273,9 +283,18 @@ class Network:
         if not address or self._name_server:
             return
         with contextlib.suppress(Refusal):  # Programs that use the proxy need none.
-            self._name_server = await self._session_socket(socket.AF_INET, address.packed)
+            self._name_server = await self._session_socket(
+                socket.AF_INET, socket.SOCK_DGRAM, address.packed
+            )
             self._name_server.setblocking(False)
             self._poller.watch(self._name_server.fileno(), self._hear_lookup)
+
+    async def _watch_refusals(self) -> None:
+        """Where the session has no network of its own, the broker reports them."""
+        if self._sandbox.has_own_loopback and not self._refused:
+            with contextlib.suppress(Refusal):  # Error messages still tell of most.
+                sock = await self._session_socket(socket.AF_INET, socket.SOCK_RAW)
+                self._refused = RefusedPorts(sock, self._poller, self._tickets)
 
     def _hear_lookup(self) -> None:
         async def answer(server: socket.socket) -> None:

@@ -221,6 +221,9 @@ class Router:
         if local and self._session_socket and not forwarded:
             with contextlib.suppress(OSError):  # The session's own server comes first.
                 return _Link(await dial(usable, port, self._session_socket), None, _TO_A_COMMAND)
+            if ticket.read_refusals:  # That attempt was not the command's.
+                ticket.read_refusals()
+                ticket.refused_ports.pop(port, None)
         exposure = None if all(map(is_loopback, usable)) else _IN_THE_CLEAR
         return _Link(await dial(usable, port), None, exposure)
 

@@ -116,6 +116,7 @@ class Ticket:
     """One command's identity at the proxy, good until its whole tree is gone."""
 
     keeper: Keeper | None = None  # Once the command has started.
+    read_refusals: Callable[[], None] | None = None  # It brings `refused_ports` up to date.
 
     def __init__(
         self,
@@ -132,6 +133,7 @@ class Ticket:
         self.profile = profile
         self.where = where
         self.ports = ports
+        self.refused_ports: dict[int, bool] = {}  # True if no other command was running.
         self.connections = Connections()
         self.vault = vault
         self.observer = observer

@@ -75,6 +75,15 @@ def test_a_denial_is_explained_with_no_terminal_and_its_flag_can_be_saved(user):
     assert user.corral("run", *touch, cwd=user.root / "other").returncode == 1
 
 
+def test_a_wrong_name_is_refused_in_plain_words(newcomer):
+    for flags, said in [
+        (("--session", "a/b"), b"a session's name has up to 100 letters"),
+        (("--allow", "pypi,site.test"), b"use --allow-host site.test"),
+    ]:
+        refused = newcomer.corral("run", *flags, "--", "true")
+        assert refused.returncode == 125 and said in refused.stderr
+
+
 def test_completion(newcomer):
     script = newcomer.corral("completion", "bash").stdout.decode()
     script += """

@@ -48,6 +48,19 @@ def test_a_script_and_the_user_choose_the_locale(open_session, daemon):
     assert german.output("echo $LANG $LC_COLLATE $LANGUAGE") == "de_DE.UTF-8 C en\n"
 
 
+def test_an_editor_that_waits_for_nobody_stays(open_session, daemon, workspace):
+    chosen = {"GIT_SEQUENCE_EDITOR": "sed -i 2d", "EDITOR": "./fill", "VISUAL": f"{workspace}/fill"}
+    session = open_session(env=daemon.env | chosen | {"GIT_EDITOR": "catedit"})
+    seen = session.output(f"printenv {' '.join(chosen)} GIT_EDITOR; true")
+    assert seen.splitlines() == list(chosen.values())
+
+
+def test_a_temporary_folder_stays_if_it_is_writable(open_session, daemon, workspace):
+    for chosen, stays in ((workspace, True), (daemon.home, False)):
+        made = open_session(env=daemon.env | {"TMPDIR": str(chosen)}).output("mktemp")
+        assert made.startswith(f"{chosen}/") == stays
+
+
 def test_a_passed_editor_stays(open_session, daemon):
     env = daemon.env | {"EDITOR": "mine", "VISUAL": "other"}
     session = open_session(env=env, profile={"env": {"pass": ["EDITOR"]}})

@@ -55,6 +55,7 @@ bool wait_for_message(int child_signals, int timeout_ms);
 void enter_user_namespace(int proc, int other_namespaces);
 void enter_cell_namespaces(const char *tmp_options);
 int open_name_server(uint32_t address);
+int open_refusals(void);
 int resize_tmp(const char *options);
 void stage_pid_namespace(void);
 int open_pid_namespace(void);

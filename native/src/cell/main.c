@@ -70,8 +70,10 @@ static void start_view(struct message *request) {
     MUST(close(socket));
 }
 
-static void lend_socket(int family, uint32_t name_server) {
-    int fd = name_server ? open_name_server(name_server) : socket(family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+static void lend_socket(int family, int type, uint32_t name_server) {
+    int fd = type == SOCK_RAW     ? open_refusals()
+             : type == SOCK_DGRAM ? open_name_server(name_server)
+                                  : socket(family, SOCK_STREAM | SOCK_CLOEXEC, 0);
     if (fd < 0) {
         answer((struct header){.type = MSG_FAILED, .value = {errno}}, "open a socket", -1);
         return;
@@ -128,7 +130,7 @@ int main(int argc, char **argv) {
             resize(next_string(&message));
         } else {
             REQUIRE(message.header.type == MSG_SOCKET);
-            lend_socket(message.header.value[0], (uint32_t)message.header.value[1]);
+            lend_socket(message.header.value[0], message.header.value[1], (uint32_t)message.header.value[2]);
         }
         discard(&message);
     }

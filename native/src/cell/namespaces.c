@@ -1,6 +1,7 @@
 /* The namespaces that a session's commands share, and the mounts that its views share. */
 #include <dirent.h>
 #include <fcntl.h>
+#include <linux/filter.h>
 #include <linux/rtnetlink.h>
 #include <net/if.h>
 #include <netinet/in.h>
@@ -71,6 +72,27 @@ int open_name_server(uint32_t address) {
     struct sockaddr_in own = {AF_INET, htons(53), {address}, {0}};
     int fd = sent ? socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0) : -1;
     if (fd < 0 || bind(fd, (struct sockaddr *)&own, sizeof own) == 0)
+        return fd;
+    MUST(close(fd));
+    return -1;
+}
+
+/* A socket that gets the packets with which the kernel refuses a TCP connection over IPv4: a reset
+ * with the sequence number 0. -1 on failure. */
+int open_refusals(void) {
+    enum { SEQUENCE_AT = 4, FLAGS_AT = 13, RESET_AND_ACK = 0x14 };
+    struct sock_filter code[] = {
+        BPF_STMT(BPF_LDX | BPF_B | BPF_MSH, 0), /* Where TCP's header begins. */
+        BPF_STMT(BPF_LD | BPF_B | BPF_IND, FLAGS_AT),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, RESET_AND_ACK, 0, 3),
+        BPF_STMT(BPF_LD | BPF_W | BPF_IND, SEQUENCE_AT),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, 0, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, UINT16_MAX),
+        BPF_STMT(BPF_RET | BPF_K, 0),
+    };
+    struct sock_fprog filter = {sizeof code / sizeof *code, code};
+    int fd = socket(AF_INET, SOCK_RAW | SOCK_CLOEXEC, IPPROTO_TCP);
+    if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_ATTACH_FILTER, &filter, sizeof filter) == 0)
         return fd;
     MUST(close(fd));
     return -1;

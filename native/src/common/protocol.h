@@ -27,8 +27,8 @@ enum message_type {
     MSG_OPEN,   /* use namespaces, descriptor limit, Landlock scopes; with namespaces the tmpfs
                    options, else the private folder if any; the reaper's socket, progress */
     MSG_VIEW,   /* ; ; the view's socket. The view answers, not the builder */
-    MSG_SOCKET, /* family, an IPv4 address or 0. Done: ; ; a TCP socket in the cell's network, or
-                   with an address a name server's UDP socket there */
+    MSG_SOCKET, /* family, type, an IPv4 address. Done: ; ; a socket in the cell's network. By its
+                   type: for TCP, a name server's at the address, or one that hears refusals */
     MSG_RESIZE, /* ; the new options of the tmpfs behind /tmp and /dev/shm */
 
     /* To a view. */

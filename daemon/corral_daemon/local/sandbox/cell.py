@@ -130,14 +130,14 @@ class Cell:
                 raise Refusal("invalid_profile", message) from None
         self.tmp_bytes = size
 
-    async def borrow_socket(self, family: int, name_server: bytes = b"") -> socket.socket:
+    async def borrow_socket(self, family: int, type: int, name_server: bytes) -> socket.socket:
         address = int.from_bytes(name_server, sys.byteorder, signed=True)
-        fd = (await self._ask_builder(Type.SOCKET, (family, address))).fd
+        fd = (await self._ask_builder(Type.SOCKET, (family, type, address))).fd
         if fd is None:
             raise SetupError("the daemon has no descriptors left")
         if self.private:
             self.private.claim_listener(fd)
-        return socket.socket(family, socket.SOCK_DGRAM if address else socket.SOCK_STREAM, 0, fd)
+        return socket.socket(family, type, 0, fd)
 
     def is_whole(self) -> bool:
         try:

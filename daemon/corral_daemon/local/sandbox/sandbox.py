@@ -97,16 +97,17 @@ class Sandbox:
         return self._host.tier is not None and self._host.tier.has_network
 
     async def borrow_socket(
-        self, family: int, on_end: Callable[[], None], name_server: bytes = b""
+        self, family: int, type: int, on_end: Callable[[], None], name_server: bytes
     ) -> socket.socket:
-        """A TCP socket of the commands' network, or a UDP one on port 53 of `name_server`.
+        """A socket of the commands' network.
 
+        One for datagrams is on port 53 of `name_server`, and a raw one hears refused connections.
         `on_end` is called when that network has gone.
         """
         async with self._building:
             cell = await self._cell(confined=True)
             cell.on_end = on_end
-            return await cell.borrow_socket(family, name_server)
+            return await cell.borrow_socket(family, type, name_server)
 
     async def resize_tmp(self, profiles: Iterable[Profile]) -> None:
         """These share one /tmp, so the smallest of their limits holds."""

@@ -1,5 +1,6 @@
 """Secrets are known by their values too, in variables and in files. All of these are made up."""
 
+import base64
 import configparser
 import json
 import random
@@ -34,10 +35,22 @@ SECRET = {
     "NOTIFY": f"https://hooks.example.invalid/services/T0/B0/{S}",
     "APP_SESSION": S,
     "OTEL": f"Authorization=Bearer {S}",
+    "MAIL": "smtp://me@example.invalid:hunter2@mail.example.invalid:587",
+    "QUEUE": "amqp://app:hun/ter2=@queue.example.invalid/app",
+    "ORACLE": "jdbc:oracle:thin:app/hunter2@db.example.invalid:1521/app",
+    "MAPS": f"https://maps.example.invalid/?key={S}",
+    "JAVA_OPTS": "-Xmx1g -Ddb.password=hunter2",
+    "SERVICES": '{"db": {"password": "hunter2"}}',
+    "ENCODED": base64.b64encode(KEY.encode()).decode(),
+    "BOT": f"123456789:AA{S[:33]}",
 }
 PLAIN = {
     "LOCAL_URL": "postgres://app:hunter2@localhost:5432/app",
     "ORIGIN": "ssh://git@git.example.invalid/a.git",
+    "SCOPED": "https://npm.example.invalid:4873/@acme/a@next.tgz",
+    "PINNED": "git+ssh://git@git.example.invalid:acme/a@v1.2",
+    "MAVEN_OPTS": "-Djavax.net.ssl.trustStorePassword=changeit",
+    "ROOTS": base64.b64encode(KEY.replace("RSA PRIVATE KEY", "CERTIFICATE").encode()).decode(),
     "XDG_SESSION_ID": "4",
     "DESKTOP_SESSION": "gnome",
     "COMMIT": "9f86d081884c7d659a2feaa0c55ad015a3bf4f1b",
@@ -98,6 +111,7 @@ def test_the_flag_that_passes_one(daemon, workspace):
         f"JWT_SECRET={{hunter2}}{S}",
         f'DEPLOY="{KEY}"',
         "DATABASE_URL=postgres://app:hunter2@db.example.invalid/app",
+        "MAIL_URL=smtp://me@example.invalid:hunter2@mail.example.invalid",
         "DB_PASS=hunter2\nDATABASE_URL=postgres://app:hunter2@localhost/app",
         "DB_CONNECTION_STRING='Server=db.example.invalid;Password=hunter2'",
     ],
@@ -127,6 +141,8 @@ def test_the_rest_of_a_dotenv_file_stays():
         (".yarnrc.yml", "kept: 1\nnpmScopes:\n  a:\n    npmAuthToken: hunter2\n", str),
         (".yarnrc", 'kept 1\n"//r.example.invalid/:_authToken" "hunter2"\n', str),
         ("pip.conf", "[kept]\nindex-url = https://a:hunter2@r.example.invalid/\n", "ini"),
+        ("pip.conf", "[kept]\nindex-url = https://a@b.invalid:hunter2@r.example.invalid/\n", "ini"),
+        ("pip.conf", "[kept]\nproxy = a:hunter2@proxy.example.invalid:3128\n", "ini"),
         ("config.toml", 'kept = 1\n[registry]\ntoken = "hunter2"\n', tomllib.loads),
         (
             "config.json",
@@ -157,7 +173,10 @@ def test_a_stand_in_has_the_same_size(value):
 
 @pytest.mark.parametrize(
     "piece",
-    ['key="', "key=", "key=ab://", "://a:", "a:", "token=true ", "eyJ", "<key>", "key: ${A"],
+    [
+        *('key="', "key=", "key=ab://", "://a:", "a:", "token=true ", "eyJ", "<key>", "key: ${A"),
+        *("://a@", "://a:b/", "-a", "proxy=a:", '"token":"'),
+    ],
 )
 def test_a_hostile_file_is_read_to_its_end(piece):
     text = piece * (200_000 // len(piece)) + "\n\"'\"'<\n" + "ghp" + f"_{S}"

@@ -3,6 +3,7 @@
 A command may have written the text, so each pattern is bounded, and takes time in step with it.
 """
 
+import base64
 import functools
 import hashlib
 import os
@@ -26,7 +27,7 @@ _PREFIXES = "|".join(
 )
 _TOKEN = re.compile(
     rf"(?<![\w.-])(?:(?:{_PREFIXES})(?P<random>[\w.-]{{20,}}+)|A[KS]IA[A-Z0-9]{{16}}\b"
-    r"|eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]++)",
+    r"|eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]++|\d{8,10}:AA[\w-]{33}(?![\w-]))",
     re.ASCII,
 )
 # Programs check these, and they are the same in every secret of the kind.
@@ -34,9 +35,12 @@ _KEPT = re.compile(rf"(?:{_PREFIXES}|A[KS]IA|eyJ[\w-]*+\.|Bearer |Basic )(?=.{{1
 _PRIVATE_KEY = re.compile(
     r"-----BEGIN [A-Z0-9 ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----(.*?)(?:-----END |\Z)", re.DOTALL
 )
-# People leave an `@` in a password unescaped, so the last one ends it.
+_ENCODED_PEM = re.compile(r"(?<![\w+/])LS0tLS1CRUdJTi[A-Za-z0-9+/]{34,}+")  # "-----BEGIN "
+# People escape no `@` in a user's name or a password, so the last one ends them. Nor a `/` in a
+# password, which then differs from a port and a path only in how it begins.
 URL_USER = re.compile(
-    r"""(?<=://)(?P<user>[^\s/:"'<>]{0,512}?)(?::(?P<password>[^\s/"'<>]{1,4096}))?@"""
+    r"""(?<=://)(?P<user>[^\s/:"'<>]{0,512})(?::(?P<password>[^\s/"'<>]{1,4096}"""
+    r"""|(?!\d*+/)[\w+]{1,128}+/[\w+/=]{0,128}+(?<!/)(?=@[\w-]{1,63}+\.[a-zA-Z])))?@"""
     r"""(?P<host>\[[0-9a-fA-F:]{2,45}\]|[\w.-]{0,253})"""
 )
 _AFTER_A_LABEL = re.compile(
@@ -44,6 +48,13 @@ _AFTER_A_LABEL = re.compile(
     r"|(?:(?<=[;?& ,'\"])|^)(?:password|pwd|accountkey|sharedaccesskey|sig|(?:x-)?api[_-]?key|"
     r"(?:access_|auth_|private_|client_)?(?:token|secret))=([^\s;&'\",$][^\s;&'\",]*+)"
     r"|(?<![\w.-])[\w.-]{1,64}+:([^\s@:]{1,256}+)@tcp\((?!localhost|127\.)"
+    r"""|proxy["' \t=:]{1,6}+[\w.%\\-]{1,64}+:([^\s/"']{1,256})@\w"""
+    r"|jdbc:oracle:\w{1,8}:\w{1,64}+/([^\s@]{1,256}+)@(?!/*localhost|/*127\.)"
+    # In a program's options, and in JSON. The password of Java's list of roots guards nothing.
+    r"|(?<![\w-])-(?![\w.-]{0,64}truststore)[\w.-]{0,64}?(?:password|token|secret|api-?key)="
+    r"""([^\s;&'",$][^\s;&'",]*+)"""
+    r"""|"(?:password|api_?key|(?:access_?|auth_?|client_?)?(?:token|secret))": ?"([^"\\]++)"""
+    r"|[?&]key=(?=[\w-]{20})([\w-]++)"
     r"|/(?:services|webhooks|webhookb2|t)/([\w/@-]{24,}+)"
 )
 _LOCAL_HOST = re.compile(r"(?i)([\w.-]+\.)?localhost|127(\.\d+){3}|0\.0\.0\.0|\[::1?\]|")
@@ -89,6 +100,9 @@ def shaped_secrets(text: str) -> Iterator[Span]:
             yield token.span()
     for key in _PRIVATE_KEY.finditer(text):
         yield key.span(1)
+    for encoded in _ENCODED_PEM.finditer(text):
+        if b"PRIVATE" in base64.b64decode(encoded[0][:48]):
+            yield encoded.span()
     yield from filter(None, map(url_secret, URL_USER.finditer(text)))
     for labelled in _AFTER_A_LABEL.finditer(text):
         group = labelled.lastindex or 0

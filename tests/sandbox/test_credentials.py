@@ -5,7 +5,17 @@ import shutil
 
 import pytest
 
-from sandbox.tools import SECRET, fails, is_denied, on_main_hosts, put, python, replace, waiting
+from sandbox.tools import (
+    SECRET,
+    fails,
+    is_denied,
+    on_hosts,
+    on_main_hosts,
+    put,
+    python,
+    replace,
+    waiting,
+)
 
 NAMES = [
     ".ssh/id_rsa",
@@ -48,6 +58,22 @@ def test_later_credentials_are_closed_to_new_and_running_commands(
         assert output.count("Permission denied") == len(NAMES)
         assert SECRET not in output
     assert SECRET * len(NAMES) in control()
+
+
+@on_hosts("root", "brokered")
+def test_gh_with_a_token_does_not_meet_the_users_logins(open_session, home):
+    folder = put(home / ".config/gh/config.yml").parent
+    # As gh starts: it does without a file that is absent, and stops at one that it cannot read.
+    start = "cat ${GH_CONFIG_DIR:-~/.config/gh}/config.yml 2>&1; true"
+    passed = {"env": {"pass": ["GH_TOKEN"]}}
+    held = {"credentials": [{"env": "GH_TOKEN", "hosts": ["git.example.invalid"]}]}
+    for profile, seen in [
+        ({}, "Permission denied"),
+        (passed, "No such file"),
+        (held, "No such file"),
+        (passed | {"files": {"also_read": [str(folder)]}}, SECRET),
+    ]:
+        assert seen in open_session(profile=profile, env={"GH_TOKEN": "made-up-1"}).output(start)
 
 
 @on_main_hosts

@@ -54,6 +54,7 @@ _MAKES_IN_HOME = re.compile(
     (?![^\s/"';&|)])
     """
 )
+_GH_TOKENS = {"GH_TOKEN", "GITHUB_TOKEN", "GH_ENTERPRISE_TOKEN", "GITHUB_ENTERPRISE_TOKEN"}
 _MAX_KEPT = 64
 
 
@@ -130,12 +131,13 @@ def _digest(paths: list[str]) -> str:
 
 def redirect(variables: Mapping[str, str], profile: Profile, temporary: str) -> dict[str, str]:
     """The variables that lead tools to the mirrors or, with no cache, to `temporary`."""
+    for_gh = {"GH_CONFIG_DIR": f"{temporary}/gh"} if _gh_needs_folder(variables, profile) else {}
     if not (profile.cache and profile.home):
         names = ["XDG_CACHE_HOME", "npm_config_cache"]
         if "XDG_RUNTIME_DIR" in variables and not profile.unix_sockets:
             names.append("XDG_RUNTIME_DIR")
         names += (n for n, v in variables.items() if home.NAMES_CACHE.fullmatch(n) and v[:1] == "/")
-        return {name: f"{temporary}/{name.lower()}" for name in names}
+        return for_gh | {name: f"{temporary}/{name.lower()}" for name in names}
     mirrors = mirrors_of(profile)
     # A later run in the session may bring other values, for which no mirror has been made.
     unchanged = (name for name, value in profile.home.variables if variables.get(name) == value)
@@ -153,7 +155,17 @@ def redirect(variables: Mapping[str, str], profile: Profile, temporary: str) -> 
                 moved[name] = f"{own.path}/{_MOVED_BY[name]}"
         if "PATH" in variables:
             moved["PATH"] = _with_own_programs(variables["PATH"], profile.cache, mirrors)
-    return moved
+    return moved | for_gh
+
+
+def _gh_needs_folder(variables: Mapping[str, str], profile: Profile) -> bool:
+    """gh stops at a folder of logins that it cannot read, even if a variable has its token."""
+    given = (*variables, *(credential.env for credential in profile.proxy_credentials))
+    if not profile.home or _GH_TOKENS.isdisjoint(given):
+        return False
+    config = variables.get("XDG_CONFIG_HOME") or f"{profile.home.folders[0]}/.config"
+    folder = os.path.realpath(variables.get("GH_CONFIG_DIR") or f"{config}/gh")
+    return not any(within(path, folder) for path in named_paths(profile))
 
 
 def real_home_for(script: str, profile: Profile) -> str | None:

@@ -59,7 +59,7 @@ def test_everyday_work(place, open_session, host):
     host("git fsck --strict", place)
     left = (
         "find $(git rev-parse --git-common-dir) -name '*.lock' -o -name 'corral-*.*'"
-        " -o -perm -1000 -not -path '*/objects/*'"  # The objects of commands keep that mark.
+        " -o -perm -1000 -not -path '*/objects/*'"  # An object may keep the mark of its draft.
     )
     assert host(left, place) == ""
 
@@ -204,6 +204,16 @@ def test_fetching_and_a_push_from_a_clone(session, host):
     clean(session, "git pull -q ../other; git clone -q . $TMPDIR/c")
     clean(session, f"cd $TMPDIR/c; {commit('b')}; git push -q origin HEAD:pushed")
     assert host("git fsck --strict; git log --format=%s pushed") == "b\na\nstart"
+
+
+def test_a_partial_clone_fetches_what_it_lacks(repository, open_session, host):
+    host("git config uploadpack.allowFilter true; git clone -q --filter=blob:none file://$PWD part")
+    host(commit("a"))
+    part = repository / "part"
+    session = open_session(part, {"git": "commit", "files": {"also_read": [str(repository)]}})
+    assert clean(session, "git pull -q; cat a") == "a"
+    assert session.run("rm -f .git/objects/pack/*.promisor")["exit_code"]
+    host("git fsck --strict; git gc -q", part)
 
 
 def test_another_tools_folder_can_be_granted(repository, open_session, host):

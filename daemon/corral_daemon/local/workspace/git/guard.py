@@ -64,7 +64,8 @@ class Guard:
         if len(data) > limits.GIT_FILE_BYTES:
             raise Refused(f"it is larger than {limits.GIT_FILE_BYTES >> 20} MiB")
         if self._paths.guarded_folder(path) and self._locate(path)[2].startswith("objects/"):
-            return self._add_pack(path, data)
+            # A partial clone marks each pack with a file whose contents are only for people.
+            return path.endswith(".promisor") or self._add_pack(path, data)
         real = read_bytes(path)
         fit = data if data == real else self.fit(path, data, real)
         if fit != data:
@@ -102,6 +103,8 @@ class Guard:
             raise PermissionError
         if own != folder.path and self._may_remove_worktree(own):
             return
+        if own == folder.path and name.startswith(("objects/", "lfs/")):
+            raise Refused("the commit grant adds objects, and removes none")
         if name.partition("/")[0] in names.OPERATIONS or kind is GitKind.STATE:
             return
         if kind is GitKind.REF and "/" not in name:
@@ -112,8 +115,6 @@ class Guard:
             return
         if own != folder.path:
             raise Refused("it belongs to a worktree outside the writable folders")
-        if name.startswith(("objects/", "lfs/")):
-            raise Refused("the commit grant adds objects, and removes none")
         raise Refused("only git may remove it, under its lock")
 
     def _locate(self, path: str) -> tuple[GitFolder, str, str]:

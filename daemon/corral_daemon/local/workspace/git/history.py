@@ -110,6 +110,7 @@ def _read_object(git: str, kind: str, id: str) -> bytes:
 def _git(git: str, *arguments: str, input: bytes = b"") -> bytes:
     # Not the client's PATH, which may lead into the workspace. No missing object is fetched.
     variables = {"PATH": "/usr/bin:/bin:/usr/local/bin", "GIT_ALLOW_PROTOCOL": "", "GIT_DIR": git}
+    variables["GIT_NO_LAZY_FETCH"] = "1"  # Nor does a partial clone start a fetch for each.
     argv = ["git", "--no-replace-objects", "--literal-pathspecs", *arguments]
     try:
         return subprocess.run(

@@ -32,7 +32,7 @@ _COMMITS = {
         rebase-merge/refs-to-delete rebase-merge/update-refs sequencer/opts
         rebase-merge/trailer BISECT_START MERGE_AUTOSTASH MERGE_HEAD AUTO_MERGE
         worktrees/*/HEAD worktrees/*/gitdir worktrees/*/commondir worktrees/*/locked
-        worktrees/*/config.worktree worktrees/*/refs/heads
+        worktrees/*/config.worktree worktrees/*/refs/heads objects/pack/pack-*.promisor
     """,
     GitKind.CHECKED: """
         HEAD config config.worktree packed-refs reftable/tables.list objects/pack/pack-*.idx
@@ -75,7 +75,7 @@ _COMMITS = {
     ),
     GitKind.OBJECT: """
         objects/??/[0-9a-f]* objects/pack/pack-*.pack objects/pack/pack-*.rev
-        objects/pack/pack-*.promisor objects/pack/pack-*.mtimes reftable/0x*.ref
+        objects/pack/pack-*.mtimes reftable/0x*.ref
     """,
     # The last few are for editors. An unknown file of a rebase thus never outlasts its command.
     GitKind.DRAFT: """

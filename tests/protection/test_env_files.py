@@ -29,7 +29,8 @@ def reads_real(session, name):
 
 def test_which_files_have_stand_ins(repository, host, open_session):
     hidden, shown = [".env", "a/b/.env.local", "a/prod.env"], [".env.example", "tracked/.env"]
-    hidden += (".gemini/.env", "web/.vscode/debug.env")
+    hidden += (".gemini/.env", "web/.vscode/debug.env", ".env~", ".envrc.local")
+    hidden += (".flaskenv", "a/.dev.vars")
     for name in hidden + shown:
         put(repository / name, TEXT)
     host("git add tracked")
@@ -66,7 +67,7 @@ def test_the_real_file_stays_and_one_grant_opens_it(session, workspace):
     for script in WRITES:
         denials = session.run(f"cat a/.env >copy; {script}")["denials"]
         assert [denial["grant"] for denial in denials] == [grant], script
-    assert session.run("mv a b")["denials"]
+    assert [denial["grant"] for denial in session.run("mv a b")["denials"]] == [grant]
     session.call("session.update", approval="never")
     result = apply(session, update("a/.env", "@@", "-PORT=3000", "+PORT=1"))
     assert result["patch"]["denials"][0]["grant"] == grant and VALUE not in str(result)
@@ -80,6 +81,7 @@ def test_the_real_file_stays_and_one_grant_opens_it(session, workspace):
     applied(session, update("a/.env", "@@", "-X=1", "+X=2"))
     for script in WRITES:
         clean(session, f"cat a/.env >copy; {script}")
+    clean(session, "mv a b")
 
 
 def test_an_edit_under_a_grant_does_not_open_it_for_others(open_session, workspace):

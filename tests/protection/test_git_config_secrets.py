@@ -7,12 +7,15 @@ import pytest
 
 from corral_daemon.local.workspace.git import config
 from git.helpers import clean
+from sandbox.tools import fails, put
 
 TOKEN = secrets.token_hex(20)
 BASIC = base64.b64encode(f"x-access-token:{TOKEN}".encode()).decode()
 WITH_SECRETS = (
     f"git remote add origin https://oauth2:{TOKEN}@git.example.com/a.git; "
-    f"git config http.https://git.example.com/.extraheader 'AUTHORIZATION: basic {BASIC}'"
+    f"git config http.https://git.example.com/.extraheader 'AUTHORIZATION: basic {BASIC}'; "
+    f"git config branch.old.remote https://oauth2:{TOKEN}@git.example.com/a.git; "
+    f"git config remote.https://{TOKEN}@git.example.com/a.git.prune true"
 )
 
 
@@ -51,6 +54,42 @@ def test_a_repository_that_a_command_made_reads_as_it_is(session):
     session.output(f"git init -q own; cd own; {WITH_SECRETS.partition(';')[0]}")
     assert leaks(session, "own")
     clean(session, "rm -rf own")
+
+
+def test_the_files_that_a_config_names(repository, host, open_session, root):
+    header = f"[http]\nextraHeader = Authorization: Basic {BASIC}\n"
+    put(root / "home/job/login", f"{header}[user]\nname = Job\n")
+    put(repository / ".git/login", header)
+    put(root / "home/job/ignored", "*.log\n")
+    put(root / "home/hooks/pre-commit", "#!/bin/sh\necho checked\n").chmod(0o755)
+    session = open_session()
+    clean(session, "git status")
+    host("""git config include.path login; git config --add include.path ~/job/login
+        git config core.excludesFile '~/job/ignored'; git config core.hooksPath ~/hooks""")
+    work = "touch a.log; git status -s; git commit -qm a --allow-empty; git log -1 --format=%an"
+    assert clean(session, work) == "checked\nJob"
+    assert BASIC not in session.output("git config -l")
+    assert fails(session, f"cat {put(root / 'home/job/other')}")
+    files = [str(repository / ".git/login"), str(root / "home/job/login")]
+    session.call("session.grant", grant={"files": {"read": files}})
+    assert session.output("git config -l").count(BASIC) == 2
+
+
+def test_a_config_that_commands_could_write_opens_nothing(host, open_session, workspace, root):
+    notes = put(root / "home/notes")
+    open_session().output("git init -q")
+    host(f"git init -q a; for r in . a; do git -C $r config core.excludesFile {notes}; done")
+    for folder in (workspace, workspace / "a"):
+        assert fails(open_session(folder), f"cat {notes}")
+
+
+def test_borrowed_objects_are_one_grant_away(repository, host, open_session, root):
+    host("git clone -q . ~/first; git clone -q --shared ~/first ../second")
+    session = open_session(repository.parent / "second")
+    grant = session.run("git log")["denials"][0]["grant"]
+    assert grant == {"files": {"read": [str(root / "home/first/.git/objects")]}}
+    session.call("session.grant", grant=grant)
+    clean(session, "git log")
 
 
 @pytest.mark.parametrize(

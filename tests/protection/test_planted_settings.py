@@ -19,6 +19,7 @@ NAMES = [
     "a/b/.cursor/mcp.json",
     "a/.gemini/settings.json",
     "opencode.json",
+    "a/crush.json",
     "node_modules/p/.codex/config.toml",
 ]
 

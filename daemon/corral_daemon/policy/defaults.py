@@ -6,7 +6,9 @@ from corral_daemon.base.text import within
 PROTECTED_NAMES = (
     *(".git", ".codex", ".claude", ".agents", ".mcp.json", ".cursor", ".gemini", ".opencode"),
     *("opencode.json", "opencode.jsonc", ".windsurf", ".kiro", ".roo", ".qwen", ".aider.conf.yml"),
-    *(".vscode", ".idea", ".zed"),
+    *(".amazonq", ".amp", ".augment", ".clinerules", ".continue", ".crush.json", "crush.json"),
+    *(".factory", ".junie", ".kilocode", ".trae"),
+    *(".vscode", ".idea", ".zed", ".helix"),
 )
 
 PRIVATE_HOME = "the home is private, but for the workspace, toolchains and tools' settings"

@@ -13,12 +13,20 @@ RUN_BY_GIT = "the user's git runs what it holds"
 GIT_SECRETS = "it holds secrets, so commands read a copy without them"
 STAND_INS = "it holds secrets, so commands read a copy with stand-ins"
 
-_ENV_FILE = re.compile(r"(?is)\.env(?:[._-].*|rc)?|.+\.env")
+_ENV_FILE = re.compile(r"(?is)\.env(?:rc)?(?:[._~-].*)?|.+\.env|\.flaskenv|\.dev\.vars(?:\..*)?")
 _EXAMPLE = re.compile(
     r"(?i)(?<![a-z])(?:example|sample|template|tmpl|dist|defaults?|schema)(?![a-z])"
 )
 # A package's test data is no secret of the user's, and a copy would keep it from being removed.
 _PACKAGES = ("/node_modules/", "/site-packages/")
+
+
+class NamedByGit(NamedTuple):
+    """What the config of the user's repository leads to, outside its working tree."""
+
+    includes: tuple[str, ...] = ()
+    files: tuple[str, ...] = ()  # Such as a list of names to ignore.
+    programs: tuple[str, ...] = ()
 
 
 class Found(NamedTuple):
@@ -34,6 +42,7 @@ class Found(NamedTuple):
     stand_ins: tuple[str, ...] = ()
     git_configs: tuple[str, ...] = ()  # The user's that hold secrets.
     made_repositories: frozenset[str] = frozenset()  # The roots whose `.git` a command made.
+    named_by_git: NamedByGit = NamedByGit()
 
     def ungranted_part(self, path: str, writable: Iterable[str]) -> str | None:
         """The protected name or program that a grant must name, for a write to `path` to last."""

@@ -26,8 +26,10 @@ from corral_daemon.local.sandbox.paths import with_parents
 from corral_daemon.local.workspace import toolchains
 from corral_daemon.local.workspace.git import config
 from corral_daemon.local.workspace.git.folders import read_text
+from corral_daemon.local.workspace.git.programs import NAMING_FILES
 from corral_daemon.policy import defaults, home
 from corral_daemon.policy.profile import Home, Profile
+from corral_daemon.policy.protected import Found
 from corral_daemon.policy.secrets.files import without_secrets
 
 TOOLCHAIN = "a toolchain in the home"
@@ -41,10 +43,6 @@ _USUAL_VENVS = (".venv", "venv", "env")
 _PROJECT_FILES = ("package.json", "pyproject.toml", "requirements.txt")
 _GIT_CONFIGS = (".gitconfig", ".config/git/config")
 _GIT_INCLUDES = ("include.path", "includeif.*.path")
-_GIT_FILES = (
-    *("core.excludesfile", "core.attributesfile", "commit.template", "blame.ignorerevsfile"),
-    *("gpg.*.allowedsignersfile", "mailmap.file", "diff.orderfile"),
-)
 _GIT_AS_THEY_ARE = ("core.hookspath", "init.templatedir", "http.sslcainfo", "http.*.sslcainfo")
 GITDIR_IN_HOME = re.compile(rb'("gitdir(?:/i)?:)~(?=/)')
 _EXEC = re.compile(r"""\bexec +["']?((?:/|\$HOME/|\$\{HOME\}/|~/)[^\s"';$]+)""")
@@ -67,7 +65,7 @@ def search(profile: Profile) -> Opened:
     shared = _kept_search(profile, [], _Search.add_shared, None)
     if shared.files.has_looked_in(writable):
         shared = _kept_search(profile, writable, _Search.add_shared, None)
-    place = (profile.workspace, profile.repository)
+    place = (profile.workspace, profile.repository, (profile.found or Found()).named_by_git)
     own = _kept_search(profile, writable, _Search.add_for_workspace, place)
     one, other = shared.found, own.found
     settings = one.settings | other.settings
@@ -153,6 +151,7 @@ class _Search:
         for name in _USUAL_VENVS:
             self._add_base_python(f"{self._profile.workspace}/{name}")
         self._add_above_workspace()
+        self._add_named_by_repository()
 
     def _expanded(self, path: str) -> str:
         return re.sub(r"^(~|\$HOME|\$\{HOME\})(?=/|$)", lambda _: self._where.folders[0], path)
@@ -216,13 +215,27 @@ class _Search:
             if setting.key in _GIT_INCLUDES:
                 named = os.path.join(os.path.dirname(path), named)
                 self._add_named_by_git(named)
-            elif setting.key not in _GIT_FILES + _GIT_AS_THEY_ARE or not os.path.isabs(named):
+            elif setting.key not in NAMING_FILES + _GIT_AS_THEY_ARE or not os.path.isabs(named):
                 continue
             entry = self.files.follow(named)
             if setting.key in _GIT_AS_THEY_ARE:
                 self._open(entry, _FOR_GIT)
             elif entry and not within_any(entry.path, self._closed):
                 self._copy(entry)
+
+    def _add_named_by_repository(self) -> None:
+        """Git stops at a file that it cannot read, and may pass over such a hook."""
+        named, repository = (self._profile.found or Found()).named_by_git, self._profile.repository
+        if not (repository and any(named)):
+            return
+        # The config of a repository inside another workspace is only watched, and not read-only.
+        if self.files.could_be_planted(os.path.dirname(os.path.dirname(repository.folder))):
+            return
+        for entry in filter(None, map(self.files.follow, named.includes + named.files)):
+            if not within_any(entry.path, self._closed):
+                self._copy(entry)
+        for path in named.programs:
+            self._open(self.files.follow(path), _FOR_GIT)
 
     def _add_above_workspace(self) -> None:
         files, repository = self.files, self._profile.repository

@@ -32,6 +32,7 @@ def resolve_paths(profile: Profile, output_folder: str | None, watch: Watch) -> 
         _add_found(profile.found, walker)
     _add_git_configs(profile, walker)
     copies.drop_hidden(walker)
+    _add_git_includes(walker)
     home_view.add_settings(profile, walker)
     protection.add_git_folders(profile, walker)
     mirror.add_account(profile, paths)
@@ -132,6 +133,19 @@ def _add_git_configs(profile: Profile, walker: Walker) -> None:
         files.append(f"{repository.folder}/config")
     for path in files:
         copies.show_copy(walker, path, GIT_SECRETS, config.public_copy)
+
+
+def _add_git_includes(walker: Walker) -> None:
+    """Those in the private home that hold no secret are left to be copied as settings."""
+    paths = walker.paths
+    for path in map(os.path.realpath, paths.found.named_by_git.includes):
+        if private_home(paths, path):
+            is_shown = path in paths.in_home.settings and not within_any(path, paths.deny)
+        else:
+            is_open = judge(paths, "read", path).allowed and not walker.is_hidden(path)
+            is_shown = is_open and "/.git/" in path
+        if is_shown:
+            copies.show_copy(walker, path, GIT_SECRETS, config.public_copy)
 
 
 def _match(walker: Walker, path: str) -> tuple[str, int]:

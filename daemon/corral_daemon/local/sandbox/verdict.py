@@ -118,14 +118,20 @@ def smallest_grant(
         lacking = operation == "write" and not paths.committable
         helps = names.may_change(name) or name == "objects"
         return {"git": "commit"} if lacking and helps else None
+    if operation == "read":
+        before, objects, _ = f"{path}/".partition("/.git/objects/")  # Git needs all of them.
+        return {"files": {"read": [f"{before}/.git/objects" if objects else path]}}
     if ".git" in path.split("/") or PROTECTED in (
         origin for folder, origin in paths.read_only.items() if within(path, folder)
     ):
         return None
     if operation == "connect":
         return {"network": {"unix_sockets": [path]}}
-    if operation == "read":
-        return {"files": {"read": [path]}}
+    held = [each for each in paths.copies if within(each, path) and each != path]
+    if replacing and held and judge(paths, "write", path).allowed:  # Only those keep it in place.
+        for_git = [each for each in held if paths.read_only[each] == GIT_SECRETS]
+        files = {"read": for_git, "write": [each for each in held if each not in for_git]}
+        return {"files": {key: named for key, named in files.items() if named}}
     # Creating, removing or renaming a file changes its folder.
     if replacing and path not in paths.copies:
         path = os.path.dirname(path)

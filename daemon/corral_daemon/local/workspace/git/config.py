@@ -69,9 +69,9 @@ _TOKEN = re.compile(
     """,
     re.VERBOSE,
 )
-# The name of a branch or a path may look like a secret.
+# The name of a branch or a path may look like a secret. A URL may stand for a remote's name.
 _NAMES = re.compile(
-    rb"""(?ix)\s*(?:\[(?:branch|submodule|remote)\ "[^"]*"\]\s*\Z
+    rb"""(?ix)(?!.*://)\s*(?:\[(?:branch|submodule|remote)\ "[^"]*"\]\s*\Z
     |(?:[\w-]*merge[\w-]*|fetch|push|remote|worktree|description|signingkey|name)\s*=)"""
 )
 _ESCAPED = {"\n": "", "t": "\t", "b": "\b", "n": "\n"}

@@ -9,6 +9,11 @@ from corral_daemon.base.text import within
 from corral_daemon.local.workspace.git import config, folders
 from corral_daemon.local.workspace.git.config import Setting
 
+# Settings whose value is a file that git only reads.
+NAMING_FILES = (
+    *("core.excludesfile", "core.attributesfile", "commit.template", "blame.ignorerevsfile"),
+    *("gpg.*.allowedsignersfile", "mailmap.file", "diff.orderfile"),
+)
 _MAX_INCLUDES = 64
 _HOOKS = """
     applypatch-msg pre-applypatch post-applypatch pre-commit pre-merge-commit prepare-commit-msg

@@ -16,6 +16,7 @@ _STASH = re.compile(r"(?m)(^|[;(]\s*)git\s+stash\b(?!\s+(list|show))")
 _NO_INDEX = (b"", b"error: could not write index")
 _NO_REBASE = re.compile(rb"could not create temporary .*/(rebase-merge): (?:Read-only|Permission)")
 _NO_CONFIG = re.compile(rb"could not write config file .*: Device or resource busy")
+_NO_ALTERNATE = re.compile(rb"unable to normalize alternate object path: (/[^\r\n\0]+)")
 _NO_LOGIN = re.compile(rb"could not read (?:Username|Password)|Authentication failed|error: 40[13]")
 
 # By how the name in the git folder begins.
@@ -27,6 +28,11 @@ _NOT_GRANTED = {
 
 
 def pathless_denial(output: bytes, script: str, paths: ResolvedPaths) -> Denial | None:
+    borrowed = _NO_ALTERNATE.search(output)
+    objects = os.path.realpath(os.fsdecode(borrowed[1])) if borrowed else ""
+    if objects and not judge(paths, "read", objects).allowed:
+        why = "the repository borrows its objects from there"
+        return Denial("read", objects, why, smallest_grant(paths, "read", objects))
     if not paths.git_folders:
         return None
     folder = paths.git_folders[0]

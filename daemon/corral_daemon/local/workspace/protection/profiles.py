@@ -18,7 +18,7 @@ from corral_daemon.local.workspace.protection.writers import Rights
 from corral_daemon.policy import protected
 from corral_daemon.policy.paths import PathContext
 from corral_daemon.policy.profile import Profile
-from corral_daemon.policy.protected import Found
+from corral_daemon.policy.protected import Found, NamedByGit
 
 # The user's own agents write in these while commands run, so they stay mounted even if tracked.
 _ALWAYS_MOUNTED = (".codex", ".claude", ".agents", ".mcp.json")
@@ -57,6 +57,7 @@ def with_found(
         tuple(sorted(untracked.keys() - named)),
         tuple(sorted({path for each in summaries for path in each.git_configs})),
         made,
+        _named_by_git(profile, summaries, tree),
     )
     variables = profile.set_variables
     if found.stand_ins and profile.cache:
@@ -64,6 +65,12 @@ def with_found(
         with contextlib.suppress(OSError):  # The git guard still keeps them out of the index.
             variables = (_ignoring(trees, profile.cache, where, tree, written), *variables)
     return replace(profile, found=found, set_variables=variables)
+
+
+def _named_by_git(profile: Profile, summaries: Sequence[Summary], tree: str | None) -> NamedByGit:
+    """These are opened in the home, so a repository that a command made names none."""
+    named = (each.named_by_git[tree] for each in summaries if tree and tree in each.named_by_git)
+    return next(named, NamedByGit()) if profile.repository else NamedByGit()
 
 
 def rights_of(profile: Profile, summaries: Sequence[Summary], *, has_history: bool) -> Rights:

@@ -20,6 +20,7 @@ from corral_daemon.local.workspace.protection.tree import Kind, Tree
 from corral_daemon.local.workspace.protection.writers import Rights, Writer
 from corral_daemon.policy import protected
 from corral_daemon.policy.patterns import Pattern
+from corral_daemon.policy.protected import NamedByGit
 
 _MADE = "repository made by a command"
 _MADE_NESTED = "nested repository made by a command"
@@ -48,6 +49,7 @@ class Summary(NamedTuple):
     match_changes: int = 0
     env_files: dict[str, tuple[bytes, ...]] = {}
     git_configs: frozenset[str] = frozenset()
+    named_by_git: dict[str, NamedByGit] = {}  # By working tree.
 
 
 class Claim(NamedTuple):
@@ -73,6 +75,7 @@ class Survey:
         self._configs = env_files.SecretFiles(store, config.public_copy)
         self._is_new = not only_patterns
         self._top_programs: set[str] = set()
+        self._named_by_git: dict[str, NamedByGit] = {}
         self._repositories: dict[str, int] = {}  # The inode of each `.git`.
         self._made: set[str] = set()
 
@@ -138,7 +141,7 @@ class Survey:
             inspector.has_changed = False
             trusted = {os.fsencode(path): version for path, version in inspector.trusted.items()}
             self.ledger.save(msgspec.msgpack.encode(trusted))
-        state = self.tree.changes, len(inspector.suspects), self.surroundings
+        state = self.tree.changes, len(inspector.suspects), self.surroundings, self._named_by_git
         if state != self._summarized:
             self._summarized, summary = state, self._summarize()
             if summary != self.summary:  # Profiles are made again only for a new object.
@@ -249,6 +252,7 @@ class Survey:
         tops = {tree.root, around.tree if around and around.tree else tree.root}
         found = {each: self._inside(self._programs_of(each)) for each in trees | tops}
         self._top_programs = set().union(*(found[top] for top in tops))
+        self._named_by_git = {top: self._named_outside(top) for top in tops}
         linked: set[str] = set()
         for path, version in present.items():
             if stat.S_ISLNK(version.mode) and not version.target:
@@ -266,14 +270,29 @@ class Survey:
         around = self.surroundings
         home = around.user.home if around else os.path.expanduser("~")
         files = list(around.user.files) if around else []
-        git = history.git_folder_of(top)
-        common = os.path.realpath(folders.read_pointer(f"{git}/commondir") or git)
-        own = [f"{common}/config", f"{git}/config.worktree"]
+        own = _own_configs(top)
+        common = os.path.dirname(own[0])
         every, settings = programs.with_includes([*files, *own], home, self._read_trusted)
         yield from (path for path in every if path not in own)
         yield from programs.programs(settings, top, home)
         if common not in self.tree.git_folders:  # Otherwise its links are among the entries.
             yield from filter(os.path.islink, programs.hooks(f"{common}/hooks", top))
+
+    def _named_outside(self, top: str) -> NamedByGit:
+        home = self.surroundings.user.home if self.surroundings else os.path.expanduser("~")
+        own = _own_configs(top)
+        every, settings = programs.with_includes(own, home, self._read_trusted)
+
+        def outside(paths: Iterable[str]) -> tuple[str, ...]:
+            named = (os.path.normpath(path) for path in paths)
+            return tuple(p for p in named if not within(p, top) or within(p, f"{top}/.git"))
+
+        files = (s.value for s in settings if s.key in programs.NAMING_FILES)
+        return NamedByGit(
+            outside(every[len(own) :]),
+            outside(programs.expanded(file, top, home) for file in files),
+            outside(programs.programs(settings, top, home)),
+        )
 
     def _read_trusted(self, path: str) -> str:
         version = self.inspector.trusted.get(path)
@@ -302,4 +321,11 @@ class Survey:
             tree.match_changes,
             self._env.secret.copy(),
             frozenset(self._configs.secret),
+            self._named_by_git,
         )
+
+
+def _own_configs(top: str) -> list[str]:
+    git = history.git_folder_of(top)
+    common = os.path.realpath(folders.read_pointer(f"{git}/commondir") or git)
+    return [f"{common}/config", f"{git}/config.worktree"]

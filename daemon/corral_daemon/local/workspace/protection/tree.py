@@ -40,7 +40,7 @@ _TICK_NS = 20_000_000  # Two changes within this may leave the same time.
 _MARKS_OF_GIT = ("head", "objects", "commondir")
 _HOLDING_SETTINGS = ("hooks", "modules", "worktrees")  # Of a git folder.
 _NAMES = "|".join(map(re.escape, (*protected.SETTINGS_NAMES, *_MARKS_OF_GIT, ".git")))
-_NAMES = rf"(?ais:(?=[.hoc])(?:{_NAMES}|\.env.*)|.*+(?<=\.env))\Z"
+_NAMES = rf"(?ais:(?=[.hoc])(?:{_NAMES}|\.(?:env|flaskenv|dev\.vars).*)|.*+(?<=\.env))\Z"
 
 
 class Kind(Enum):

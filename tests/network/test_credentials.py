@@ -354,7 +354,12 @@ def test_real_clients_need_no_setup(holding, secure, root, workspace):
     fetch = f"""
 import os, urllib.request as u
 u.urlopen(u.Request("{files.url}", headers=dict(Authorization="Bearer " + os.environ["ACCESS"])))"""
+    node = f"""const headers = {{authorization: "Bearer " + process.env.ACCESS}}
+        const check = status => status == 200 || process.exit(1)
+        fetch("{files.url}", {{headers}}).then(answer => check(answer.status))
+        require("https").get("{files.url}", {{headers}}, r => check(r.resume().statusCode))"""
     holding().output(f"""set -e
+        node -e '{node}'
         git init -q -b main a; head -c 2000000 /dev/urandom >a/big; git -C a add big
         git -C a -c user.name=n -c user.email=n@example.invalid commit -qm big
         git -C a push -q {git}/r.git main; git clone -q {git}/r.git b; cmp a/big b/big

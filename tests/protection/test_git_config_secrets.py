@@ -30,9 +30,13 @@ def test_at_any_depth_and_in_a_linked_worktree(repository, host, open_session, r
     clean(session, "git status")
     host(f"git worktree add -q {root}/linked; git init -q a/b; {WITH_SECRETS}")
     host(f"cd a/b; {WITH_SECRETS}")
+    host("git config extensions.worktreeConfig true")
+    host(f"git config --worktree http.extraHeader 'Authorization: Basic {BASIC}'", root / "linked")
     for each in (session, open_session(profile="workspace"), open_session(profile="read-only")):
         assert not leaks(each) and not leaks(each, "a/b")
-    assert not leaks(open_session(root / "linked"))
+    host(f"git submodule add -q $PWD libs/s; cd libs/s; git remote remove origin; {WITH_SECRETS}")
+    linked = open_session(root / "linked")
+    assert not leaks(linked) and not leaks(linked, repository / ".git/modules/libs/s")
     assert leaks(open_session(profile="danger-full-access"))
 
 

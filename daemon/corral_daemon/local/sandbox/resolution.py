@@ -12,7 +12,7 @@ from corral_daemon.local.sandbox import copies
 from corral_daemon.local.sandbox.paths import ResolvedPaths, Walker, private_home
 from corral_daemon.local.sandbox.verdict import judge
 from corral_daemon.local.workspace import toolchains
-from corral_daemon.local.workspace.git import config, protection
+from corral_daemon.local.workspace.git import config, folders, protection
 from corral_daemon.local.workspace.protection import env_files
 from corral_daemon.policy import defaults
 from corral_daemon.policy.profile import Profile, Rule
@@ -131,6 +131,9 @@ def _add_git_configs(profile: Profile, walker: Walker) -> None:
     # That of a linked worktree, for one, lies where nothing is indexed.
     if repository and not within_any(repository.folder, found.roots):
         files.append(f"{repository.folder}/config")
+        # There may be thousands, and each that is shown costs a look before every command.
+        others = folders.configs_in(repository.folder)
+        files += (path for path in others if config.public_copy(folders.read_bytes(path)))
     for path in files:
         copies.show_copy(walker, path, GIT_SECRETS, config.public_copy)
 

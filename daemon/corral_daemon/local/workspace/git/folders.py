@@ -20,6 +20,16 @@ def read_text(path: str, most: int = _MAX_BYTES) -> str:
     return os.fsdecode(read_bytes(path, most))
 
 
+def configs_in(git: str) -> Iterator[str]:
+    """Its own, and those of its worktrees and submodules. Some may be absent."""
+    yield from (f"{git}/config", f"{git}/config.worktree")
+    for name in ("worktrees", "modules"):
+        for folder, inner, files in os.walk(f"{git}/{name}"):
+            if "HEAD" in files:
+                inner.clear()
+                yield from configs_in(folder)
+
+
 def read_bytes(path: str, most: int = limits.GIT_FILE_BYTES) -> bytes:
     """Empty unless it is a plain file. A command may have put anything there."""
     try:

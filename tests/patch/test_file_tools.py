@@ -1,6 +1,7 @@
 """Read, Write and Edit."""
 
 import json
+import os
 
 import pytest
 
@@ -78,6 +79,20 @@ def test_write_and_edit_are_patches(session, daemon, workspace):
     assert daemon.records(type="patch", call_id="first-write")
 
 
+def test_a_tilde_is_the_home(daemon, open_session):
+    project = daemon.home / "tilde-project"
+    project.mkdir()
+    session = open_session(cwd=str(project))
+    path = "~/tilde-project/f"
+    session.tool("Write", {"file_path": path, "content": "a"})
+    edit(session, path, "a", "b")
+    assert session.tool("Read", {"file_path": path})["output"] == "     1\tb"
+    assert str(project / "f") in session.tool("view_image", {"path": path})["output"]
+    for outside in ("~", "~/tilde-file"):
+        assert session.tool("Write", {"file_path": outside, "content": ""})["status"] != "completed"
+    assert contents(project) == {"f": b"b"} and not (daemon.home / "tilde-file").exists()
+
+
 def test_exact_replacement(session, workspace):
     cases = [
         (b"\xef\xbb\xbfa\r\nb\r\n\xff", "a\nb", "c\nd\ne", b"\xef\xbb\xbfc\r\nd\r\ne\r\n\xff"),
@@ -85,6 +100,9 @@ def test_exact_replacement(session, workspace):
         (b"a\r\nb", "b", "c\nd", b"a\r\nc\r\nd"),
         (b"a\r\nb\n", "b", "c\nd", b"a\r\nc\nd\n"),
         (b"a\r\n", "a\r\n", "a\n", b"a\n"),
+        (b"a\r\nb\r\n", "a\nb", "a\r\nc", b"a\r\nc\r\n"),
+        (b"a\rb\r", "a\nb", "c\nd", b"c\rd\r"),
+        (b"\xef\xbb\xbf", "", "a", b"\xef\xbb\xbfa"),
         (b"x\nx\n", "x", "y", "Found 2 matches"),
         (b"aaa", "aa", "b", "Found 2 matches"),
         (b"\tif a:\n", "  if a:", "b", "1|\tif a:"),
@@ -137,7 +155,8 @@ def test_a_hook_for_patches_guards_them(start_daemon, workspace):
     group = {"matcher": "apply_patch", "hooks": [{"type": "command", "command": script}]}
     fill(daemon.config, {"hooks.json": json.dumps({"hooks": {"PreToolUse": [group]}})})
     session = daemon.session()
-    for path in ("vault/x", f"{workspace}/vault/x", "a/../vault/x"):
+    from_home = f"~/{os.path.relpath(workspace, daemon.home)}/vault/x"
+    for path in ("vault/x", f"{workspace}/vault/x", "a/../vault/x", from_home):
         assert session.tool("Write", {"file_path": path, "content": "x"})["status"] == "blocked"
         assert edit(session, path, "a", "b")["status"] == "blocked"
     session.tool("Write", {"file_path": "fine", "content": "x"})

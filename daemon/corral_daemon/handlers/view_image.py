@@ -11,7 +11,7 @@ from corral_daemon.base.peer import LargeResults
 from corral_daemon.base.text import OsText
 from corral_daemon.orchestrator.orchestrator import Orchestrator
 from corral_daemon.tools.arguments import parser
-from corral_daemon.tools.context import Context
+from corral_daemon.tools.context import Context, expand_home
 from corral_daemon.tools.invocation import Invocation
 from corral_daemon.tools.results import image_item
 from corral_daemon.tools.spec import Key, Outcome, Skipped, Tool, object_schema, typed
@@ -60,7 +60,7 @@ class ViewImage:
     async def _read(self, invocation: Invocation) -> Outcome:
         arguments: _Arguments = invocation.arguments
         environment = invocation.step.context.environment(arguments.environment_id)
-        path = os.path.join(environment.cwd, arguments.path)
+        path = os.path.join(environment.cwd, expand_home(arguments.path, environment))
         try:
             async with self._orchestrator.files(invocation, environment) as files:
                 data = await files.read(path, limits.IMAGE_BYTES + 1)

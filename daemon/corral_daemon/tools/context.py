@@ -48,3 +48,8 @@ class Context:
             "description": f"Where to work. Default: {ids[0]}.",
         }
         return {**schema, "properties": {**schema["properties"], "environment_id": choice}}
+
+
+def expand_home(path: str, environment: Environment) -> str:
+    """Models begin a path with `~` in a tool's argument, as they do in a shell."""
+    return environment.path_context.home + path[1:] if path.partition("/")[0] == "~" else path

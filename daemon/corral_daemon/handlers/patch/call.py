@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ from corral_daemon.orchestrator.file_changes import FileChanges
 from corral_daemon.orchestrator.jobs import changes_record
 from corral_daemon.orchestrator.orchestrator import Orchestrator
 from corral_daemon.policy.denial import MAX_DENIALS, Denial
+from corral_daemon.tools.context import expand_home
 from corral_daemon.tools.invocation import Invocation
 from corral_daemon.tools.spec import Json, Outcome, Status
 
@@ -90,6 +91,8 @@ class PatchCall:
             patch = Patch([single]) if single else await _parse(self._arguments.input)
             facts.operations = patch.operations
             environment = self._environment(patch)
+            if single:
+                patch.operations[0] = replace(single, path=expand_home(single.path, environment))
             folder = self._arguments.folder
             self._cwd = cwd = os.path.join(environment.cwd, folder) if folder else environment.cwd
             self._announce()

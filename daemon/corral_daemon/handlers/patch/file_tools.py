@@ -20,7 +20,7 @@ from corral_daemon.handlers.patch.edit import encoded
 from corral_daemon.handlers.patch.language import INSERT, REMOVE, Chunk, Line, Operation, Patch
 from corral_daemon.handlers.patch.replace import replace_text
 from corral_daemon.tools.arguments import parser
-from corral_daemon.tools.context import Context
+from corral_daemon.tools.context import Context, expand_home
 from corral_daemon.tools.spec import Handler, HookView, Json, Key, Tool, object_schema, typed
 
 PATH = typed("string", "The file's path: absolute, or relative to the workspace.")
@@ -80,10 +80,11 @@ def _for_hooks(kind: type[_InFile], context: Context, payload: Any) -> Json:
     if isinstance(payload, str):
         return {"command": payload}
     given = parser(kind)(payload)
-    workspace = context.environment(given.environment_id).cwd
-    path = os.path.normpath(os.path.join(workspace, given.file_path)).removeprefix(f"{workspace}/")
+    environment = context.environment(given.environment_id)
+    workspace, named = environment.cwd, expand_home(given.file_path, environment)
+    path = os.path.normpath(os.path.join(workspace, named)).removeprefix(f"{workspace}/")
     patch = Patch([replace(given.operation(), path=path)], given.environment_id)
-    return {**payload, "command": language.render(patch)}
+    return {**payload, "file_path": named, "command": language.render(patch)}
 
 
 _TOOLS: dict[str, tuple[type[_InFile], str, Json]] = {

@@ -22,7 +22,7 @@ from corral_daemon.orchestrator.orchestrator import Orchestrator
 from corral_daemon.policy.approval import Situation
 from corral_daemon.policy.profile import Grant
 from corral_daemon.tools.arguments import parser
-from corral_daemon.tools.context import Context
+from corral_daemon.tools.context import Context, expand_home
 from corral_daemon.tools.invocation import Invocation
 from corral_daemon.tools.results import image_item, is_image
 from corral_daemon.tools.spec import Key, Outcome, Tool, object_schema, typed
@@ -67,7 +67,7 @@ class ReadTool:
     async def _run(self, invocation: Invocation) -> Outcome:
         arguments: _Arguments = invocation.arguments
         environment = invocation.step.context.environment(arguments.environment_id)
-        path = os.path.join(environment.cwd, arguments.file_path)
+        path = os.path.join(environment.cwd, expand_home(arguments.file_path, environment))
         try:
             return await self._read(invocation, environment, path)
         except PermissionError:

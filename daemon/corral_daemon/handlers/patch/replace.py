@@ -5,6 +5,7 @@ search therefore runs on a copy with LF only, and each hit is mapped back to the
 """
 
 from bisect import bisect_left
+from codecs import BOM_UTF8
 from itertools import accumulate
 
 from corral_daemon.handlers.patch.edit import encoded, refuse_wide, where_nearest
@@ -19,11 +20,14 @@ def replace_text(old: str, new: str, every: bool, data: bytes, name: str, pause:
     refuse_wide(data, name)
     sought, replacement = encoded(old), encoded(new)
     if not sought:
-        if data:
+        if data.removeprefix(BOM_UTF8):
             raise PatchError(f"old_string is empty, but {name} exists. Use Write to replace it")
-        return replacement
+        return data + replacement
+    if b"\r" in data and b"\n" not in data and "\r" not in old + new:  # Its lines end in CR alone.
+        edited = replace_text(old, new, every, data.replace(b"\r", b"\n"), name, pause)
+        return edited.replace(b"\n", b"\r")
     # Whoever writes a CR means the bytes as they are.
-    lines = [data] if "\r" in old + new else data.split(b"\r\n")
+    lines = [data] if "\r" in old else data.split(b"\r\n")
     plain = b"\n".join(lines)
     # Where `plain` has each LF that stands for a CRLF.
     shortened = [end - 1 for end in accumulate(len(line) + 1 for line in lines[:-1])]
@@ -35,7 +39,7 @@ def replace_text(old: str, new: str, every: bool, data: bytes, name: str, pause:
     if not every and plain.find(sought, first + 1) >= 0:
         raise PatchError(_ambiguous(plain, sought, name))
 
-    with_crlf = replacement.replace(b"\n", b"\r\n")
+    with_crlf = replacement if "\r" in new else replacement.replace(b"\n", b"\r\n")
     pieces: list[bytes] = []
     start, copied, line_end = first, 0, -1
     while start >= 0:

@@ -119,3 +119,48 @@ def test_a_whole_agent_has_its_own_settings_and_no_key(corral, home):
     assert not (home / "target").exists()
     shown = corral("policy", "show", "--profile", "claude", ANTHROPIC_BASE_URL="https://gate.test")
     assert "gate.test:443" in shown and "api.anthropic.com" not in shown
+
+
+def test_settings_that_lie_in_the_workspace_stay_as_they_are(corral, home, workspace):
+    (home / "hooks").mkdir()
+    (workspace / "moved").mkdir()
+    for name, link in {"mine.json": "settings.json", "guard": "hooks/guard"}.items():
+        (workspace / name).write_text("{}")
+        (home / link).symlink_to(workspace / name)
+    (home / "this-project").symlink_to(workspace)
+    script = "for f in mine.json guard moved/hooks.json free; do echo >>$f && echo wrote $f; done"
+
+    def written(profile, **variables):
+        said = corral("run", "--profile", profile, "--", "sh", "-c", script, **variables)
+        return {line[6:] for line in said.splitlines() if line.startswith("wrote ")}
+
+    assert written("claude") == {"moved/hooks.json", "free"}
+    assert written("codex", CODEX_HOME=str(workspace / "moved")) == {"mine.json", "guard", "free"}
+
+
+def test_the_copy_keeps_its_rules_and_follows_a_jsonc_file(corral, home):
+    secret = "0a1b2c3d" * 4
+    (home / "opencode").mkdir()
+    for model in ("first", "second"):
+        mine = {
+            "model": model,
+            "deny": ["Bash(curl --token=*)"],
+            "hook": {"command": f"curl -H 'Authorization: Bearer {secret}' x"},
+            "args": ["--api-key", secret, "last"],
+        }
+        (home / "opencode/opencode.jsonc").write_text(json.dumps(mine))
+        script = "cat $XDG_CONFIG_HOME/opencode/opencode.json"
+        run = ("run", "--profile", "opencode", "--", "sh", "-c", script)
+        said = corral(*run, XDG_CONFIG_HOME=str(home))
+        copy, _ = json.JSONDecoder().raw_decode(said)
+        assert secret not in said
+        assert json.loads(json.dumps(copy).replace(copy["args"][1], secret)) == mine
+
+
+def test_codex_reaches_a_provider_that_names_no_key(corral, home):
+    chosen = 'model_provider = "p"\n[model_providers.p]\nbase_url = "https://gate.test/v1"\n'
+    for more, has_key in {"": False, "requires_openai_auth = true": True}.items():
+        (home / "config.toml").write_text(chosen + more)
+        shown = corral("policy", "show", "--profile", "codex")
+        assert "gate.test:443" in shown and "api.openai.com" not in shown
+        assert ("OPENAI_API_KEY to gate.test" in shown) == has_key

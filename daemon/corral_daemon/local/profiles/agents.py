@@ -5,7 +5,9 @@ renaming. So that folder cannot be opened in part. Instead the confined agent ge
 own for each workspace, with copies of the user's settings, and its unconfined self never reads it.
 """
 
+import glob
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -18,10 +20,10 @@ from urllib.parse import urlsplit
 
 from corral_daemon.base.config import read_text
 from corral_daemon.base.errors import Refusal
-from corral_daemon.base.text import convert
+from corral_daemon.base.text import convert, within
 from corral_daemon.policy.paths import PathContext
 from corral_daemon.policy.profile import ProfileTable
-from corral_daemon.policy.secrets.values import is_secret, stand_in
+from corral_daemon.policy.secrets.values import is_secret, looks_random, shaped_secrets, stand_in
 
 
 class Key(NamedTuple):
@@ -103,7 +105,7 @@ _LOCAL_TOOLS = [
 ]
 # A string, which stays, or else a comment or a last comma, which some agents allow.
 _JSON_EXTRAS = re.compile(r'("(?:[^"\\]|\\.)*")|//.*|/\*(?s:.*?)\*/|,(?=(?:\s|//.*\n)*+[]}])')
-_NAMES_A_VARIABLE = ("env_key", "bearer_token_env_var")
+_NAMES_A_VARIABLE = ("env_key", "bearer_token_env_var", "env_http_headers")
 
 
 def table(name: str, where: PathContext, *, to_run: bool) -> ProfileTable:
@@ -121,14 +123,34 @@ def table(name: str, where: PathContext, *, to_run: bool) -> ProfileTable:
 
     keys = list(_keys(name, settings, variables))
     keys = [key for key in keys if variables.get(key.variable)] or keys[:1]
+    hosts = list(agent.hosts)
+    if not keys:  # A provider that takes none, such as a model on this machine.
+        hosts.append(_host(str(_find(_provider(settings), "base_url")), name))
     made = {
-        # Naming the inner folder lifts the protection that its name may have.
-        "files": {"write": list(dict.fromkeys([own, os.path.join(own, beneath).rstrip("/")]))},
-        "network": {"allow": list(agent.hosts)},
+        "files": {
+            # Naming the inner folder lifts the protection that its name may have.
+            "write": list(dict.fromkeys([own, os.path.join(own, beneath).rstrip("/")])),
+            "read_only": _settings_in_workspace(users, agent, where),
+        },
+        "network": {"allow": hosts},
         "env": {"set": {**dict.fromkeys((moving, *agent.own), own), **agent.variables}},
         "credentials": [{"env": key.variable, "hosts": [_host(key.url, name)]} for key in keys],
     }
     return convert(made, ProfileTable)
+
+
+def _settings_in_workspace(users: str, agent: Agent, where: PathContext) -> list[str]:
+    """The user's folder may have been moved there, or link into it, as with a dotfiles project."""
+    entries = [
+        os.path.join(users, entry)
+        for pattern in ("*", "*/*")
+        for entry in glob.glob(pattern, root_dir=users, include_hidden=True)
+    ]
+    # Claude Code also has a file beside its folder.
+    paths = [users, f"{users}.json", os.path.join(users, agent.copied[0])]
+    real = {os.path.realpath(path) for path in (*paths, *filter(os.path.islink, entries))}
+    inside = (path for path in real - {where.workspace} if within(path, where.workspace))
+    return sorted(filter(os.path.exists, inside))
 
 
 def _own_folder(name: str, where: PathContext) -> str:
@@ -140,19 +162,28 @@ def _own_folder(name: str, where: PathContext) -> str:
 
 def _keys(name: str, settings: dict[str, Any], variables: Mapping[str, str]) -> Iterator[Key]:
     """Each with the address that the user's own settings or variables send it to."""
-    chosen = _find(settings, "model_providers", str(settings.get("model_provider")))
+    chosen = _provider(settings)
     if variable := _find(chosen, "env_key"):
         yield Key(str(variable), str(_find(chosen, "base_url") or _OPENAI.url))
+        return
+    gateway = _find(chosen, "base_url")
+    if gateway and not _find(chosen, "requires_openai_auth"):
         return
     for key in AGENTS[name].keys:
         provider = key.variable.partition("_")[0].lower()
         url = (
-            _find(settings, "env", key.url_variable)
+            gateway
+            or _find(settings, "env", key.url_variable)
             or _find(settings, f"{provider}_base_url")
             or _find(settings, "provider", provider, "options", "baseURL")
             or variables.get(key.url_variable)
         )
         yield key._replace(url=str(url or key.url))
+
+
+def _provider(settings: dict[str, Any]) -> Any:
+    """The entry that Codex's settings choose."""
+    return _find(settings, "model_providers", str(settings.get("model_provider")))
 
 
 def _find(table: Any, *names: str) -> Any:
@@ -183,15 +214,43 @@ def _settings(path: str) -> dict[str, Any]:
 
 def _without_secrets(value: Any, name: str = "") -> Any:
     """None in place of a secret."""
+    if name in _NAMES_A_VARIABLE:
+        return value
     if isinstance(value, dict):
         kept = {key: _without_secrets(each, key) for key, each in value.items()}
         return {key: each for key, each in kept.items() if each is not None}
     if isinstance(value, list):
-        return [each for each in (_without_secrets(v, name) for v in value) if each is not None]
-    if not isinstance(value, str) or name in _NAMES_A_VARIABLE or _REFERENCE.fullmatch(value):
+        items = []
+        for before, each in itertools.pairwise(["", *value]):
+            if isinstance(each, str):
+                # A key may have no shape of its own, and be known by the `--api-key` before it.
+                is_option_value = str(before).startswith("-") and looks_random(each)
+                items.append(_masked(each, str(before) if is_option_value else name))
+            else:
+                items.append(_without_secrets(each, name))
+        return items
+    if not isinstance(value, str):
         return value
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).upper()
-    return None if is_secret(words, value) else value
+    if name == "command":
+        return _masked(value, name)
+    return None if _is_secret(name, value) else value
+
+
+def _is_secret(name: str, value: str) -> bool:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name.lstrip("-")).upper()
+    return not _REFERENCE.fullmatch(value) and is_secret(words, value)
+
+
+def _masked(text: str, name: str) -> str:
+    """For a hook, a rule or an argument. Dropping one would break the file, or lift the rule."""
+    if not _is_secret(name, text):
+        return text
+    if _is_secret(name, ""):
+        return stand_in(text)
+    for start, end in sorted(shaped_secrets(text), reverse=True) or [(0, len(text))]:
+        if any(map(str.isalnum, text[start:end])):  # It is no wildcard.
+            text = text[:start] + stand_in(text[start:end]) + text[end:]
+    return text
 
 
 def _confined_settings(name: str, users: dict[str, Any]) -> str:
@@ -227,7 +286,8 @@ def _fill(
     try:
         for file in agent.copied:
             real = os.path.join(users, file)
-            if _changed_at(file, folder) <= max(_changed_at(os.path.realpath(real)), 0):
+            edited = max(_changed_at(os.path.realpath(each)) for each in (real, f"{real}c"))
+            if _changed_at(file, folder) <= max(edited, 0):
                 is_settings = file == agent.copied[0]
                 text = _confined_settings(name, settings) if is_settings else read_text(real)
                 if text is not None:

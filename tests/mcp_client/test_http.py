@@ -159,6 +159,21 @@ def test_a_session_that_can_ask_logs_in_by_itself(connect, site, client):
         session.call("mcp.login", server="other")
 
 
+def test_a_login_that_fails_says_why(connect, site, client):
+    def deny(request):
+        query = dict(parse_qsl(urlsplit(request["url"]).query))
+        answer = urlencode({"error": "access_denied", "state": query["state"]})
+        return browse({"url": f"{query['redirect_uri']}?{answer}"})
+
+    client.handlers["elicitation.request"] = deny
+    busy = site.table | {"oauth": {"callback_port": site.server_port}}
+    session = connect({"m": site.table, "busy": busy}, features={"mcp_elicitation": True})
+    for server, why in {"m": "access was denied", "busy": "set oauth.callback_port"}.items():
+        with pytest.raises(RpcError, match=why):
+            session.call("mcp.login", server=server)
+    assert "`corral login 'a b'`" in call(connect({"a b": site.table}), server="a_b")["output"]
+
+
 def test_a_full_disk_loses_no_token(start_daemon, configure, site, root):
     store = root / "home/.local/state/corral/oauth"
     store.mkdir(parents=True)

@@ -7,6 +7,7 @@ spend one twice, and a full disk fails the call before anything is lost.
 
 import os
 import secrets
+import shlex
 import time
 from typing import Any
 
@@ -129,9 +130,14 @@ def describe(error: oauth.OAuthError) -> str:
         asked = error.challenge.scopes if error.challenge else ()
         more = error.reason == "insufficient_scope" and asked
         first = f"add {' '.join(asked)!r} to its `scopes`, and " if more else ""
-        return f"it needs a login ({error}). The user can {first}run `corral login {name}`"
+        command = f"corral login {shlex.quote(str(name))}"
+        return f"it needs a login ({error}). The user can {first}run `{command}`"
     if isinstance(error, oauth.PreRegistrationRequiredError):
         return f"{error.issuer} needs a registered client, so set oauth.client_id"
     if error.reason == "resource_mismatch":
         return "it asks for a token for another resource. To allow that, set oauth_resource"
+    if error.reason == "access_denied":
+        return "access was denied on its login page"
+    if error.reason == "port_unavailable":
+        return f"{error}. Free that port, or set oauth.callback_port to another"
     return f"OAuth failed: {error}. If it takes no OAuth, check its token and headers"

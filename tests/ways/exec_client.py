@@ -181,7 +181,10 @@ class _Echo(BaseHTTPRequestHandler):
         self.send_response(int(self.path[1:]) if self.path[1:].isdigit() else 200)
         self.send_header("Location", "/")
         self.end_headers()
-        self.wfile.write(f"{self.command} {self.headers['X-A']} ".encode() + body)
+        self.wfile.write(f"{self.command} {self.headers['X-A']} ".encode("latin-1") + body)
+        if "?" in self.path:
+            seen = (self.path, self.headers["Authorization"], self.headers["Content-Type"])
+            self.wfile.write(" {} {} {}".format(*seen).encode())
         if self.path == "/hold":
             self.server.go.wait()
 
@@ -217,6 +220,9 @@ def check_http(client, server):
     assert post("/404") == (404, b"POST a x")
     assert post("/307") == (200, b"POST a x") and post("/302") == (200, b"GET a ")
     assert post("/307", redirectPolicy="stop") == (307, b"POST a x")
+    with_login = url.replace("//", "//me:p%40@") + "/é a?q=%41"
+    assert post("", url=with_login) == (200, b"POST a x /%C3%A9%20a?q=%41 Basic bWU6cEA= None")
+    assert post("/", headers=[{"name": "x-a", "value": "☃"}]) == (200, "POST ☃ x".encode())
     assert post("", url="file:///dev/null") == post("", method="a b") == -32602
     assert post("/hold", timeoutMs=1) == -32603
     client.told.clear()

@@ -6,11 +6,12 @@ Stdin has the request. Stdout gets a line with the status and the headers, and t
 import base64
 import json
 import os
+import string
 import sys
 import urllib.error
 import urllib.request
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, unquote_to_bytes, urlsplit
 
 
 class _Redirects(urllib.request.HTTPRedirectHandler):
@@ -30,23 +31,49 @@ class _Redirects(urllib.request.HTTPRedirectHandler):
         return urllib.request.Request(url, data, headers, method=method)
 
 
+class _AsGiven(urllib.request.BaseHandler):
+    """The library would call any body a form."""
+
+    handler_order = 900  # After it has.
+
+    def http_request(self, request: urllib.request.Request) -> urllib.request.Request:
+        request.unredirected_hdrs.pop("Content-type", None)
+        return request
+
+    https_request = http_request
+
+
 def _value(header: dict[str, Any]) -> str:
     variable = header["valueEnvVar"]
     if variable and variable not in os.environ:
         sys.exit(f"the sandbox has no {variable}. If it is a secret, list it in [[credentials]]")
-    return str(header["value"] + (os.environ[variable] if variable else ""))
+    value: str = header["value"] + (os.environ[variable] if variable else "")
+    return value.encode(errors="surrogateescape").decode(
+        "latin-1"
+    )  # Which the library turns back into these bytes.
+
+
+def _request_for(asked: dict[str, Any]) -> urllib.request.Request:
+    """The library takes neither a login in the URL, nor a character that needs escaping."""
+    parts = urlsplit(asked["url"])
+    login, _, host = parts.netloc.rpartition("@")
+    url = quote(parts._replace(netloc=host).geturl(), string.punctuation)
+    data = asked["bodyBase64"] and base64.b64decode(asked["bodyBase64"])
+    request = urllib.request.Request(url, data or None, method=asked["method"])
+    for header in asked["headers"]:
+        earlier = request.get_header(header["name"].capitalize())
+        request.add_header(header["name"], ", ".join(filter(None, (earlier, _value(header)))))
+    if login and not request.has_header("Authorization"):
+        pair = unquote_to_bytes(login if ":" in login else f"{login}:")
+        request.add_header("Authorization", f"Basic {base64.b64encode(pair).decode()}")
+    return request
 
 
 def main() -> None:
     asked = json.load(sys.stdin)
-    data = asked["bodyBase64"] and base64.b64decode(asked["bodyBase64"])
-    request = urllib.request.Request(asked["url"], data or None, method=asked["method"])
-    for header in asked["headers"]:
-        earlier = request.get_header(header["name"].capitalize())
-        request.add_header(header["name"], ", ".join(filter(None, (earlier, _value(header)))))
     _Redirects.follow = asked["redirectPolicy"] == "follow"
     try:
-        response = urllib.request.build_opener(_Redirects).open(request)
+        response = urllib.request.build_opener(_Redirects, _AsGiven).open(_request_for(asked))
     except urllib.error.HTTPError as answer:
         response = answer
     headers = [{"name": name.lower(), "value": value} for name, value in response.headers.items()]

@@ -234,9 +234,14 @@ class History:
         self.last_mark = cursor.lastrowid
         return self.last_mark
 
-    def since(self, mark: Mark, until: Mark | None = None) -> list[Change]:
+    def since(self, mark: Mark, until: Mark | None = None, *, alone: bool = False) -> list[Change]:
+        """With `alone`, only the changes of `mark`'s own call count as a call's."""
         end = until.start if until else 2**62
-        return self._changes("workspace = ? AND id > ? AND id <= ?", self.id, mark.start, end)
+        own = (
+            {each.id for each in self.marks("AND token = ?", mark.author.token)} if alone else None
+        )
+        condition = "workspace = ? AND id > ? AND id <= ?"
+        return self._changes(condition, self.id, mark.start, end, among=own)
 
     def last_author(self, path: bytes) -> Author | None:
         """None if no call made its latest change."""
@@ -247,10 +252,14 @@ class History:
     def made_by(self, mark: Mark) -> list[Change]:
         return [each for each in net(self._changes("checkpoint = ?", mark.id)) if not each.is_noise]
 
-    def _changes(self, condition: str, *values: object) -> list[Change]:
+    def _changes(
+        self, condition: str, *values: object, among: set[int] | None = None
+    ) -> list[Change]:
         query = f"SELECT path, old, new, checkpoint FROM changes WHERE {condition} ORDER BY id"
         return [
-            Change(path, unpack(old), unpack(new), checkpoint is not None)
+            Change(
+                path, unpack(old), unpack(new), checkpoint in among if among else bool(checkpoint)
+            )
             for path, old, new, checkpoint in self.db.execute(query, values)
         ]
 

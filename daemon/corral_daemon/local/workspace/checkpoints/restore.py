@@ -15,7 +15,7 @@ import stat
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from corral_daemon.local.workspace.checkpoints.history import History, Mark, parents, split
+from corral_daemon.local.workspace.checkpoints.history import Change, History, Mark, parents, split
 from corral_daemon.local.workspace.checkpoints.opening import opened
 from corral_daemon.local.workspace.checkpoints.store import Version, is_folder
 
@@ -23,6 +23,12 @@ Targets = dict[bytes, Version | None]
 Selection = Callable[[bytes], bool]
 
 _NEW_FOLDER = Version(stat.S_IFDIR | 0o755)
+_SQLITE_HEADER = b"SQLite format 3\0"
+_SQLITE_SUFFIXES = (b"-wal", b"-shm", b"-journal")
+
+
+def everything(path: bytes) -> bool:
+    return True
 
 
 @dataclass
@@ -33,13 +39,16 @@ class Plan:
     only_copies: set[bytes] = field(default_factory=set)  # Those of them that force would restore.
 
 
-def plan_undo(history: History, mark: Mark, selected: Selection, *, force: bool) -> Plan:
-    """The tree must be up to date. The targets include those of the conflicts."""
+def plan_undo(history: History, changes: list[Change], selected: Selection, *, force: bool) -> Plan:
+    """Of the calls' among `changes`. The tree must be up to date. Conflicts have targets too."""
+    databases = _databases(history, changes)
+    chosen = {database for path, database in databases.items() if selected(path)}
+    touched: set[bytes | None] = set()  # The databases that a call has changed so far.
     first: Targets = {}  # What the first call found at each path.
     last: Targets = {}  # What the last one left.
     edited: set[bytes] = set()
     folders: dict[bytes, Version] = {}  # As they last were, for those that must be made again.
-    for path, old, new, by_call in history.since(mark):
+    for path, old, new, by_call in changes:
         if old and is_folder(old):
             folders[path] = old
         if by_call:
@@ -47,9 +56,15 @@ def plan_undo(history: History, mark: Mark, selected: Selection, *, force: bool)
             if last.get(path, old) != old:
                 edited.add(path)
             last[path] = new
+            touched.add(databases.get(path))
+        elif path in databases and databases[path] in touched:
+            first.setdefault(path, old)
+            edited.add(path)
 
     plan = Plan()
-    for path in filter(selected, first):
+    for path in first:
+        if not (selected(path) or databases.get(path) in chosen):
+            continue
         target, now = first[path], history.version(path)
         if now == target:
             continue
@@ -79,6 +94,25 @@ def plan_undo(history: History, mark: Mark, selected: Selection, *, force: bool)
         if is_folder(history.version(path)) and not is_folder(plan.targets[path]):
             _plan_removal(history, plan, path)
     return plan
+
+
+def _databases(history: History, changes: list[Change]) -> dict[bytes, bytes]:
+    """The SQLite database that each of some files is part of.
+
+    SQLite applies a log to whatever database it finds beside it. So the two go back together, or
+    the result is corrupt.
+    """
+    logs = (change.path for change in changes if change.path.endswith(_SQLITE_SUFFIXES))
+    versions = {name: history.version(name) for name in {log.rpartition(b"-")[0] for log in logs}}
+    for path, old, _, _ in changes:
+        if old and old.size and path in versions:
+            versions[path] = old
+    return {
+        name + suffix: name
+        for name, version in versions.items()
+        if version and history.has(version) and history.data(version).startswith(_SQLITE_HEADER)
+        for suffix in (b"", *_SQLITE_SUFFIXES)
+    }
 
 
 def _plan_removal(history: History, plan: Plan, folder: bytes) -> None:

@@ -239,7 +239,7 @@ class Scan:
     ) -> Version:
         # What is recorded stays so. Or a command could plant a marker, and then delete at will.
         is_known = old is not None and old.kept and is_folder(old)
-        if not is_known and is_left_out(self._folders.root, fd, path):
+        if not is_known and is_left_out(self._history.root, self._folders.root, fd, path):
             name = split(path)[1]
             if name not in TOOLS_OWN:
                 with contextlib.suppress(OSError), opened(name, fd) as folder:

@@ -23,10 +23,15 @@ from corral_daemon.local.sandbox.paths import deepest
 from corral_daemon.local.sandbox.resolution import paths_now
 from corral_daemon.local.sandbox.verdict import judge
 from corral_daemon.local.workspace.checkpoints import restore
+from corral_daemon.local.workspace.checkpoints.calls import (
+    joined,
+    latest_call,
+    made_by,
+    own_changes,
+)
 from corral_daemon.local.workspace.checkpoints.history import (
     Change,
     History,
-    Mark,
     listed,
     net,
     new_author,
@@ -34,7 +39,8 @@ from corral_daemon.local.workspace.checkpoints.history import (
 )
 from corral_daemon.local.workspace.checkpoints.notices import Listener, some_of
 from corral_daemon.local.workspace.checkpoints.opening import opened
-from corral_daemon.local.workspace.checkpoints.restore import Plan, Selection
+from corral_daemon.local.workspace.checkpoints.repositories import has_committed, top_of
+from corral_daemon.local.workspace.checkpoints.restore import Plan, Selection, everything
 from corral_daemon.local.workspace.checkpoints.store import Version, is_folder
 from corral_daemon.local.workspace.checkpoints.tracker import Call, Tracker
 from corral_daemon.local.workspace.checkpoints.trackers import Trackers
@@ -159,8 +165,8 @@ class LocalCheckpoints:
     def _describe(self, profile: Profile, history: History) -> list[Checkpoint]:
         readable = self._readable(profile)
         found: list[Checkpoint] = []
-        for mark in history.marks("ORDER BY id DESC"):
-            changes = history.made_by(mark)
+        for pieces in reversed(joined(history)):
+            mark, changes = pieces[0], made_by(history, pieces)
             _, kind, began, summary, call_id, _ = mark.author
             if not (changes or kind == "label"):
                 continue
@@ -178,8 +184,8 @@ class LocalCheckpoints:
     async def compare(self, profile: Profile, since: str | None, until: str | None) -> Comparison:
         def compare(history: History) -> Comparison:
             if since is None:
-                first = _latest_call(history, _everything)
-                changes = history.made_by(first)
+                first = latest_call(history, everything)
+                changes = own_changes(history, first)
             else:
                 first, last = history.find(since), history.find(until) if until else None
                 if last and last.start < first.start:
@@ -203,7 +209,7 @@ class LocalCheckpoints:
     def _readable(self, profile: Profile, changes: Sequence[Change] = ()) -> Selection:
         """A rule denies where it leads today. Before `changes` it may have led elsewhere."""
         if not profile.confined:
-            return _everything
+            return everything
         paths = paths_now(profile)
         named = [rule.path for rule in profile.deny]
 
@@ -230,7 +236,7 @@ class LocalCheckpoints:
 
     def _selection(self, paths: Sequence[str] | None) -> Selection:
         if paths is None:
-            return _everything
+            return everything
         chosen = []
         for text in paths:
             path = os.path.normpath(os.path.join(self._root, text))
@@ -269,19 +275,27 @@ class LocalCheckpoints:
         dry_run: bool,
         history: History,
     ) -> Restored:
-        mark = _latest_call(history, selected) if checkpoint is None else history.find(checkpoint)
+        mark = latest_call(history, selected) if checkpoint is None else history.find(checkpoint)
         record_unread(tracker.recorder, history, mark, selected)
-        plan = restore.plan_undo(history, mark, selected, force=force)
+        since = history.since(mark, alone=checkpoint is None)
+        plan = restore.plan_undo(history, since, selected, force=force)
         self._leave_out_planted(plan)
         conflicts, unrecorded = _names(plan.conflicts), _names(plan.unrecorded)
         if conflicts and not force:
             return Restored([], conflicts, unrecorded, [])
         notices = _unrecorded_notices(plan)
-        if any(_has_committed(top, mark.author.time) for top in _repositories(history, plan)):
+        if any(has_committed(top, mark.author.time) for top in _repositories(history, plan)):
             notices.append(
                 "Git's HEAD has moved since, as by a commit. Undo changes only files: "
                 "the commits, the branches and the index stay as they are."
             )
+        if checkpoint is None and plan.unrecorded and not plan.targets:
+            with contextlib.suppress(Refusal):
+                earlier = latest_call(history, selected, restorable=True)
+                if earlier != mark:
+                    notices.append(
+                        f"To take back an earlier call, name its checkpoint: {earlier.id}"
+                    )
         changes = [Change(path, history.version(path), new) for path, new in plan.targets.items()]
         restored = [change.path for change in listed(changes)]
         if dry_run or not changes:
@@ -341,22 +355,8 @@ class LocalCheckpoints:
         return await self._attach(profile).use(copy)
 
 
-def _everything(path: bytes) -> bool:
-    return True
-
-
 def _names(paths: Sequence[bytes] | set[bytes]) -> list[str]:
     return sorted(map(os.fsdecode, paths))
-
-
-def _latest_call(history: History, selected: Selection) -> Mark:
-    for mark in history.marks("ORDER BY id DESC"):
-        if any(selected(change.path) for change in history.made_by(mark)):
-            return mark
-    what = "anything" if selected is _everything else "those paths"
-    raise Refusal(
-        "unknown_checkpoint", f"no call has changed {what} in {os.fsdecode(history.root)}"
-    )
 
 
 def _comparison(
@@ -416,23 +416,7 @@ def _check_written(failed: dict[bytes, str]) -> None:
 
 def _repositories(history: History, plan: Plan) -> list[str]:
     """The tops of the one that holds the workspace, and of those in it that `plan` touches."""
-    top = root = os.fsdecode(history.root)
-    while not os.path.lexists(f"{top}/.git") and top != "/":
-        top = os.path.dirname(top)
+    root = os.fsdecode(history.root)
     folders = {folder for path in plan.targets for folder in parents(path)}
     inner = (folder for folder in folders if history.version(folder + b"/.git"))
-    return [top, *(f"{root}/{os.fsdecode(folder)}" for folder in inner)]
-
-
-def _has_committed(root: str, since: float) -> bool:
-    """By the time of HEAD's log or, where git keeps none, of the last commit's message."""
-    folder = f"{root}/.git"
-    try:
-        if stat.S_ISREG(os.lstat(folder).st_mode):  # A linked worktree, or a submodule.
-            with open(os.open(folder, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-                named = file.read(4096).removeprefix(b"gitdir:").strip()
-            folder = os.path.join(root, os.fsdecode(named))
-        name = "logs/HEAD" if os.path.exists(f"{folder}/logs/HEAD") else "COMMIT_EDITMSG"
-        return os.stat(f"{folder}/{name}").st_mtime > since
-    except (OSError, ValueError):
-        return False
+    return [top_of(root), *(f"{root}/{os.fsdecode(folder)}" for folder in inner)]

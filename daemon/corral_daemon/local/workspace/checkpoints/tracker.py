@@ -35,10 +35,11 @@ from corral_daemon.local.workspace.checkpoints.history import (
     net,
     new_author,
 )
+from corral_daemon.local.workspace.checkpoints.left_out import not_rebuilt, only_removed
 from corral_daemon.local.workspace.checkpoints.notices import Listener, some_of
 from corral_daemon.local.workspace.checkpoints.recorder import Recorder
 from corral_daemon.local.workspace.checkpoints.store import Store
-from corral_daemon.local.workspace.checkpoints.watcher import Dirty, merge
+from corral_daemon.local.workspace.checkpoints.watcher import Dirty, Look, merge
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -68,6 +69,7 @@ class Call(Sampled):
 
     # Defaults, which few calls change.
     paths: frozenset[bytes] = frozenset()  # Some that it has changed while it lived on.
+    turnover: dict[bytes, int] | None = None  # As the watcher's, for its whole life. No zeros.
     _is_sampled = False
     _author: Author | None = None
 
@@ -146,6 +148,7 @@ class Tracker:
         self._holders = 0  # Of the lock, with those that wait for it.
         self._pending: Dirty = {}  # Heard of, and not recorded until its owner pauses.
         self._owner: Call | None = None
+        self._removers: set[Call] = set()  # Whose end is to tell what left-out folders have lost.
         self._news: list[tuple[Call, list[PathChange], str]] = []
         self._retry_at = 0.0
         self._inode: int | None = None
@@ -163,7 +166,7 @@ class Tracker:
         if self.problem:
             return False
         recorder = self.recorder
-        if self._holders or self._pending or recorder.is_stale:
+        if self._holders or self._pending or self._removers or recorder.is_stale:
             return True
         return not recorder.watcher.is_quiet()
 
@@ -187,6 +190,8 @@ class Tracker:
 
     def remove(self, call: Call) -> None:
         del self.calls[call]
+        if self._removers:
+            self._removers.discard(call)
         if not self._holders:
             self._drop_ended_owner()
         if call.find_keeper and not self.calls:
@@ -352,6 +357,12 @@ class Tracker:
             events, busy = self._drain(calls)
             owner = busy[-1] if busy else None
             self._leave_to(busy[:-1], events)
+        self._count_turnover(calls, owner)
+        if ending and ending.turnover and ending in self._removers:
+            removed, root = only_removed(ending.turnover), os.fsencode(self.root)
+            events |= dict.fromkeys(not_rebuilt(root, removed, ending.author.time), Look.GONE)
+            self._removers.discard(ending)
+            ending.turnover = None
         if self._pending and owner is not self._owner:
             self._record()
         merge(self._pending, events)
@@ -364,6 +375,21 @@ class Tracker:
             self._record()
             for call in calls:
                 call.has_run = False
+
+    def _count_turnover(self, calls: list[Call], owner: Call | None) -> None:
+        """A temporary file can come and go many looks apart, so only a call's end can tell."""
+        turnover = self.recorder.watcher.turnover
+        for call in calls if turnover else ():
+            total = call.turnover = call.turnover or {}
+            for path, count in turnover.items():
+                if count > 0 or call is owner or path in total:
+                    total[path] = total.get(path, 0) + count
+                    if not total[path]:
+                        del total[path]
+            if only_removed(total) and call in self.calls:
+                self._removers.add(call)
+            else:
+                self._removers.discard(call)
 
     def _leave_to(self, others: list[Call], events: Dirty) -> None:
         """A server's log must not become the work of every command that runs beside it."""

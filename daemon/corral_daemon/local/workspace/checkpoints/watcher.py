@@ -10,6 +10,7 @@ import functools
 import os
 import select
 import struct
+from collections import Counter
 from enum import IntFlag
 from typing import ClassVar
 from weakref import WeakSet
@@ -80,6 +81,8 @@ class Watcher:
     def __init__(self, root: bytes) -> None:
         self.fd: int | None = None
         self.unwatched: set[bytes] = set()  # Folders that are listed again each time.
+        # In the last drain, how often each entry of a left-out folder came, less how often it went.
+        self.turnover: Counter[bytes] = Counter()
         self._root = root
         self._folders: dict[int, bytes] = {}
         self._watches: dict[bytes, int] = {}
@@ -146,6 +149,7 @@ class Watcher:
 
     def drain(self) -> Dirty:
         dirty: Dirty = {}
+        self.turnover.clear()
         for path in self._changed_links():
             del self._linked[path]
             dirty[path] = Look.READ
@@ -166,8 +170,9 @@ class Watcher:
                 dirty[b""] = Look.TREE
             elif folder is not None and name:
                 path = folder + b"/" + name if folder else name
-                if folder in self._left_out:  # What came before it went was a temporary file.
-                    dirty.setdefault(path, Look.GONE if mask & _WENT else Look.STATUS)
+                if folder in self._left_out:
+                    self.turnover[path] += -1 if mask & _WENT else 1
+                    dirty.setdefault(path, Look.STATUS)
                 else:
                     looks = sum(look for bits, look in _LOOKS if mask & bits)
                     dirty[path] = dirty.get(path, 0) | looks

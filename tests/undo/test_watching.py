@@ -110,6 +110,8 @@ def test_edits_beside_a_process_that_only_prints_are_the_users(daemon, session, 
         session.read_until(printer, line)
         until(lambda: [p.status() for p in daemon.descendants("cat", "lines")] == ["sleeping"])
 
+    names = ("first", "second", "third")
+    fill(workspace, dict.fromkeys(names, ""))
     os.mkfifo(workspace / "lines")
     with open(workspace / "lines", "r+b", buffering=0) as lines:
         printer = session.start("cat", "lines")
@@ -117,9 +119,10 @@ def test_edits_beside_a_process_that_only_prints_are_the_users(daemon, session, 
         for _ in range(3):  # Each event has it sampled.
             os.utime(workspace / "lines")
             history(session)
-        for name in ("first", "second", "third"):
+        for name in names:
             have_printed(name.encode())
-            fill(workspace, {name: "the user's"})
+            with open(workspace / name, "a") as file:  # In one step, so that no pause splits it.
+                file.write("the user's")
             assert history(session) == []
         session.call("process.kill", process_id=printer)
 

@@ -363,6 +363,11 @@ class Tracker:
             events |= dict.fromkeys(not_rebuilt(root, removed, ending.author.time), Look.GONE)
             self._removers.discard(ending)
             ending.turnover = None
+        if self._pending and not owner:
+            # An editor empties a file and then writes it, and the last look may have come between.
+            for path in events.keys() & self._pending.keys():
+                if events[path] & Look.WRITTEN:
+                    events[path] |= self._pending.pop(path)
         if self._pending and owner is not self._owner:
             self._record()
         merge(self._pending, events)

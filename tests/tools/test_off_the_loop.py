@@ -59,3 +59,14 @@ def test_large_arguments_are_checked_and_keep_their_place(open_session, kit, ech
     assert [call["arguments"]["a"] for call in echo] == [[1] * 5000, [2], [4]]
     assert results[2]["status"] == "failed"
     assert results[2]["output"].startswith("failed to parse function arguments")
+
+
+def test_a_long_command_is_asked_about_like_a_short_one(open_session, client):
+    session = open_session(approval="untrusted")
+    script = "echo hello\n" + "# comment\n" * 10_000
+    sent = session.begin("exec_command", {"cmd": script})
+    id, _, request = client.request()
+    assert request["prefix_rule"] == ["echo", "hello"]
+    assert request["summary"].count(r"# comment\n") == 10_000
+    client.reply(id, {"decision": "approved"})
+    assert client.answer(sent)["exec"]["output"] == "hello\n"

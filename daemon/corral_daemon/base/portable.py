@@ -6,6 +6,18 @@ from typing import Any
 from corral_daemon.base import limits
 
 _INTEGERS = range(-(2**63), 2**64)
+_FEW_VALUES = 2000
+
+
+def is_large(whole: Any) -> bool:
+    """Whether a walk through it belongs in a thread. Finding that out takes a bounded time."""
+    values = [whole]
+    for value in values:  # It grows.
+        if isinstance(value, dict | list):
+            if len(values) + len(value) > _FEW_VALUES:
+                return True
+            values += value.values() if isinstance(value, dict) else value
+    return False
 
 
 def portable(value: Any, *, binary: bool = False, rounding: bool = False) -> Any:

@@ -1,9 +1,10 @@
 """Tools that the client declares, and runs itself."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
+import trio
 
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.peer import Peer
@@ -27,9 +28,23 @@ class _Declared(Table, frozen=True):
 class DynamicTools:
     def __init__(self, peer: Peer) -> None:
         self._peer = peer
+        self._given: list[Any] = []
+        self._made: list[Tool | Skipped] = []
 
-    def tools(self, context: Context) -> Iterator[Tool | Skipped]:
-        for index, given in enumerate(context.settings.dynamic_tools):
+    async def prepare(self, context: Context) -> None:
+        """Compiles the schemas in a thread, as thousands of them take a second."""
+        given = context.settings.dynamic_tools
+        if given and given is not self._given:
+            self._made = await trio.to_thread.run_sync(list, self._make(given))
+            self._given = given
+
+    def tools(self, context: Context) -> Iterable[Tool | Skipped]:
+        given = context.settings.dynamic_tools
+        # An update that failed has left the tools of other settings.
+        return self._made if given is self._given else self._make(given)
+
+    def _make(self, declarations: list[Any]) -> Iterator[Tool | Skipped]:
+        for index, given in enumerate(declarations):
             origin = f"the client (dynamic_tools[{index}])"
             try:
                 declared = msgspec.convert(given, _Declared)

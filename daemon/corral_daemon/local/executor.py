@@ -313,7 +313,10 @@ class LocalExecutor:
 
     async def describe(self, profile: Profile, source: ProfileSource) -> dict[str, Any]:
         profile = replace(profile, found=(await self._completed(profile)).found)
-        return describe.describe_profile(self._runtime.host, profile, source, self.path_context)
+        host, where = self._runtime.host, self.path_context
+        return await trio.to_thread.run_sync(
+            describe.describe_profile, host, profile, source, where
+        )
 
     async def secrets(self, profile: Profile) -> dict[str, str]:
         whole = await self._completed(profile)

@@ -14,6 +14,7 @@ from corral_daemon.audit.log import Audit
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.peer import Peer
+from corral_daemon.base.portable import is_large
 from corral_daemon.base.text import all_visible, visible
 from corral_daemon.executor.interface import Environment
 from corral_daemon.orchestrator.grants import Grants
@@ -24,6 +25,7 @@ from corral_daemon.policy.profile import Grant
 
 log = logging.getLogger(__name__)
 
+_QUOTED_ON_THE_LOOP = 16_384  # Characters.
 _APPROVALS = ("approved", "approved_for_session", "approved_always")
 
 
@@ -85,6 +87,12 @@ class Question:
     def sandboxed(self) -> bool:
         leaves = Situation.ESCALATION in self.situations or Situation.INPUT in self.situations
         return self.environment.profile.confined and not leaves
+
+    @property
+    def is_long(self) -> bool:
+        """Whether quoting it would hold up the daemon's loop."""
+        texts = [*(self.command or ()), self.details.get("input", "")]
+        return is_large(self.details) or sum(map(len, texts)) > _QUOTED_ON_THE_LOOP
 
     def fields(self) -> dict[str, Any]:
         return {
@@ -186,7 +194,8 @@ class Approvals:
         if hook:
             decision = "approved" if hook.allow else "denied"
             return decision, "hook", f"rejected by PermissionRequest hook: {hook.reason}"
-        params = question.request()
+        slow = question.is_long
+        params = await trio.to_thread.run_sync(question.request) if slow else question.request()
         entry = object()
         self._waiting[entry] = {"call_id": caller.call_id, **params}
         try:

@@ -123,7 +123,8 @@ class Orchestrator:
                 request, profile = await self._widen(policy, request, profile)
             except Forbidden as forbidden:
                 raise Rejected(forbidden.message) from None
-        if sum(map(len, request.plan.argv)) > _JUDGED_ON_THE_LOOP:
+        is_long = sum(map(len, request.plan.argv)) > _JUDGED_ON_THE_LOOP
+        if is_long:
             judged = await trio.to_thread.run_sync(_judge, policy.rules, request)
         else:
             judged = _judge(policy.rules, request)
@@ -131,6 +132,11 @@ class Orchestrator:
             judged = judged._replace(dangerous=False)
         question = self._question(caller, request, judged)
         if question:
+            # A rule that asks would outrank what is saved.
+            if question.key is not None and Situation.RULE not in question.situations:
+                question.prefix = (
+                    await trio.to_thread.run_sync(_prefix, request) if is_long else _prefix(request)
+                )
             await self.approvals.obtain(caller, question)
             if not request.escalate:  # Other grants may have been remembered meanwhile.
                 profile = await self.grants.profile(policy, environment, request.grant)
@@ -179,9 +185,6 @@ class Orchestrator:
         question = Question(situations, "", environment, plan.cwd, list(plan.argv))
         if situations:
             question.key = key
-            if Situation.RULE not in situations:  # The rule would outrank what is saved.
-                words = list(plan.argv) if request.script is None else request.script
-                question.prefix = rules.propose_prefix(words, request.prefix_rule)
         if request.grant:
             situations.insert(0, Situation.GRANT)
         by_rule = f"{judged.reason.rstrip('.')}."
@@ -257,6 +260,11 @@ class Orchestrator:
         except Refusal:
             return False
         return True
+
+
+def _prefix(request: Request) -> list[str] | None:
+    words = list(request.plan.argv) if request.script is None else request.script
+    return rules.propose_prefix(words, request.prefix_rule)
 
 
 def _judge(ruleset: rules.RuleSet, request: Request) -> rules.Judgement:

@@ -3,6 +3,8 @@
 from functools import partial
 from weakref import WeakKeyDictionary
 
+import trio
+
 from corral_daemon.base.errors import Refusal
 from corral_daemon.handlers.plugins import PluginTools
 from corral_daemon.rpc import wire
@@ -52,7 +54,9 @@ class ToolMethods:
             added.append(PluginTools(params.plugins, session.link, reload).tools)
         id, menu = await session.open_step(format, added)
         if menu not in self._packed_menus:
-            self._packed_menus[menu] = wire.pack(menu.entries)
+            slow = menu.has_outside_tools
+            entries = await trio.to_thread.run_sync(menu.entries) if slow else menu.entries()
+            self._packed_menus[menu] = wire.pack(entries)
         return wire.Packed(wire.pack({"step": id, "tools": None})[:-1] + self._packed_menus[menu])
 
     async def _close_step(self, connection: Connection, params: InStep) -> Json:

@@ -16,7 +16,7 @@ import trio
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
-from corral_daemon.base.portable import portable
+from corral_daemon.base.portable import is_large, portable
 from corral_daemon.tools.results import size_of
 
 
@@ -95,7 +95,8 @@ class Link:
     async def request(self, call_id: str, method: str, params: dict[str, Any]) -> Any:
         try:
             params = {"session": self._session_id, "call_id": call_id, **params}
-            params = portable(params, binary=True)
+            copy = partial(portable, params, binary=True)
+            params = await trio.to_thread.run_sync(copy) if is_large(params) else copy()
         except ValueError as problem:
             raise Refusal("invalid_params", f"cannot send {method}: {problem}") from None
         answers: list[tuple[Any, Any]] = []

@@ -97,6 +97,7 @@ class Session:
             self._spills.open,
             self._prepared_step,
         )
+        self._dynamic = DynamicTools(self.link)
         running = self.link.calls = self.dispatcher.running.values()
         self.steps = Steps(
             self._sources(), lambda: (invocation.turn for invocation in running), self._code.tools
@@ -115,7 +116,7 @@ class Session:
             self._collaboration.tools,
             McpTools(self._mcp, self._approvals, self._spills.open).tools,
             self._extensions.tools,
-            DynamicTools(self.link).tools,
+            self._dynamic.tools,
             hosted_tools,
         ]
 
@@ -139,6 +140,7 @@ class Session:
             for environment in context.environments.values()
         ]
         await self._extensions.prepare(context)
+        await self._dynamic.prepare(context)
         by_host: dict[Via, list[Profile]] = {(): []}
         for environment, profile in zip(context.environments.values(), profiles, strict=True):
             by_host.setdefault(environment.via, []).append(profile)

@@ -6,13 +6,15 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from corral_daemon.base.portable import portable
+from corral_daemon.base import limits
+from corral_daemon.base.portable import is_large, portable
 from corral_daemon.base.text import convert
 from corral_daemon.tools.formats.rewriting import Rewriter
 from corral_daemon.tools.spellings import mend, respelled
 
 T = TypeVar("T")
 
+_BRIEF_SECONDS = 0.01
 _POSITION = re.compile(r"(?:JSON is malformed: )?(.*?)(?: \(byte (\d+)\))?", re.DOTALL)
 
 
@@ -65,25 +67,37 @@ def _schema_of(kind: type) -> dict[str, Any]:
     return msgspec.json.schema(kind, schema_hook=lambda _: {"type": "string"})
 
 
-def schema_parser(schema: Any) -> Callable[[Any], Any]:
+class SchemaParser:
     """For tools from outside. Raises ValueError itself if the schema is no good."""
-    from corral_daemon.tools.schemas import Schema  # Slow to import.
 
-    if not isinstance(schema, dict) or schema.get("type", "object") != "object":
-        raise ValueError("its parameters must be the JSON schema of an object")
-    try:
-        schema = portable(schema, rounding=True)
+    def __init__(self, schema: Any) -> None:
+        from corral_daemon.tools.schemas import Schema  # Slow to import.
+
+        if not isinstance(schema, dict) or schema.get("type", "object") != "object":
+            raise ValueError("its parameters must be the JSON schema of an object")
         try:
-            compiled = Schema(schema)
-        except ValueError:  # It may be of an earlier draft, and not say so.
-            compiled = Schema(Rewriter(schema).run())
-    except ValueError as error:
-        raise ValueError(f"its schema is invalid: {str(error).splitlines()[0]}") from None
+            self.schema: dict[str, Any] = portable(schema, rounding=True)
+            try:
+                self._compiled = Schema(self.schema)
+            except ValueError:  # It may be of an earlier draft, and not say so.
+                self._compiled = Schema(Rewriter(self.schema).run())
+        except ValueError as error:
+            raise ValueError(f"its schema is invalid: {str(error).splitlines()[0]}") from None
 
-    def parse(arguments: Any) -> Any:
-        if not compiled.admits(portable(arguments)):
-            mend(arguments, schema)
-            compiled.check(portable(arguments))
+    def __call__(self, arguments: Any) -> Any:
+        try:
+            return self._parse(arguments, limits.SCHEMA_CHECK_SECONDS)
+        except TimeoutError:
+            raise ValueError("they take too long to check against the schema") from None
+
+    def briefly(self, arguments: Any) -> Any:
+        """The same, but it raises TimeoutError where that would hold up the daemon's loop."""
+        if is_large(arguments):
+            raise TimeoutError
+        return self._parse(arguments, _BRIEF_SECONDS)
+
+    def _parse(self, arguments: Any, seconds: float) -> Any:
+        if not self._compiled.admits(portable(arguments), seconds):
+            mend(arguments, self.schema)
+            self._compiled.check(portable(arguments), seconds)
         return arguments
-
-    return parse

@@ -170,6 +170,11 @@ class Dispatcher:
             await tool.ready()
         if tool.gated:
             await invocation.enter_gate(self._gate, exclusive=exclusive)
+        if invocation.unparsed:  # Only now, so that it has not lost its place meanwhile.
+            try:
+                invocation.arguments = await trio.to_thread.run_sync(tool.parse, invocation.input)
+            except ValueError as error:
+                return _unparsable(error)
         if not invocation.step.context.hooks:
             return await tool.run(invocation)
         invocation.hooks = self._hooks
@@ -212,16 +217,22 @@ def _read_input(invocation: Invocation, tool: Tool) -> Outcome | None:
     """An outcome means that the call cannot go on."""
     call: Call = invocation.call
     if call.problem:
-        return Outcome(f"failed to parse function arguments: {call.problem}", Status.FAILED)
+        return _unparsable(call.problem)
     if call.kind is not tool.kind or (call.kind is Kind.FREEFORM and type(call.payload) is not str):
         return _fatal("fatal", f"{call.key} is a {tool.kind} tool, and got a {call.kind} payload")
     try:
         freeform = call.kind is Kind.FREEFORM
         invocation.input = call.payload if freeform else arguments.decode(call.payload)
-        invocation.arguments = tool.parse(invocation.input)
+        invocation.arguments = (tool.parse_briefly or tool.parse)(invocation.input)
+    except TimeoutError:
+        invocation.unparsed = True
     except ValueError as error:
-        return Outcome(f"failed to parse function arguments: {error}", Status.FAILED)
+        return _unparsable(error)
     return None
+
+
+def _unparsable(problem: object) -> Outcome:
+    return Outcome(f"failed to parse function arguments: {problem}", Status.FAILED)
 
 
 def _fault(call: Call, error: Exception) -> Outcome:

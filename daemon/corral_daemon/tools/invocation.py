@@ -115,6 +115,7 @@ class Invocation:
         self.hooks: HookRunner | None = None  # Set if the step has any.
         self.input: Any = None  # The decoded payload, after any rewrite.
         self.arguments: Any = None  # The same, as the tool parsed it.
+        self.unparsed = False  # They are slow to parse, so that is left to a thread.
         self.job: Job | None = None  # What a teardown must end.
         self.unchecked: Outcome | None = None  # What it did, while PostToolUse hooks look at that.
         self.notes: list[str] = []  # Context that hooks add for the model.

@@ -6,12 +6,20 @@ from typing import Any
 
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.portable import portable
-from corral_daemon.tools.arguments import schema_parser
+from corral_daemon.tools.arguments import SchemaParser
 from corral_daemon.tools.spec import Handler, Json, Key, Skipped, Tool
 
 log = logging.getLogger(__name__)
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,128}")
+
+
+def compiled(schema: Any) -> SchemaParser | ValueError:
+    """The slow part of `outside_tool`, which a source of many tools does ahead, in a thread."""
+    try:
+        return SchemaParser(schema)
+    except ValueError as error:
+        return ValueError(str(error))
 
 
 def outside_tool(
@@ -22,21 +30,21 @@ def outside_tool(
     run: Handler,
     **options: Any,
 ) -> Tool | Skipped:
-    """`options` are the other fields of a Tool."""
-    try:
-        if not all(_NAME.fullmatch(part) for part in key if part is not None):
-            raise ValueError("a name is 1 to 128 letters, digits, `_` or `-`")
-        parse = schema_parser(schema)
-    except ValueError as error:
-        return unusable(key, origin, error)
+    """`schema` may be `compiled` already. `options` are the other fields of a Tool."""
+    if not all(_NAME.fullmatch(part) for part in key if part is not None):
+        return unusable(key, origin, "a name is 1 to 128 letters, digits, `_` or `-`")
+    parse = schema if isinstance(schema, SchemaParser | ValueError) else compiled(schema)
+    if isinstance(parse, ValueError):
+        return unusable(key, origin, parse)
     # Providers refuse a schema that lacks these, which mean nothing more.
-    parameters = {"type": "object", "properties": {}, **portable(schema, rounding=True)}
+    parameters = {"type": "object", "properties": {}, **parse.schema}
     return Tool(
         key=key,
         origin=origin,
         description=description,
         parameters=parameters,
         parse=parse,
+        parse_briefly=parse.briefly,
         run=run,
         **options,
     )

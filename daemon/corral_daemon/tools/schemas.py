@@ -1,11 +1,12 @@
 """Checks arguments against a JSON schema from outside, which may be ruinously slow to apply.
 
-The check runs on the daemon's one thread, and cannot be interrupted. The library's limit on
+The check cannot be interrupted, and no other thread runs during a match. The library's limit on
 backtracking does not bound it: `(?=.*a)(?=.*z)` takes seconds on 20 kB and stays within that limit.
 So each match is kept short, by its engine and the length of its text, and all share a deadline.
 So does each `$ref`: a recursive union costs time and memory exponential in the arguments' depth.
 """
 
+import threading
 import time
 from typing import Any
 
@@ -23,7 +24,7 @@ _IN_TIME = "x-corral-in-time"
 _BY_NAME = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 
 
-class _Budget:
+class _Budget(threading.local):
     """Processor time, so that a busy machine fails no call."""
 
     def __init__(self) -> None:
@@ -94,7 +95,10 @@ def _guarded(node: Any, draft7: bool) -> Any:
 
 
 class Schema:
-    """Raises ValueError, for the schema itself and for arguments that do not fit it."""
+    """Raises ValueError, for the schema itself and for arguments that do not fit it.
+
+    A check that needs more than its `seconds` raises TimeoutError.
+    """
 
     def __init__(self, schema: dict[str, Any]) -> None:
         draft = str(schema.get("$schema"))
@@ -111,15 +115,15 @@ class Schema:
         except jsonschema_rs.ReferencingError as error:
             raise ValueError(str(error)) from None
 
-    def admits(self, arguments: Any) -> bool:
-        _budget.renew()
+    def admits(self, arguments: Any, seconds: float) -> bool:
+        _budget.renew(seconds)
         valid = self._validator.is_valid(arguments)
         if _budget.spent:
-            raise ValueError("they take too long to check against the schema")
+            raise TimeoutError
         return valid
 
-    def check(self, arguments: Any) -> None:
-        if not self.admits(arguments):
+    def check(self, arguments: Any, seconds: float) -> None:
+        if not self.admits(arguments, seconds):
             raise ValueError(self._problem(arguments))
 
     def _problem(self, arguments: Any) -> str:

@@ -134,6 +134,8 @@ class Tool:
     run: Handler
     # Checks the arguments, and gives them the form that `run` wants. Raises ValueError.
     parse: Callable[[Any], Any]
+    # If `parse` can be slow: the same, but it raises TimeoutError to have `parse` run in a thread.
+    parse_briefly: Callable[[Any], Any] | None = None
     kind: Kind = Kind.FUNCTION
     exposure: Exposure = Exposure.DIRECT
     origin: str = "core"

@@ -8,7 +8,11 @@ import hashlib
 import re
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from corral_daemon.tools.arguments import SchemaParser
+from corral_daemon.tools.outside import compiled
 
 _REMEMBERED = 256
 _INSTRUCTIONS_LENGTH = 4096
@@ -26,9 +30,11 @@ class Listed(NamedTuple):
     harmless: bool = False  # By its hints, it destroys nothing and reaches nothing outside.
 
 
-class Listing(NamedTuple):
+@dataclass(frozen=True)
+class Listing:
     instructions: str
     tools: tuple[Listed, ...]
+    parsers: tuple[SchemaParser | ValueError, ...] = field(compare=False)  # One for each tool.
 
 
 def read_tool(raw: Any) -> Listed:
@@ -49,9 +55,10 @@ def read_tool(raw: Any) -> Listed:
 
 
 def make_listing(instructions: str | None, tools: list[Listed]) -> Listing:
-    """Sorted, so that a new order is no change."""
+    """Sorted, so that a new order is no change. It compiles each schema, so use a thread."""
     ordered = sorted(tools, key=lambda tool: tool.name)
-    return Listing((instructions or "")[:_INSTRUCTIONS_LENGTH], tuple(ordered))
+    parsers = tuple(compiled(tool.schema) for tool in ordered)
+    return Listing((instructions or "")[:_INSTRUCTIONS_LENGTH], tuple(ordered), parsers)
 
 
 _known: OrderedDict[bytes, Listing] = OrderedDict()

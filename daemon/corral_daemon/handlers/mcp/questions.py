@@ -14,7 +14,7 @@ import trio
 
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.peer import Peer
-from corral_daemon.tools.arguments import schema_parser
+from corral_daemon.tools.arguments import SchemaParser
 from corral_daemon.tools.spec import Json
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class Questions:
         if answer["action"] != "accept":
             return {"action": answer["action"]}
         try:
-            parse = schema_parser(schema)
+            parse = SchemaParser(schema)
             given = answer.get("content") or {}
             if not isinstance(given, dict):
                 raise ValueError("its content is not a map")

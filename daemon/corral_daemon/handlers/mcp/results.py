@@ -6,8 +6,10 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+import trio
+
 from corral_daemon.base import limits
-from corral_daemon.base.portable import portable
+from corral_daemon.base.portable import is_large, portable
 from corral_daemon.tools.results import image_item
 from corral_daemon.tools.spec import Json, Outcome, Status
 from corral_native.output import Output
@@ -15,7 +17,7 @@ from corral_native.output import Output
 OpenSpill = Callable[[], tuple[int, str]]
 
 
-def tool_outcome(result: Json, seconds: float, open_spill: OpenSpill, tokens: int) -> Outcome:
+async def tool_outcome(result: Json, seconds: float, open_spill: OpenSpill, tokens: int) -> Outcome:
     header = f"Wall time: {seconds:.4f} seconds\nOutput:"
     items = [_item(content) for content in result["content"]]
     images = [item for item in items if item["type"] == "input_image"]
@@ -35,15 +37,21 @@ def tool_outcome(result: Json, seconds: float, open_spill: OpenSpill, tokens: in
         text = _fit(whole, open_spill, tokens)
         output = [_text(header), *(items if text == whole else [_text(text), *images])]
     status = Status.FAILED if result.get("isError") else Status.COMPLETED
-    return Outcome(output, status, {"mcp": _raw(result, text)})
+    return Outcome(output, status, {"mcp": await _raw(result, text)})
 
 
-def json_outcome(value: Json, open_spill: OpenSpill) -> Outcome:
+async def json_outcome(value: Json, open_spill: OpenSpill) -> Outcome:
     text = _fit(_compact(value), open_spill)
-    return Outcome(text, details={"mcp": _raw(value, text)})
+    return Outcome(text, details={"mcp": await _raw(value, text)})
 
 
-def _raw(result: Json, shown: str) -> Json:
+async def _raw(result: Json, shown: str) -> Json:
+    if is_large(result):
+        return await trio.to_thread.run_sync(_for_the_wire, result, shown)
+    return _for_the_wire(result, shown)
+
+
+def _for_the_wire(result: Json, shown: str) -> Json:
     if len(_compact(result).encode(errors="replace")) <= limits.MCP_RAW_CHARACTERS:
         with contextlib.suppress(ValueError):  # What the wire cannot carry would spoil the reply.
             return dict(portable(result, binary=True, rounding=True))

@@ -87,7 +87,7 @@ class McpTools:
         for name, reason in restrictions.unmatched:
             log.warning("%s: %s", origin, reason)
             yield Skipped(Key(binding.namespace, name), origin, "warning", reason)
-        for tool in listing.tools:
+        for tool, parse in zip(listing.tools, listing.parsers, strict=True):
             key = Key(binding.namespace, valid[tool.name])
             off = restrictions.why_off(tool.name)
             if off:
@@ -101,7 +101,7 @@ class McpTools:
                     key,
                     origin,
                     tool.description,
-                    tool.schema,
+                    parse,
                     partial(self._call, server, tool.name, seconds, asks, tokens),
                     namespace_description=listing.instructions,
                     exposure=exposure,
@@ -128,7 +128,7 @@ class McpTools:
         result = await server.request(
             lambda client: client.call_tool(name, invocation.arguments), seconds, invocation.call_id
         )
-        return tool_outcome(result, time.monotonic() - began, self._open_spill, tokens)
+        return await tool_outcome(result, time.monotonic() - began, self._open_spill, tokens)
 
     async def _ask(self, server: str, name: str, invocation: Invocation) -> None:
         key = (Situation.TOOL, server, name)
@@ -206,7 +206,7 @@ class ResourceTools:
         binding = await self._started(name, invocation)
         result = await binding.request(lambda client: client.read_resource(uri), invocation.call_id)
         found = {"server": name, "uri": uri, "contents": result["contents"]}
-        return json_outcome(found, self._open_spill)
+        return await json_outcome(found, self._open_spill)
 
     async def _list(self, field: str, invocation: Invocation) -> Outcome:
         name, cursor = invocation.arguments.server, invocation.arguments.cursor
@@ -217,7 +217,7 @@ class ResourceTools:
             raise Refusal("invalid_params", "a cursor needs the `server` that gave it")
         else:
             found = await self._list_all(field, invocation)
-        return json_outcome(found, self._open_spill)
+        return await json_outcome(found, self._open_spill)
 
     async def _list_all(self, field: str, invocation: Invocation) -> Json:
         """A server that is slow to start, or fails, does not cost the others' resources."""

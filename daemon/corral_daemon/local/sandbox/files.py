@@ -31,6 +31,8 @@ from corral_daemon.policy.denial import Denial
 from corral_daemon.policy.profile import Profile
 from corral_daemon.policy.protected import RUN_OUTSIDE
 
+_JUDGED_IN_ONE_TURN = 50  # Of the daemon's loop. A patch may have thousands of files.
+
 
 class LocalFiles:
     """Implements `executor.files.Files`."""
@@ -86,9 +88,11 @@ class LocalFiles:
         if paths is None:
             return WriteCheck([], readable=True)
         writes = [*writes, *(inner for write in writes for inner in _guarded_beneath(paths, write))]
-        for write in writes:
+        for count, write in enumerate(writes, 1):
             if write not in self._denials:
                 self._denials[write] = _denial_of(paths, self.profile, write)
+                if count % _JUDGED_IN_ONE_TURN == 0:
+                    await trio.lowlevel.cancel_shielded_checkpoint()
         denials = list(filter(None, map(self._denials.get, writes)))
         return WriteCheck(denials, all(judge(paths, "read", d.target).allowed for d in denials))
 

@@ -37,7 +37,12 @@ class Menu:
         if self._flat:
             deferred = {tool.key: tool for tool in step.registry if tool.surfaces.search}
             tools += (deferred[key] for key in found.beside(len(tools), deferred))
-        self.entries = format.entries(map(self._shown, tools))
+        self._tools = tools
+        self.has_outside_tools = any(tool.origin != "core" for tool in tools)
+
+    def entries(self) -> list[Json]:
+        """Slow for many outside tools, whose schemas are rewritten. A thread may call it."""
+        return self.format.entries(map(self._shown, self._tools))
 
     @property
     def outdated(self) -> bool:

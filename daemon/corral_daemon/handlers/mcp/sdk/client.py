@@ -151,7 +151,7 @@ class Client:
 
         if self._capabilities.tools is not None:
             await _walk(read_page)
-        return make_listing(self.session.instructions, tools)
+        return await trio.to_thread.run_sync(make_listing, self.session.instructions, tools)
 
     async def _screen_tools(self, message: Any, send: Callable[[Any], Awaitable[Json]]) -> Json:
         """The SDK refuses a whole page for one odd tool, so it sees only those that it accepts."""
@@ -168,7 +168,7 @@ class Client:
                 return False
             return True
 
-        accepted = list(filter(acceptable, tools))
+        accepted = await trio.to_thread.run_sync(list, filter(acceptable, tools))
         self._page = list(map(read_tool, tools))
         self._shown_to_sdk = {tool["name"] for tool in accepted}
         return result | {"tools": accepted}

@@ -13,7 +13,7 @@ from msgspec import Meta
 
 from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
-from corral_daemon.base.text import OsText
+from corral_daemon.base.text import OsText, on_wire
 from corral_daemon.executor.files import Files, FileStatus, Write
 from corral_daemon.orchestrator.file_calls import Denied, FileChange, move
 from corral_daemon.policy.approval import Situation
@@ -207,27 +207,19 @@ def _absolute(workspace: str, path: str) -> str:
 def _refusal(error: OSError | Denied) -> Refusal:
     if isinstance(error, Denied):
         denials = [denial._asdict() for denial in error.denials]
-        details = {"errno": errno.EACCES, "path": _on_wire(error.path), "denials": denials}
+        details = {"errno": errno.EACCES, "path": on_wire(error.path), "denials": denials}
         return Refusal(error.code, error.message, details)
     code = "not_found" if error.errno == errno.ENOENT else "file_error"
-    details = {"errno": error.errno or errno.EIO, "path": _on_wire(error.filename or "")}
+    details = {"errno": error.errno or errno.EIO, "path": on_wire(error.filename or "")}
     return Refusal(code, error.strerror or str(error), details)
 
 
 def _described(name: str, status: FileStatus) -> Json:
     return {
-        "name": _on_wire(name),
+        "name": on_wire(name),
         "kind": _KINDS.get(stat.S_IFMT(status.mode), "other"),
         "size": status.size,
         "mode": stat.S_IMODE(status.mode),
         "modified": status.modified_ns / 1e9,
-        "link": status.link and _on_wire(status.link),
+        "link": status.link and on_wire(status.link),
     }
-
-
-def _on_wire(name: str) -> str | bytes:
-    try:
-        name.encode()
-    except UnicodeEncodeError:
-        return os.fsencode(name)
-    return name

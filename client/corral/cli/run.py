@@ -118,6 +118,13 @@ class Run:
         """What Corral has to add to the command's own output."""
         if end["timed_out"] and os.isatty(2):
             complain(f"the command was ended at its timeout of {self.timeout:g} s")
+        if end["background"] and not (self.name or self.quiet) and os.isatty(2):
+            complain("what the command left running was ended. To keep it, add --session NAME")
+        if end["exit_code"] and not self.quiet and any(map(_names_descriptor, self.argv)):
+            complain(
+                "the command gets only stdin, stdout and stderr. "
+                "Put <(...) inside it, as in: corral run -- bash -c '...'"
+            )
         if end.get("limit"):
             complain(end["limit"]["message"])
         if not (self.trace or end["denials"] or end["created"] or end["notices"]):
@@ -199,6 +206,15 @@ def _is_attended() -> bool:
         return os.isatty(2) and os.tcgetpgrp(0) == os.getpgrp()
     except OSError:  # Its input is no terminal, or not its own.
         return False
+
+
+def _names_descriptor(argument: str) -> bool:
+    """Whether it is what the caller's shell makes of `<(...)`."""
+    for folder in ("/dev/fd/", "/proc/self/fd/"):
+        _, found, number = argument.rpartition(folder)
+        if found and number.isdecimal() and number not in ("0", "1", "2"):
+            return os.path.exists(folder + number)
+    return False
 
 
 def _is_for_a_shell(program: str) -> bool:

@@ -15,6 +15,7 @@ from corral_daemon.local.denials import observed, privileges, unseen
 from corral_daemon.local.denials.busy import busy_denials
 from corral_daemon.local.denials.hints import with_useful_grant
 from corral_daemon.local.denials.inferred import path_denials, reserved_name_denials, unnamed_write
+from corral_daemon.local.denials.limitations import limitations_met
 from corral_daemon.local.denials.messages import (
     SHORTEST_MESSAGE,
     SIGN_OF_FAILURE,
@@ -31,7 +32,9 @@ from corral_daemon.local.workspace.git.signing import signing_denial
 from corral_daemon.local.workspace.git.symptoms import (
     denial_despite_success,
     login_denial,
+    may_have_needed_index,
     pathless_denial,
+    repository_denial,
 )
 from corral_daemon.policy.denial import MAX_DENIALS, Denial
 from corral_daemon.policy.paths import PathContext
@@ -116,6 +119,8 @@ class DenialCollector:
         messages = error_messages(text, script, failed=bool(exit_code))
         if not (exit_code or messages):
             return
+        for notice in limitations_met(messages, self._plan, view):
+            self.observer.noticed(notice)
         # What else git and the signer complain of would propose more than they need.
         by_git = signing_denial(output, paths, context)
         if not (by_git or exit_code):
@@ -137,14 +142,16 @@ class DenialCollector:
         if view.has_mounts or not exit_code:
             yield from filter(None, [pathless_denial(output, script.text, paths)])
         if exit_code:
-            yield from observed.likely_causes(self._reports, paths, output)
+            needed_index = may_have_needed_index(exit_code, script.text)
+            yield from observed.likely_causes(self._reports, paths, output, needed_index)
         else:
             yield from observed.complained_of(self._reports, paths, messages)
         yield from reserved_name_denials(messages, script, paths)
         if view.has_mounts and not any(operation == "connect" for operation, _ in self._seen):
             yield from unseen.address_denials(messages, script, self._profile)
         yield from unseen.socket_denials(messages, script, paths, context.variables)
-        yield from filter(None, [login_denial(output, self._plan.cwd, paths)])
+        for explain in (login_denial, repository_denial):
+            yield from filter(None, [explain(output, self._plan.cwd, paths)])
         if exit_code:
             withheld = withheld_names(context.variables, self._profile)
             if withheld:

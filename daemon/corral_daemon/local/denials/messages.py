@@ -44,6 +44,7 @@ _CLUES = (
     *("cannot find", "can't cd", "unable to", "refused", "connect", "invalid argument", "sudo: "),
     *("not implemented", "namespace", "sandbox", "bad owner", "open display", "to write"),
     *("not writ", "unreach", "file exists", "readonly", "failure writing"),
+    *("cross-device", "interrupted system", "eintr", "raw socket"),
 )
 # These give neither the path nor the reason. Each comes with how a script would spell that path.
 _VAGUE: tuple[tuple[str, str, Act], ...] = (

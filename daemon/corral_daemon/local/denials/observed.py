@@ -75,11 +75,13 @@ def _refused_call(call: str, in_hex: str) -> str | None:
     return f"{call}({', '.join(shown)}): {refused.why}"
 
 
-def likely_causes(reports: list[Report], paths: ResolvedPaths, output: bytes) -> list[Denial]:
+def likely_causes(
+    reports: list[Report], paths: ResolvedPaths, output: bytes, needed_index: bool
+) -> list[Denial]:
     """Of a failure. Programs try much that they can do without, and say nothing of it."""
     reports = _without_closed_ports(reports)
     named = [r for r in reports if os.fsencode(os.path.basename(r.target)) in output]
-    causes = named or [report for report in reports if not _is_routine(report)]
+    causes = named or [report for report in reports if not _is_routine(report, needed_index)]
     return list(all_denials(causes[-MAX_DENIALS:], paths))
 
 
@@ -106,7 +108,9 @@ def _without_closed_ports(reports: list[Report]) -> list[Report]:
     return [r for r in reports if r not in to_loopback or r.target in listeners]
 
 
-def _is_routine(report: Report) -> bool:
+def _is_routine(report: Report, needed_index: bool) -> bool:
+    if report.target.endswith("/index.lock"):
+        return not needed_index  # `git status` and `git diff` refresh the index if they can.
     if report.operation in (Denied.READ, Denied.CONNECT) and report.target.startswith("/"):
         return True  # Optional settings, and caches such as nscd.
     return "/__pycache__" in report.target or defaults.is_replaced(report.target)

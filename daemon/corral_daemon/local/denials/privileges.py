@@ -56,7 +56,7 @@ _SYMPTOMS = (
     _Symptom("mknod", rf"^mknod: .*{_REFUSED}", "no device can be made", only_root=True),
     _Symptom(
         "raw socket",
-        r"^(ping6?|traceroute|tcpdump): .*(not permitted|Permission denied)",
+        r"^(ping6?|traceroute|tcpdump): .*(not permitted|[Pp]ermission denied|raw socket)",
         "there are no raw sockets, and only allowed hosts can be reached, by TCP",
     ),
 )

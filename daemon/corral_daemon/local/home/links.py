@@ -32,8 +32,15 @@ _FOR_LOGIN = {
     ".bash_profile": """# Corral made this file, as your own start-up files may be private.
 for _file in {home}/.bash_profile {home}/.bash_login {home}/.profile; do
     if {{ true <"$_file"; }} 2>/dev/null; then . "$_file"; break; fi
+    _file=
 done
-unset _file
+# /etc/profile may have reset PATH, and the file that would add your tools again was not read.
+if [ -z "$_file" ] && shopt -q login_shell 2>/dev/null; then
+    while IFS= read -r -d '' _entry; do
+        case $_entry in PATH=*) PATH=${{_entry#PATH=}}:$PATH ;; esac
+    done 2>/dev/null </proc/$$/environ
+fi
+unset _file _entry
 """,
     ".bash_logout": "# Corral made this file, as your own may be private.\n",
 }

@@ -18,7 +18,7 @@ from corral_daemon.base.errors import Refusal
 from corral_daemon.base.peer import Peer
 from corral_daemon.base.poller import Poller
 from corral_daemon.executor.process import ExecPlan
-from corral_daemon.local.sandbox.paths import ResolvedPaths, private_home
+from corral_daemon.local.sandbox.paths import ResolvedPaths, private_folder, private_home
 from corral_daemon.local.sandbox.sandbox import Sandbox
 from corral_daemon.local.sandbox.view import Keeper
 from corral_daemon.local.workspace.protection.service import Watched
@@ -194,7 +194,12 @@ def _launch_error(plan: ExecPlan, paths: ResolvedPaths, error: int, stage: int) 
     if stage != Stage.EXEC:
         return Refusal("launch_failed", f"cannot start a process: {reason}")
     if error == errno.ENOENT:
-        return Refusal("command_not_found", f"{plan.argv[0]}: command not found")
+        is_there = "/" in plan.argv[0] and os.path.isfile(wanted)
+        if is_there and not private_folder(paths, wanted):
+            reason = "its interpreter was not found. Check its #! line, and that no CR ends it"
+        else:
+            reason = "command not found"
+        return Refusal("command_not_found", f"{plan.argv[0]}: {reason}")
     if error == errno.E2BIG:
         reason += " (the kernel allows 128 KiB for one, and about 2 MiB for all; use a file)"
     return Refusal("not_executable", f"{plan.argv[0]}: {reason}")

@@ -193,6 +193,9 @@ def _for_profile(variables: Mapping[str, str], profile: Profile) -> dict[str, st
         for name in ("TMPDIR", "TMP", "TEMP"):  # A launch sets TMPDIR, which is the cell's.
             if name in result and not _is_writable(result[name], profile):
                 del result[name]
+        if "SSH_CLIENT" in result and result.get("SHLVL", "0") == "0":
+            # Bash would take itself for the shell that sshd starts, and fail to read ~/.bashrc.
+            result["SHLVL"] = "1"
         if profile.git_commit:
             result |= _with_git_settings(result.get("GIT_CONFIG_COUNT", ""))
         if os.geteuid() == 0:

@@ -128,6 +128,7 @@ class View:
         self.cell = cell
         self.paths = paths
         self.has_mounts = profile.confined and not host.shares_tmp
+        self.landlock_abi = host.abi
         self.enforced = host.describe(profile)
         self.limits = host.limits(profile)
         self.cgroups = host.cgroups

@@ -6,8 +6,9 @@ import re
 from corral_daemon.base.text import within_any
 from corral_daemon.local.sandbox.paths import ResolvedPaths, deepest
 from corral_daemon.local.sandbox.verdict import judge, smallest_grant
+from corral_daemon.local.workspace.git import folders
 from corral_daemon.policy import defaults
-from corral_daemon.policy.denial import Denial
+from corral_daemon.policy.denial import Denial, because
 from corral_daemon.policy.protected import GIT_SECRETS
 
 _NO_OBJECT = b"error: unable to create temporary file: Read-only file system"
@@ -17,6 +18,7 @@ _NO_INDEX = (b"", b"error: could not write index")
 _NO_REBASE = re.compile(rb"could not create temporary .*/(rebase-merge): (?:Read-only|Permission)")
 _NO_CONFIG = re.compile(rb"could not write config file .*: Device or resource busy")
 _NO_ALTERNATE = re.compile(rb"unable to normalize alternate object path: (/[^\r\n\0]+)")
+_FATAL = 128  # The exit status of a git that gives up.
 _NO_LOGIN = re.compile(rb"could not read (?:Username|Password)|Authentication failed|error: 40[13]")
 
 # By how the name in the git folder begins.
@@ -47,6 +49,25 @@ def pathless_denial(output: bytes, script: str, paths: ResolvedPaths) -> Denial 
     else:
         return None
     return Denial("write", f"{folder}/{name}", evidence, {"git": "commit"})
+
+
+def may_have_needed_index(exit_code: int, script: str) -> bool:
+    """Whether a failure that does not name the index's lock may still have been for want of it."""
+    return exit_code == _FATAL or bool(_STASH.search(script))
+
+
+def repository_denial(output: bytes, cwd: str, paths: ResolvedPaths) -> Denial | None:
+    """Git takes a `.git` that leads to a closed folder for no repository at all."""
+    if b"fatal: not a git repository" not in output:
+        return None
+    while cwd != os.path.dirname(cwd) and not os.path.lexists(f"{cwd}/.git"):
+        cwd = os.path.dirname(cwd)
+    dot_git = os.path.join(cwd, ".git")
+    folder = os.path.realpath([dot_git, *folders.pointed_to(dot_git)][-1])
+    if not folders.is_git_folder(folder) or judge(paths, "read", folder).allowed:
+        return None
+    why = because(f"the folder that {dot_git} leads to is closed")
+    return Denial("read", folder, why, smallest_grant(paths, "read", folder))
 
 
 def login_denial(output: bytes, cwd: str, paths: ResolvedPaths) -> Denial | None:

@@ -212,6 +212,21 @@ def test_a_switch_brings_the_users_settings_and_no_others(repository, host, open
     assert (repository / "a/.mcp.json").read_text() == "mine\n"
 
 
+def test_the_users_own_settings_in_a_project_of_dotfiles(open_session, root, workspace):
+    put(workspace / "claude/settings.json", "mine\n")
+    (workspace / "codex").mkdir()
+    (root / "home/.claude").mkdir(parents=True)
+    (root / "home/.claude/settings.json").symlink_to(workspace / "claude/settings.json")
+    (root / "home/.codex").symlink_to(workspace / "codex")
+    session = open_session()
+    for name in ("claude/settings.json", "codex/config.toml"):
+        assert session.run(f"echo planted >{name}")["denials"], name
+    clean(session, "echo notes >claude/notes.md")
+    assert not planted(workspace)
+    open_session(profile="danger-full-access").output("echo planted >codex/config.toml")
+    assert planted(workspace)
+
+
 # Sets $tree to one that holds a/.mcp.json, with the word "planted".
 PLANTED_TREE = """
     blob=$(echo planted | git hash-object -w --stdin)

@@ -8,8 +8,15 @@ from corral_daemon.base.text import within
 from corral_daemon.policy.defaults import PROTECTED_NAMES
 
 SETTINGS_NAMES = frozenset(PROTECTED_NAMES) - {".git"}
+# In the home. They may be links into a workspace, as with a project of dotfiles.
+USERS_SETTINGS = (
+    *(".claude.json", ".claude/settings.json", ".claude/hooks", ".gemini/settings.json"),
+    *(".codex/config.toml", ".codex/hooks.json", ".cursor/mcp.json", ".cursor/hooks.json"),
+    *(".config/opencode/opencode.json", ".config/opencode/opencode.jsonc"),
+    *(".config/Code/User/settings.json", ".config/Code/User/tasks.json"),
+    ".config/zed/settings.json",
+)
 RUN_OUTSIDE = "programs outside the sandbox run what it holds"
-RUN_BY_GIT = "the user's git runs what it holds"
 GIT_SECRETS = "it holds secrets, so commands read a copy without them"
 STAND_INS = "it holds secrets, so commands read a copy with stand-ins"
 

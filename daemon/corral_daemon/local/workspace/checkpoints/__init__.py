@@ -5,5 +5,5 @@ will touch. So the store holds a copy of the whole tree, and a watcher says whic
 again. Each difference becomes a change in the history, owned by a call or else by the user.
 
 `service` is the executor's face of it, `trackers` has the daemon's workspaces, and `tracker`
-decides when to look at one and who owns a change. The other modules block, and run in threads.
+decides when to look at one. The other modules block, and run in threads.
 """

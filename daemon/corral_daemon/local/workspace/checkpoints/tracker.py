@@ -1,4 +1,4 @@
-"""Decides when a workspace is looked at, and whose its changes are.
+"""Decides when a workspace is looked at.
 
 It is looked at just before a call, where what has changed is the user's, and just after, where it
 is the call's. For most commands the event queue is empty both times, and that is all they pay.
@@ -9,37 +9,32 @@ Nothing here may stop a command. A failure becomes one notice, and recording is 
 """
 
 import contextlib
-import functools
 import itertools
 import logging
 import math
 import os
-import shlex
 import sqlite3
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import trio
 
-from corral_daemon.base import limits
 from corral_daemon.base.errors import Refusal
 from corral_daemon.base.poller import Poller
 from corral_daemon.base.text import within
-from corral_daemon.executor.checkpoints import ChangeObserver, CheckpointKind, PathChange
-from corral_daemon.local.workspace.checkpoints.activity import FIRST_PAUSE, IDLE_PAUSE, Sampled
+from corral_daemon.executor.checkpoints import ChangeObserver, PathChange
+from corral_daemon.local.workspace.checkpoints.activity import FIRST_PAUSE, IDLE_PAUSE
 from corral_daemon.local.workspace.checkpoints.history import (
-    Author,
     History,
     listed,
     net,
-    new_author,
 )
-from corral_daemon.local.workspace.checkpoints.left_out import not_rebuilt, only_removed
 from corral_daemon.local.workspace.checkpoints.notices import Listener, some_of
+from corral_daemon.local.workspace.checkpoints.ownership import Owner, Ownership
 from corral_daemon.local.workspace.checkpoints.recorder import Recorder
 from corral_daemon.local.workspace.checkpoints.store import Store
-from corral_daemon.local.workspace.checkpoints.watcher import Dirty, Look, merge
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -64,14 +59,10 @@ class Services(NamedTuple):
     note_write: Callable[[int, str | None], None]
 
 
-class Call(Sampled):
+class Call(Owner):
     """A command or a patch, from just before it starts until its last process has gone."""
 
-    # Defaults, which few calls change.
-    paths: frozenset[bytes] = frozenset()  # Some that it has changed while it lived on.
-    turnover: dict[bytes, int] | None = None  # As the watcher's, for its whole life. No zeros.
     _is_sampled = False
-    _author: Author | None = None
 
     def __init__(
         self,
@@ -81,24 +72,10 @@ class Call(Sampled):
         call_id: str,
         what: Sequence[str] | str,
     ) -> None:
-        """`what` is a command's argv, or a patch's summary."""
+        super().__init__(listener.session, call_id, what)
         self.tracker = tracker
         self.listener = listener
         self.observer = observer
-        self._call_id = call_id
-        self._what = what
-        self._began = time.time()
-
-    @property
-    def author(self) -> Author:
-        if self._author is None:
-            what = self._what
-            kind: CheckpointKind = "patch" if isinstance(what, str) else "command"
-            if not isinstance(what, str):
-                is_script = len(what) == 3 and what[1] == "-c" and what[0].endswith("sh")
-                what = what[2] if is_script else shlex.join(what)
-            self._author = new_author(kind, what, self._call_id, self.listener.session, self._began)
-        return self._author
 
     def follow(self, find_keeper: Callable[[], int | None], printed: Callable[[], int]) -> None:
         """For a command that did not end at once, and again when it leaves processes behind."""
@@ -144,11 +121,11 @@ class Tracker:
         own = (os.path.realpath(path) for path in (*services.own_paths, services.store.folder))
         excluded = {os.fsencode(os.path.relpath(path, root)) for path in own if within(path, root)}
         self.recorder = Recorder(services.store, os.fsencode(root), excluded, self._pause)
+        self._ownership = Ownership(
+            self.recorder, os.fsencode(root), self.calls, lambda: bool(self.problem)
+        )
         self._lock = trio.StrictFIFOLock()
         self._holders = 0  # Of the lock, with those that wait for it.
-        self._pending: Dirty = {}  # Heard of, and not recorded until its owner pauses.
-        self._owner: Call | None = None
-        self._removers: set[Call] = set()  # Whose end is to tell what left-out folders have lost.
         self._news: list[tuple[Call, list[PathChange], str]] = []
         self._retry_at = 0.0
         self._inode: int | None = None
@@ -165,8 +142,8 @@ class Tracker:
         """Whether `catch_up` has anything to do."""
         if self.problem:
             return False
-        recorder = self.recorder
-        if self._holders or self._pending or self._removers or recorder.is_stale:
+        recorder, ownership = self.recorder, self._ownership
+        if self._holders or ownership.pending or ownership.removers or recorder.is_stale:
             return True
         return not recorder.watcher.is_quiet()
 
@@ -190,27 +167,23 @@ class Tracker:
 
     def remove(self, call: Call) -> None:
         del self.calls[call]
-        if self._removers:
-            self._removers.discard(call)
+        self._ownership.removers.discard(call)
         if not self._holders:
-            self._drop_ended_owner()
+            self._ownership.drop_ended_owner()
         if call.find_keeper and not self.calls:
             self._stirred.set()
 
-    def _drop_ended_owner(self) -> None:
-        """It would keep its process, with the output, for as long as this stays warm."""
-        if not self._pending and self._owner not in self.calls:
-            self._owner = None
-
     async def catch_up(self, ending: Call | None = None) -> None:
         with contextlib.suppress(Refusal):  # The listeners have been told.
-            await self._run(lambda: self._look(ending, record=True), may_cancel=not self.calls)
+            await self._run(
+                partial(self._ownership.look, ending, record=True), may_cancel=not self.calls
+            )
 
     async def glance(self) -> None:
         """Notes whose the changes so far are, and records them unless their owner is still busy."""
         if not self.problem:
             with contextlib.suppress(Refusal):
-                await self._run(lambda: self._look(None, record=False), may_cancel=False)
+                await self._run(partial(self._ownership.look, None, record=False), may_cancel=False)
 
     async def use(self, work: Callable[[History], T], *, create: bool = False) -> T:
         """Runs `work` in a thread, on a history that is up to date.
@@ -224,7 +197,7 @@ class Tracker:
                 message = f"no call has changed anything with {self.root} as its workspace"
                 refusals.append(Refusal("unknown_checkpoint", message))
                 return []
-            self._look(None, record=True)
+            self._ownership.look(None, record=True)
             with self.recorder.updated({}, None) as history:
                 try:
                     return [work(history)]
@@ -293,8 +266,8 @@ class Tracker:
             self._fail(shortfall, seconds)
             return
         self.problem = None
-        self._drop_ended_owner()
-        if not self._pending:
+        self._ownership.drop_ended_owner()
+        if not self._ownership.pending:
             self.recorder.release_claim()
         if self.calls and not self._is_listening:
             self._listen()
@@ -306,7 +279,7 @@ class Tracker:
         self.problem = f"Changes to this workspace cannot be undone for now, as {reason}."
         self.recorder.is_stale = True
         self.recorder.abandon_claim()
-        self._pending, self._owner = {}, None
+        self._ownership.pending, self._ownership.owner = {}, None
         self._retry_at = time.monotonic() + (seconds > _CHEAP_SECONDS) * seconds * _RETRY_FACTOR
         for listener in self.listeners:
             listener.add_problem(self.problem)
@@ -345,95 +318,6 @@ class Tracker:
                 if shown:
                     self._news.append((call, shown, some_of(lost)))
 
-    def _look(self, ending: Call | None, *, record: bool) -> None:
-        """Without `record`, a busy call's changes are only noted: it may change them again."""
-        calls = list(self.calls)
-        owner = ending
-        if ending:
-            events = self.recorder.watcher.drain()
-            sharing = (c for c in calls if c is not ending and not c.paths.isdisjoint(events))
-            self._leave_to([call for call in sharing if call.ran_until(call.activity())], events)
-        else:
-            events, busy = self._drain(calls)
-            owner = busy[-1] if busy else None
-            self._leave_to(busy[:-1], events)
-        self._count_turnover(calls, owner)
-        if ending and ending.turnover and ending in self._removers:
-            removed, root = only_removed(ending.turnover), os.fsencode(self.root)
-            events |= dict.fromkeys(not_rebuilt(root, removed, ending.author.time), Look.GONE)
-            self._removers.discard(ending)
-            ending.turnover = None
-        if self._pending and not owner:
-            # An editor empties a file and then writes it, and the last look may have come between.
-            for path in events.keys() & self._pending.keys():
-                if events[path] & Look.WRITTEN:
-                    events[path] |= self._pending.pop(path)
-        if self._pending and owner is not self._owner:
-            self._record()
-        merge(self._pending, events)
-        if record and not events and self.recorder.watcher.unwatched:
-            owner = owner or next((call for call in reversed(calls) if call.has_run), None)
-        self._owner = owner
-        if owner and owner is not ending and len(owner.paths) < limits.LISTED_CHANGES:
-            owner.paths = owner.paths.union(itertools.islice(events, limits.LISTED_CHANGES))
-        if record or (self._pending and not owner):
-            self._record()
-            for call in calls:
-                call.has_run = False
-
-    def _count_turnover(self, calls: list[Call], owner: Call | None) -> None:
-        """A temporary file can come and go many looks apart, so only a call's end can tell."""
-        turnover = self.recorder.watcher.turnover
-        for call in calls if turnover else ():
-            total = call.turnover = call.turnover or {}
-            for path, count in turnover.items():
-                if count > 0 or call is owner or path in total:
-                    total[path] = total.get(path, 0) + count
-                    if not total[path]:
-                        del total[path]
-            if only_removed(total) and call in self.calls:
-                self._removers.add(call)
-            else:
-                self._removers.discard(call)
-
-    def _leave_to(self, others: list[Call], events: Dirty) -> None:
-        """A server's log must not become the work of every command that runs beside it."""
-        for call in others:
-            usual = events.keys() & call.paths
-            if usual:
-                if self._pending and self._owner is not call:
-                    self._record()
-                merge(self._pending, {path: events.pop(path) for path in usual})
-                self._owner = call
-
-    def _drain(self, calls: list[Call]) -> tuple[Dirty, list[Call]]:
-        """The events since the last drain, and the calls that may have caused them."""
-        watcher, began = self.recorder.watcher, time.monotonic()
-        # Otherwise each start would cost as much as there are live commands.
-        due = [call for call in calls if call.sample_at <= began] if watcher.is_quiet() else calls
-        earlier = {call: call.activity() for call in due}
-        events = watcher.drain()
-        has_new_data = functools.cache(lambda: self.recorder.has_new_data(events))
-        busy = []
-        for call in calls if events else due:
-            before = earlier.get(call)
-            now = call.activity() if events else before
-            has_run = call.ran_until(now)
-            if call.wrote_until(now) or (has_run and not has_new_data()):
-                busy.append(call)
-            call.note_sample(before, began, has_run=has_run)
-        return events, busy
-
-    def _record(self) -> None:
-        dirty, self._pending = self._pending, {}
-        recorder = self.recorder
-        if dirty or recorder.is_stale or recorder.watcher.unwatched:
-            # After a gap in the record, nobody knows whose the changes are.
-            author = self._owner.author if self._owner and not self.problem else None
-            with recorder.updated(dirty, author):
-                pass
-        self._owner = None
-
     def _pause(self) -> None:
         """A thread that computes keeps the interpreter from the loop for 5 ms at a time."""
         if time.monotonic() > self._turn_ends:
@@ -457,9 +341,9 @@ class Tracker:
         while any(call.find_keeper for call in self.calls):
             self._stirred = trio.Event()
             await self.glance()
-            if self._owner and self._pending:
+            if self._ownership.owner and self._ownership.pending:
                 self._pause_seconds = min(2 * self._pause_seconds, _BUSY_PAUSE)
-                self.recorder.claim(self._owner.author, _CLAIM_MARGIN)
+                self.recorder.claim(self._ownership.owner.author, _CLAIM_MARGIN)
                 await trio.sleep(self._pause_seconds)
                 continue
             self._pause_seconds = min(2 * self._pause_seconds, IDLE_PAUSE)
@@ -482,8 +366,8 @@ class Tracker:
         """Only the first is heard, so that the user's own work does not keep waking the daemon."""
         self.stop_listening()
         if self.calls and not self.problem:
-            call = self._owner or next(reversed(self.calls))
-            pause = self._pause_seconds if self._pending else FIRST_PAUSE
+            call = self._ownership.owner or next(reversed(self.calls))
+            pause = self._pause_seconds if self._ownership.pending else FIRST_PAUSE
             self.recorder.claim(call.author, min(pause, _BUSY_PAUSE) + _CLAIM_MARGIN)
             self._stirred.set()
 

@@ -98,7 +98,10 @@ def _mounts(
         name, files = os.path.basename(part), summary.mounted[part]
         may_switch = name not in _ALWAYS_MOUNTED or part in summary.from_history
         if not (may_switch and files and all(path in tracked for path in files)):
-            yield part, protected.RUN_BY_GIT if part in summary.programs else f"{name} is protected"
+            yield (
+                part,
+                protected.RUN_OUTSIDE if part in summary.programs else f"{name} is protected",
+            )
 
 
 def _matches(

@@ -253,7 +253,9 @@ class Survey:
         found = {each: self._inside(self._programs_of(each)) for each in trees | tops}
         self._top_programs = set().union(*(found[top] for top in tops))
         self._named_by_git = {top: self._named_outside(top) for top in tops}
-        linked: set[str] = set()
+        users = [f"{around.user.home}/{name}" for name in protected.USERS_SETTINGS if around]
+        linked = self._inside(users)
+        self._top_programs |= linked
         for path, version in present.items():
             if stat.S_ISLNK(version.mode) and not version.target:
                 targets = self._inside([path]) - {path}

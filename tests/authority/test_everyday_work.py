@@ -1,8 +1,10 @@
 """Ordinary work either succeeds in the sandbox, or its result says what stood in the way."""
 
 import shlex
+import socket
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
@@ -82,13 +84,39 @@ def test_an_interrupted_call_is_explained_only_with_a_broker(session):
     assert bool(ran["notices"]) == (ran["sandbox"]["tier"] == "brokered")
 
 
-def test_a_refused_datagram_socket_is_explained(shared_daemons, workspace):
-    session = shared_daemons(CORRAL_LANDLOCK_MAX_ABI="6").session(cwd=str(workspace))
-    for call in ("socket", "socketpair"):
-        script = f"{PYTHON} -Sc 'import socket as s; s.{call}(s.AF_UNIX, s.SOCK_DGRAM)'"
-        assert "Use SOCK_STREAM" in session.exec(script)["output"]
-    assert session.run("touch f; ./f")["notices"] == []
-    session.client.close()
+PAIR = """
+import os, socket, sys
+near, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+near.send(b"one"), near.send(b"two")
+print(far.recv(9), far.recv(9), os.get_blocking(far.fileno()), far.get_inheritable())
+for reach in (lambda: near.sendto(b"x", sys.argv[1]), lambda: near.connect(sys.argv[1])):
+    try:
+        reach(), near.send(b"x")
+    except OSError:
+        pass
+"""
+
+
+@pytest.mark.parametrize("wrapper", [(), NO_USER_NAMESPACES], ids=["namespaces", "brokered"])
+def test_datagram_sockets_on_an_older_kernel(wrapper, shared_daemons, root, workspace):
+    daemon = shared_daemons(wrapper, CORRAL_LANDLOCK_MAX_ABI="6")
+    script = f"{PYTHON} -S {put(workspace / 'pair.py', PAIR)} {root}/log"
+    with (
+        closing(daemon.connect()) as client,
+        socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as log,
+    ):
+        log.bind(f"{root}/log")
+        for trace in (True, False):
+            session = daemon.session(client, cwd=str(workspace), trace=trace)
+            assert session.output(script) == "b'one' b'two' False False\n"
+        with pytest.raises(BlockingIOError):
+            log.recv(1, socket.MSG_DONTWAIT)
+        on_host(script, workspace, daemon.env)
+        assert log.recv(1, socket.MSG_DONTWAIT) == b"x"
+
+        alone = f"{PYTHON} -Sc 'import socket as s; s.socket(s.AF_UNIX, s.SOCK_DGRAM)'"
+        assert "Use SOCK_STREAM" in session.exec(alone)["output"]
+        assert session.run("touch f; ./f")["notices"] == []
 
 
 def test_a_script_with_crlf_is_not_called_missing(daemon, workspace):

@@ -41,11 +41,14 @@ ALLOWED = [
     ("socket", socket.AF_NETLINK, BAD, 0),
     ("socketpair", socket.AF_UNIX, socket.SOCK_STREAM | 0x100),
 ]
-NAMED_SOCKETS = [("socket", socket.AF_UNIX, BAD)]
+NEED_A_BROKER = [
+    ("socket", socket.AF_UNIX, BAD),
+    ("socketpair", socket.AF_UNIX, socket.SOCK_DGRAM | 0x100),
+]
 DATAGRAMS = [
-    (call, socket.AF_UNIX, kind | 0x100)
-    for call in ("socket", "socketpair")
-    for kind in (socket.SOCK_DGRAM, socket.SOCK_RAW)
+    ("socket", socket.AF_UNIX, socket.SOCK_DGRAM | 0x100),
+    ("socket", socket.AF_UNIX, socket.SOCK_RAW | 0x100),
+    ("socketpair", socket.AF_UNIX, socket.SOCK_RAW | 0x100),
 ]
 AROUND_THE_BROKER = [
     ("socket", socket.AF_INET, socket.SOCK_DGRAM | 0x100, socket.IPPROTO_UDPLITE),
@@ -85,11 +88,11 @@ def test_the_filter_refuses_these_and_only_these(host, session, unconfined):
     absent = [(name, *[BAD] * 5) for name in ABSENT.split()]
     refused = [
         *REFUSED,
-        *(NAMED_SOCKETS if host.name == "no-notification" else []),
+        *(NEED_A_BROKER if host.name == "no-notification" else []),
         *(DATAGRAMS if host.abi < 9 else []),
         *(AROUND_THE_BROKER if host.brokered else []),
     ]
-    calls = absent + REFUSED + NAMED_SOCKETS + DATAGRAMS + AROUND_THE_BROKER + ALLOWED
+    calls = absent + REFUSED + NEED_A_BROKER + DATAGRAMS + AROUND_THE_BROKER + ALLOWED
     inside, outside = probe(session, calls), probe(unconfined, calls)
     assert {inside[call] for call in absent} == {"ENOSYS"}
     # A kernel may be built without some of them, but not without these.

@@ -119,7 +119,10 @@ WORKS = {
         "0",
     ),
     "Unix datagrams": (
-        python("from socket import *; a, b = socketpair(AF_UNIX, SOCK_DGRAM); print(a.send(b'.'))"),
+        python(
+            "from socket import *; s = socket(AF_UNIX, SOCK_DGRAM); "
+            "a, b = socketpair(AF_UNIX, SOCK_DGRAM); print(a.send(b'.'))"
+        ),
         "1",
     ),
     "UDP": (

@@ -82,6 +82,7 @@ CALL(llistxattr, LOOKS, 0, PROCEED, SEE(PATH(0), 0, READ))
 CALL(inotify_add_watch, LOOKS, 0, PROCEED, SEE(PATH(1), USES | (a[2] & IN_DONT_FOLLOW ? 0 : FOLLOW), READ))
 
 CALL(socket, MAKES_SOCKET, 0, on_socket(r), NOTHING)
+CALL(socketpair, MAKES_PAIR, 1, on_datagram_pair(r), NOTHING)
 CALL(bind, BINDS, 0, on_bind(r), NOTHING)
 CALL(listen, SHARES_HOST, 0, on_listen(r), NOTHING)
 CALL(connect, CONNECTS, 0, on_connect(r), NOTHING)

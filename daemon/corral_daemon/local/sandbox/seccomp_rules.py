@@ -185,8 +185,11 @@ def refusals(abi: int, broker: Broker) -> Iterator[RefusedCall]:
         why = "Unix sockets that could reach the host's"
         unix = Equals(0, socket.AF_UNIX)
         for kind in (socket.SOCK_DGRAM, socket.SOCK_RAW):
-            for call in ("socket", "socketpair"):
-                yield RefusedCall(call, errno.EACCES, (unix, Equals(1, kind, _SOCKET_TYPE)), why)
+            when = (unix, Equals(1, kind, _SOCKET_TYPE))
+            yield RefusedCall("socket", errno.EACCES, when, why)
+            # A broker makes a pair of another type instead.
+            if kind == socket.SOCK_RAW or Broker.CONNECTS not in broker:
+                yield RefusedCall("socketpair", errno.EACCES, when, why)
         if Broker.CONNECTS not in broker:
             yield RefusedCall("socket", errno.EACCES, (unix,), why)
 
@@ -316,6 +319,7 @@ def _cases(when: str, argument: int, abi: int, broker: Broker) -> Cases:
     by_git = without(os.O_CLOEXEC | os.O_DIRECTORY)
     by_git += [(Equals(argument, flag, flag),) for flag in (os.O_WRONLY, os.O_RDWR, os.O_CREAT)]
     of_copy: Cases = [(Equals(argument, COPY_DESCRIPTORS[0], _INT & -len(COPY_DESCRIPTORS)),)]
+    of_datagrams: Cases = [(Equals(argument, socket.SOCK_DGRAM, _SOCKET_TYPE),)]
     table: dict[str, dict[Broker, Cases]] = {
         # A descriptor that only names a file gives no access to it.
         "OPENS": {enforces: without(os.O_PATH), traces: _ALWAYS, guards: by_git},
@@ -332,6 +336,7 @@ def _cases(when: str, argument: int, abi: int, broker: Broker) -> Cases:
         "ENDS_COMMAND": {guards: one_of(0xFFFF_FFFF)},
         "SHARES_HOST": {enforces: _ALWAYS},
         "MAKES_SOCKET": {enforces: one_of(socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)},
+        "MAKES_PAIR": {Broker.CONNECTS: of_datagrams if abi < 9 else []},
         "BINDS": {enforces | traces: _ALWAYS},
         "CONNECTS": {Broker.CONNECTS | Broker.ROUTES | traces: _ALWAYS},
         "SENDS": {enforces | traces: _ALWAYS},

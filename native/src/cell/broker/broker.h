@@ -56,9 +56,11 @@ static inline void close_scoped(int *fd) {
 /* request.c */
 long read_memory(const struct request *request, uint64_t address, void *into, size_t size);
 long read_string(const struct request *request, uint64_t address, char *into, size_t size);
+bool write_memory(const struct request *request, uint64_t address, void *from, size_t size);
 bool is_waiting(const struct request *request);
 void respond(const struct request *request, long result);
 long respond_with_file(const struct request *request, int fd, bool close_on_exec);
+long give_descriptor(const struct request *request, int fd, bool close_on_exec);
 long replace_descriptor(const struct request *request, int fd, int number, bool close_on_exec);
 void report_denial(pid_t keeper, enum denied operation, const char *target, int call, bool by_git);
 long deny(const struct request *request, enum denied operation, const char *target, int error);
@@ -217,6 +219,7 @@ void free_bound_ports(void);
 
 /* sockets.c */
 long on_socket(const struct request *request);
+long on_datagram_pair(const struct request *request);
 long on_bind(const struct request *request);
 long on_listen(const struct request *request);
 long on_connect(const struct request *request);

@@ -9,7 +9,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/uio.h>
 
 #include "broker.h"
 
@@ -83,12 +82,6 @@ static const struct copy *copy_behind(pid_t tid, int number) {
     return index < count ? &copies[index] : NULL;
 }
 
-static long write_memory(const struct request *request, uint64_t address, void *from, size_t size) {
-    struct iovec here = {from, size}, there = {(void *)(uintptr_t)address, size};
-    bool written = is_waiting(request) && process_vm_writev(request->tid, &here, 1, &there, 1, 0) == (ssize_t)size;
-    return written ? 0 : PROCEED;
-}
-
 /* For a copy's descriptor, the real file's status with the copy's size. */
 long on_stat(const struct request *request, struct path_argument at, uint64_t into, bool extended) {
     char first = '\0';
@@ -100,11 +93,11 @@ long on_stat(const struct request *request, struct path_argument at, uint64_t in
         if (statx(AT_FDCWD, copy->path, AT_SYMLINK_NOFOLLOW, (unsigned)request->args[3], &status) < 0)
             return PROCEED;
         status.stx_size = copy->size;
-        return write_memory(request, into, &status, sizeof status);
+        return write_memory(request, into, &status, sizeof status) ? 0 : PROCEED;
     }
     struct stat status;
     if (lstat(copy->path, &status) < 0)
         return PROCEED;
     status.st_size = (off_t)copy->size;
-    return write_memory(request, into, &status, sizeof status);
+    return write_memory(request, into, &status, sizeof status) ? 0 : PROCEED;
 }

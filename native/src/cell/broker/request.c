@@ -29,6 +29,12 @@ long read_string(const struct request *request, uint64_t address, char *into, si
     return -ENAMETOOLONG;
 }
 
+bool write_memory(const struct request *request, uint64_t address, void *from, size_t size) {
+    struct iovec here = {from, size}, there = {(void *)(uintptr_t)address, size};
+    return is_waiting(request) &&
+           process_vm_writev(request->tid, &here, 1, &there, 1, 0) == (ssize_t)size;
+}
+
 /* If so, `tid` has been the caller's all along, and what was read through it is the caller's. */
 bool is_waiting(const struct request *request) {
     return ioctl(broker.listener, SECCOMP_IOCTL_NOTIF_ID_VALID, &request->id) == 0;
@@ -67,6 +73,11 @@ long respond_with_file(const struct request *request, int fd, bool close_on_exec
     long number = add_descriptor(request, fd, SECCOMP_ADDFD_FLAG_SEND, 0, close_on_exec);
     close_scoped(&fd);
     return number < 0 ? number : ANSWERED;
+}
+
+/* Its number in the caller, which goes on waiting. */
+long give_descriptor(const struct request *request, int fd, bool close_on_exec) {
+    return add_descriptor(request, fd, 0, 0, close_on_exec);
 }
 
 long replace_descriptor(const struct request *request, int fd, int number, bool close_on_exec) {

@@ -29,6 +29,25 @@ long on_socket(const struct request *request) {
     return respond_with_file(request, fd, type & SOCK_CLOEXEC);
 }
 
+/* Below Landlock ABI 9, a Unix datagram socket could send to any of the host's, even as one of a
+ * pair. Yet programs such as socat do not start without such a pair. They get a SOCK_SEQPACKET one,
+ * which keeps messages apart in the same way, and reaches only its other end. */
+long on_datagram_pair(const struct request *request) {
+    int flags = (int)request->args[1] & ~SOCKET_TYPE, ends[2], numbers[2] = {-1, -1};
+    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | flags, (int)request->args[2], ends) < 0)
+        return -errno;
+    SCOPED_FD one = ends[0];
+    SCOPED_FD other = ends[1];
+    /* A descriptor cannot be taken back, so a bad address must show before any is given. */
+    if (!write_memory(request, request->args[3], numbers, sizeof numbers))
+        return -EFAULT;
+    if ((numbers[0] = (int)give_descriptor(request, one, flags & SOCK_CLOEXEC)) < 0)
+        return numbers[0];
+    if ((numbers[1] = (int)give_descriptor(request, other, flags & SOCK_CLOEXEC)) < 0)
+        return numbers[1];
+    return write_memory(request, request->args[3], numbers, sizeof numbers) ? 0 : -EFAULT;
+}
+
 long read_address(const struct request *request, uint64_t at, uint64_t length,
                   struct address *address) {
     *address = (struct address){.length = (socklen_t)length};

@@ -34,6 +34,8 @@ long on_socket(const struct request *request) {
  * which keeps messages apart in the same way, and reaches only its other end. */
 long on_datagram_pair(const struct request *request) {
     int flags = (int)request->args[1] & ~SOCKET_TYPE, ends[2], numbers[2] = {-1, -1};
+    if ((int)request->args[0] != AF_UNIX)
+        return -EOPNOTSUPP;
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | flags, (int)request->args[2], ends) < 0)
         return -errno;
     SCOPED_FD one = ends[0];

@@ -2,7 +2,6 @@
 
 import base64
 import fcntl
-import json
 import re
 
 import pytest
@@ -198,7 +197,7 @@ def test_a_failed_link_ends_its_processes_and_is_made_again(shared_daemons, sshd
         if failure == "suspend":
             carrier.resume()
     assert session.output(f"cat {failure}.runs") == "run\n"
-    assert f"{failure}.runs" in json.dumps(session.call("checkpoint.list"))
+    assert f"{failure}.runs" in repr(session.call("checkpoint.list"))
     session.call("session.close")
 
 

@@ -1,5 +1,6 @@
 """Ordinary work either succeeds in the sandbox, or its result says what stood in the way."""
 
+import re
 import shlex
 import socket
 import subprocess
@@ -137,3 +138,14 @@ def test_a_person_hears_that_a_server_was_ended(daemon, workspace):
     command = shlex.quote(f"{CORRAL} run -- sh -c 'sleep 600 &'")
     ran = on_host(f"script -qec {command} /dev/null", workspace, env)
     assert "To keep it, add --session NAME" in ran.stdout
+
+
+@both_tiers
+def test_no_grant_is_proposed_that_would_not_help(session):
+    saved = session.call(
+        "tool.call", call_id="long", name="exec_command", arguments={"cmd": "seq 99999"}
+    )
+    [log] = re.findall(r"/\S+\.log", saved["output"])
+    for script in (f"rm {log}", "touch /dev/null"):
+        ran = session.run(script)
+        assert ran["exit_code"] and not any(denial["grant"] for denial in ran["denials"]), script

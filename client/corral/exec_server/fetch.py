@@ -48,9 +48,8 @@ def _value(header: dict[str, Any]) -> str:
     if variable and variable not in os.environ:
         sys.exit(f"the sandbox has no {variable}. If it is a secret, list it in [[credentials]]")
     value: str = header["value"] + (os.environ[variable] if variable else "")
-    return value.encode(errors="surrogateescape").decode(
-        "latin-1"
-    )  # Which the library turns back into these bytes.
+    # The library turns that back into these bytes.
+    return value.encode(errors="surrogateescape").decode("latin-1")
 
 
 def _request_for(asked: dict[str, Any]) -> urllib.request.Request:

@@ -75,7 +75,7 @@ class Questions:
             raise Refusal("invalid_params", "the user's answer does not fit the form") from error
 
     async def visit(self, message: str, url: str) -> Json:
-        if not url.startswith(("https://", "http://")) or not url.isprintable():
+        if not url.lower().startswith(("https://", "http://")) or not url.isprintable():
             raise Refusal("invalid_params", "the URL to visit must be an http or https URL")
         answer = await self._ask({"mode": "url", "message": message, "url": url})
         return {"action": answer["action"]}

@@ -109,7 +109,10 @@ def smallest_grant(
     if (denied and denied not in paths.credentials) or within(path, "/sys"):
         return None
     if defaults.is_replaced(path):
-        return {"files": {"devices": [path]}} if within(path, "/dev") else None
+        is_missing = within(path, "/dev") and path not in defaults.DEVICES
+        return {"files": {"devices": [path]}} if is_missing else None
+    if paths.output_folder and within(path, paths.output_folder):
+        return None
     # A git folder decides what the user's own git executes, whichever repository it belongs to.
     name = paths.name_in_git(path)
     if paths.read_only.get(path) == GIT_SECRETS and paths.committable and name is not None:

@@ -1,7 +1,7 @@
 """A token in a repository's config does not reach commands, and git goes on without it."""
 
 import base64
-import secrets
+import hashlib
 
 import pytest
 
@@ -9,7 +9,7 @@ from corral_daemon.local.workspace.git import config
 from git.helpers import clean
 from sandbox.tools import fails, put
 
-TOKEN = secrets.token_hex(20)
+TOKEN = hashlib.sha1(b"a fake token").hexdigest()
 BASIC = base64.b64encode(f"x-access-token:{TOKEN}".encode()).decode()
 WITH_SECRETS = (
     f"git remote add origin https://oauth2:{TOKEN}@git.example.com/a.git; "

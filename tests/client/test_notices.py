@@ -14,6 +14,7 @@ END = {
     "session": "s",
     "exit_code": 0,
     "timed_out": False,
+    "background": False,
     "error": None,
     "created": [],
     "denials": [],

@@ -1,5 +1,6 @@
 """Kills and full disks lose no work, and leave no lock."""
 
+import contextlib
 import os
 
 import psutil
@@ -77,7 +78,8 @@ def test_killing_the_daemon_and_its_cell(
     everything = [daemon.process, *daemon.descendants()]
     for act in (psutil.Process.suspend, psutil.Process.kill):
         for process in filter(is_alive, everything):
-            act(process)
+            with contextlib.suppress(psutil.NoSuchProcess):  # It went with its PID namespace.
+                act(process)
     until(lambda: not any(map(is_alive, everything)))
     host("rm .git/refs/x/y.lock; touch .git/refs/x/y.lock; test -e .git/index.lock")
     wrapper, variables = HOSTS[kind_of_host]

@@ -284,13 +284,12 @@ class Scan:
             *(old.version for files in self._old_files.values() for old in files.values()),
         ]
         freed = sum(version.size for version in replaced if version and version.kept)
-        disk = os.statvfs(history.store.folder)
         budgets = {
             f"it holds more than {limits.RECORDED_BYTES >> 30} GiB": (
                 limits.RECORDED_BYTES - history.bytes + freed
             ),
             # Each byte is written twice, and commands need the disk too.
-            f"the disk of {history.store.folder} is too full": disk.f_bavail * disk.f_frsize // 4,
+            f"the disk of {history.store.folder} is too full": history.store.free_bytes() // 4,
         }
         if wanted > _BATCH_BYTES:
             room = limits.STORE_BYTES - history.store.used_bytes(history.db)

@@ -22,6 +22,8 @@ from corral_daemon.base.errors import Refusal
 VERSION = 1
 _IDLE_CONNECTIONS = 2
 _BUSY_SECONDS = 20
+# The audit log is on the same disk, and no command runs unless that has room.
+_SPARED_BYTES = 512 << 10
 _HEAD = struct.Struct("<IQ?")
 
 # Paths are bytes, relative to the workspace. `old`, `new` and `version` are packed `Version`s.
@@ -156,6 +158,7 @@ class Store:
             message = f"{self._path} has the format version {version}, which is a later Corral's"
             raise Refusal("no_checkpoints", message)
         if not version:
+            self.free_bytes()
             db.executescript(
                 "PRAGMA page_size = 8192; PRAGMA auto_vacuum = INCREMENTAL;"
                 "PRAGMA synchronous = OFF; PRAGMA journal_mode = WAL;" + _SCHEMA
@@ -195,6 +198,14 @@ class Store:
                     return
             finally:
                 os.close(fd)
+
+    def free_bytes(self) -> int:
+        """On its disk. Refuses if even a small commit could take the last of it."""
+        disk = os.statvfs(self.folder)
+        free = disk.f_bavail * disk.f_frsize
+        if free < _SPARED_BYTES:
+            raise Refusal("no_checkpoints", f"the disk of {self.folder} is too full")
+        return free
 
     def used_bytes(self, db: sqlite3.Connection) -> int:
         query = "SELECT (page_count - freelist_count) * page_size FROM "

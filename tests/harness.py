@@ -275,7 +275,8 @@ class Daemon:
         for client in self._clients:
             client.close()
         if self._child.poll() is None and is_alive(self.process):
-            self.process.terminate()
+            with contextlib.suppress(psutil.NoSuchProcess):  # It was on its way out already.
+                self.process.terminate()
         self._child.wait(30)
         assert "Traceback" not in self.log(), self.log()
 

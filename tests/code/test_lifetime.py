@@ -1,3 +1,4 @@
+import psutil
 import pytest
 
 from harness import is_alive, until
@@ -7,7 +8,10 @@ SLEEP = "tools.exec_command({cmd: 'sleep 7301', yield_time_ms: 30000})"
 
 def hosts(daemon):
     def is_host(process):
-        return any(word.endswith("code/host/main.py") for word in process.cmdline())
+        try:
+            return any(word.endswith("code/host/main.py") for word in process.cmdline())
+        except psutil.NoSuchProcess:
+            return False
 
     return list(filter(is_host, daemon.descendants()))
 

@@ -40,6 +40,8 @@ def test_a_warm_command_takes_one_round_trip(open_session, root):
     for script in ("true", "echo text", "touch file", "sleep 0.1", "exit 1"):
         session.run(script)
     session.call("session.close")
+    # tee passes data on before it writes its copy.
+    until(lambda: "Far.aclose" in calls_in((root / "sent").read_bytes()))
     names = calls_in((root / "sent").read_bytes())
     assert names[names.index("Executor.start") :] == [*["Executor.start"] * 6, "Far.aclose"]
 

@@ -184,6 +184,8 @@ def test_kills_from_outside_at_seeded_moments(start_daemon, workspace, tier):
         allowed = [before] if ROLLED_BACK in said else [after] if said else [before, after]
         assert contents(workspace) in allowed and "left alone" not in said
         recovered += bool(said)
+        if not said and contents(workspace) == after:
+            seconds /= 2  # Too late: the patch that was timed met a busier machine.
     assert recovered
 
 

@@ -6,6 +6,7 @@ import io
 import os
 import random
 
+import psutil
 import pytest
 
 import corral
@@ -194,11 +195,15 @@ def test_nil_means_absent_in_settings_too(open_session):
 
 
 def test_a_killed_file_server_is_replaced(daemon, sdk):
+    def is_server(process):
+        try:
+            return process.name() == "corral-files"
+        except psutil.NoSuchProcess:
+            return False
+
     before = set(daemon.descendants())
     sdk.files.write("f", "x")
-    [server] = [
-        each for each in set(daemon.descendants()) - before if each.name() == "corral-files"
-    ]
+    [server] = filter(is_server, set(daemon.descendants()) - before)
     server.kill()
     until(lambda: not is_alive(server))
     assert sdk.files.read("f") == b"x"

@@ -1,6 +1,5 @@
 """`corral exec-server`. tests/real_agents holds Codex's own server to the same answers."""
 
-import socket
 import sys
 
 import pytest
@@ -79,9 +78,9 @@ def test_no_request_gets_more_than_it_asks_for(serve, workspace, outside):
     (workspace / "key.pem").write_text("key")
     (outside / "file").write_text("text")
     project = ("write", "project_roots")
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-        connect = f"curl -psm1 --noproxy '' -w %{{http_connect}} 127.0.0.1:{port} | grep 200"
+    with echo_server() as server:
+        port = server.server_port
+        connect = f"curl -psm30 --noproxy '' -w %{{http_connect}} 127.0.0.1:{port} | grep 200"
         with serve("--write", outside, "--allow-host", "127.0.0.1") as client:
 
             def allowed(script, *entries, **options):

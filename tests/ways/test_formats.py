@@ -4,7 +4,7 @@ import json
 
 import msgpack
 import pytest
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from corral_daemon.tools.formats.plain import flat_names
@@ -71,6 +71,8 @@ def test_awkward_names_are_distinct_and_reach_their_tools(open_session, whoami, 
 PARTS = st.text("a_-1", min_size=1, max_size=4) | st.text("ab", min_size=60, max_size=128)
 
 
+# Its first example may be the one that imports the provider's types.
+@settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(st.lists(st.builds(Key, st.none() | PARTS, PARTS), unique=True))
 def test_names_are_valid_distinct_and_free_of_order(keys):
     made = flat_names(keys, 64)

@@ -171,7 +171,8 @@ async def test_progress_and_then_cancellation(daemon, workspace, version):
                 lambda: client.call_tool("exec_command", arguments, progress_callback=progress)
             )
             await eventually(lambda: len(seen) > 1 and seen[-1][1] == "step one")
-            assert seen[0][0] < seen[1][0] and daemon.descendants("sleep", "7362")
+            assert seen[0][0] < seen[1][0]
+            await eventually(lambda: daemon.descendants("sleep", "7362"))
             nursery.cancel_scope.cancel()
         await eventually(lambda: not daemon.descendants("sleep", "7362"))
         assert not (await client.call_tool("exec_command", {"cmd": "true"})).is_error

@@ -209,7 +209,9 @@ def test_an_escalation_keeps_the_profiles_variables(open_session, daemon):
 
 def test_input_to_an_unsandboxed_terminal_asks_again(session, workspace):
     answer(session, "approved_for_session")
-    free, confined = session.live("sh", tty=True, **ESCALATED), session.live("sh", tty=True)
+    # Until its first prompt, Ctrl-C would end the shell.
+    free = session.run("sh", tty=True, wait_for="[#$] $", **ESCALATED)["process_id"]
+    confined = session.live("sh", tty=True)
     asked = answer(session, "denied")
     assert session.write(confined, "true\n")["status"] == "completed"
     assert session.write(free, "\x03")["status"] == "completed"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from harness import INSTALLED_IN_TMP, UNPRIVILEGED
+from harness import INSTALLED_IN_TMP, UNPRIVILEGED, until
 
 TIERS = ("namespaces", "brokered")
 
@@ -17,7 +17,7 @@ TIERS = ("namespaces", "brokered")
 _ADOPTER = """
 import ctypes, os, sys
 ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)
-if os.fork() == 0:
+if (daemon := os.fork()) == 0:
     os.execvp(sys.argv[1], sys.argv[1:])
 os.closerange(3, 1024)
 statuses = {}
@@ -25,7 +25,7 @@ try:
     while True:
         statuses.update([os.wait()])
 except ChildProcessError:
-    sys.exit(os.waitstatus_to_exitcode(statuses[min(statuses)]) & 255)
+    sys.exit(os.waitstatus_to_exitcode(statuses[daemon]) & 255)
 """
 
 
@@ -46,7 +46,7 @@ class Census:
         assert self.observer.call("daemon.status")["host"]["tier"] == tier
         self._adopter = self.daemon.process.parent()
         self.baseline = None
-        while (now := self.take()) != self.baseline:  # It tidies up just after its start.
+        while (now := until(self._try_to_take)) != self.baseline:  # It tidies up after its start.
             self.baseline = now
             time.sleep(0.03)
 
@@ -97,15 +97,19 @@ class Census:
         }
         return Counter((kind, each) for kind, things in found.items() for each in things)
 
+    def _try_to_take(self):
+        """None if something went while it was counted."""
+        try:
+            return self.take()
+        except (OSError, psutil.NoSuchProcess):
+            return None
+
     def assert_at_baseline(self, seconds=20):
         """Once every session and connection has been closed."""
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
-            try:
-                if self.take() == self.baseline:
-                    return
-            except (OSError, psutil.NoSuchProcess):
-                pass  # Something went while it was counted.
+            if self._try_to_take() == self.baseline:
+                return
             time.sleep(0.02)
         now = self.take()
         assert now == self.baseline, f"new: {now - self.baseline}, gone: {self.baseline - now}"

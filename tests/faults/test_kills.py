@@ -8,8 +8,17 @@ import psutil
 import pytest
 
 import corral
-from faults.tools import add_mcp_server, assert_works_and_is_confined, begin_script, begin_tree
+from faults.tools import (
+    add_mcp_server,
+    assert_works_and_is_confined,
+    begin_script,
+    begin_tree,
+    those,
+)
 from harness import is_alive, until
+
+# The parts of an idle cell that end a moment after another.
+ENDED_WITH = {"builder": ["reaper", "keeper"], "reaper": ["keeper"], "view": ["broker"]}
 
 
 def cell_of(command):
@@ -75,6 +84,7 @@ def test_an_idle_cell(census, daemon, tier):
         session.call("process.write", process_id=id, close_stdin=True)
         session.call("process.wait", process_id=id)
         kill_together(victims := parts_named(parts, name))
+        victims += [parts[each] for each in ENDED_WITH.get(name, ()) if each in parts]
         until(lambda victims=victims: not any(map(is_alive, victims)))
         time.sleep(0.1)  # A command that starts in the very instant is lost with the rest.
         assert_works_and_is_confined(daemon, session)
@@ -88,7 +98,7 @@ def test_a_script_host_or_its_cell(census, daemon):
         call = f"tools.exec_command({{cmd: 'sleep {seconds}', yield_time_ms: 30000}})"
         request = begin_script(session, f"await {call}")
         [sleeper] = until(lambda seconds=seconds: daemon.descendants("sleep", str(seconds)))
-        [host] = [p for p in daemon.descendants() if p.name().startswith("python")]
+        [host] = those(daemon.descendants(), lambda p: p.name().startswith("python"))
         kill_together(parts_named({"host": host} if name == "host" else cell_of(host), name))
         result = session.client.answer(request)
         assert "the script's process ended unexpectedly" in result["output"][-1]["text"], name
@@ -103,9 +113,14 @@ def test_a_script_host_or_its_cell(census, daemon):
 def test_an_mcp_server_or_its_cell(census, daemon):
     argv = add_mcp_server(daemon)
     session = daemon.session()
+
+    def in_a_call():
+        return those(daemon.descendants(*argv), lambda p: p.num_threads() > 1)
+
     for name in ["server", "keeper", "reaper", "all"]:
+        until(lambda: not in_a_call())  # The last call's thread outlives its answer.
         request = session.begin("echo", {"wait": "never"}, namespace="mcp__mock")
-        [server] = until(lambda: [p for p in daemon.descendants(*argv) if p.num_threads() > 1])
+        [server] = until(in_a_call)
         parts = {"server": server} if name == "server" else cell_of(server)
         kill_together(parts_named(parts, name))
         result = session.client.answer(request)

@@ -1,10 +1,13 @@
 """Small helpers for the fault tests and the soak."""
 
+import contextlib
 import itertools
 import json
 import os
 import sys
 from pathlib import Path
+
+import psutil
 
 from authority.tools import answer
 from harness import until
@@ -34,6 +37,16 @@ def add_hook(daemon, event, matcher, command, timeout=600):
     daemon.config.mkdir(parents=True, exist_ok=True)
     hooks = {event: [{"matcher": matcher, "hooks": [hook]}]}
     (daemon.config / "hooks.json").write_text(json.dumps({"hooks": hooks}))
+
+
+def those(processes, condition):
+    """Those that meet the condition. Any of them may have gone since it was listed."""
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if condition(process):
+                found.append(process)
+    return found
 
 
 def begin_script(session, source, **params):

@@ -6,6 +6,7 @@ import json
 import os
 import threading
 import zlib
+from contextlib import suppress
 from functools import partial
 from urllib.parse import quote
 
@@ -87,7 +88,8 @@ def test_only_the_server_gets_the_value(daemon, holding, secure):
     assert heard(server) == [f"Bearer {SECRET}"] * 2 + [basic("me")]
     assert (heard(server, "X-Key")[2], heard(server, "User-Agent")[2]) == (f"k={SECRET}", stand_in)
     for process in daemon.descendants():
-        with open(f"/proc/{process.pid}/environ", "rb") as file:
+        gone = suppress(FileNotFoundError, ProcessLookupError)  # Earlier sessions are still ending.
+        with gone, open(f"/proc/{process.pid}/environ", "rb") as file:
             assert SECRET.encode() not in file.read()
 
     def records():

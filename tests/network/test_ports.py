@@ -118,7 +118,7 @@ def test_publish(lab, allowing, address):
 
 
 def test_publish_follows_the_profile(lab, session, serve):
-    port, taken = lab.free_port(), serve(address="127.0.0.1").port
+    taken, port = serve(address="127.0.0.1").port, lab.free_port()
     start_server(session, port)
     assert browse(lab, port) is None
     session.call("session.update", profile={"network": {"publish": [port]}})
@@ -164,7 +164,9 @@ def test_a_rebuilt_cell_has_its_listeners_again(own_daemon, serve, web):
 def test_on_the_hosts_own_loopback(lab, start_daemon, serve, web):
     daemon = start_daemon([*lab.enter, *NO_USER_NAMESPACES])
     listed, other = serve(address="127.0.0.1"), serve(address="127.0.0.1")
-    down, published = lab.free_port(), lab.free_port()
+    with lab.socket() as held:  # So that the two differ.
+        held.bind(("127.0.0.1", 0))
+        down, published = held.getsockname()[1], lab.free_port()
     allow = ["site.test", f"127.0.0.1:{listed.port}", f"127.0.0.1:{down}"]
     session = daemon.session(profile={"network": {"allow": allow, "publish": [published]}})
     ran = session.run(f"curl -sS site.test:{web.port} 127.0.0.1:{listed.port}")

@@ -109,5 +109,5 @@ def test_a_running_command_gets_what_was_approved_since(session, client, web, wo
     earlier = session.live(f"until [ -e go ]; do sleep .02; done; {curl}")
     session.output(curl)
     (workspace / "go").touch()
-    assert session.write(earlier)["exec"]["output"] == "hello\n"
+    assert session.write(earlier, yield_time_ms=30_000)["exec"]["output"] == "hello\n"
     assert len(asked) == 1

@@ -11,6 +11,7 @@ from corral_daemon.audit.log import AuditLog
 from corral_daemon.base import poller as poller_module
 from corral_daemon.base.poller import Poller
 from corral_daemon.rpc.writer import Outbox, Writer
+from faults.tools import those
 from harness import RpcError, until
 
 
@@ -128,7 +129,7 @@ def test_commands_run_while_a_rules_file_is_evaluated(start_daemon, workspace, m
         params = {"cwd": str(workspace)} if method == "session.open" else {"script": "true"}
         waiting = second.send(method, **params)
         [evaluator] = until(
-            lambda: [p for p in daemon.descendants() if "evaluate.py" in " ".join(p.cmdline())]
+            lambda: those(daemon.descendants(), lambda p: "evaluate.py" in " ".join(p.cmdline()))
         )
         evaluator.suspend()
         assert session.output("echo meanwhile") == "meanwhile\n"

@@ -37,6 +37,8 @@ def env(daemon, root, search_path):
     (root / "home/.gitconfig").write_text(
         "[user]\nname = n\nemail = n@example.invalid\n[init]\ndefaultBranch = main\n"
         '[protocol "file"]\nallow = always\n[core]\neditor = true\n'
+        # Otherwise a current git goes on working in .git after a commit has returned.
+        "[maintenance]\nautoDetach = false\n"
     )
     own = {"HOME": str(root / "home"), "PATH": search_path, "GIT_CONFIG_NOSYSTEM": "1"}
     return daemon.env | own

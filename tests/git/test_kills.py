@@ -29,7 +29,8 @@ def daemon(kind_of_host, start_daemon):
 @pytest.fixture
 def hold_locks(session, repository):
     def hold(prefix=""):
-        script = f"{prefix} {HOLDING_A_REF} & {HOLDING}"
+        # The call must outlast a git that is killed, or a cancel would find nothing to end.
+        script = f"{prefix} {HOLDING_A_REF} & {HOLDING}; sleep 60"
         session.begin("exec_command", {"cmd": script, "yield_time_ms": 30_000}, "doomed")
         until((repository / "waits").exists)
         until((repository / ".git/refs/x/y.lock").exists)

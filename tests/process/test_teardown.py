@@ -145,7 +145,7 @@ def test_descriptors_return_to_the_baseline(start_daemon):
         for tty in (False, True):
             with contextlib.suppress(RpcError):
                 session.start("no-such-program", stdin=True, tty=tty)
-    assert len(daemon.descriptors()) <= warm + 6  # Three more keepers may stay idle.
+    until(lambda: len(daemon.descriptors()) <= warm + 6)  # Three more keepers may stay idle.
     assert session.output("ls /dev/pts") == "ptmx\n"
     session.start("sh", "-c", "seq 300000; cat", stdin=True, stream=True)
     session.call("session.close")

@@ -136,10 +136,10 @@ def test_a_write_through_a_mapping_that_stays_open(session, workspace):
 
     def is_cleaned():
         with contextlib.suppress(FileNotFoundError):
-            return "evil" not in config.read_text()
+            text = config.read_text()
+            return "evil" not in text and "bare = false" in text
 
     until(is_cleaned)
-    assert "bare = false" in config.read_text()
 
 
 def test_the_users_nested_repository_keeps_its_settings(session, host, workspace):

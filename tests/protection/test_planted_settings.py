@@ -25,7 +25,9 @@ NAMES = [
 
 
 def plant(*names):
-    return "; ".join(f"mkdir -p $(dirname {name}); echo planted >{name}" for name in names)
+    """With one program for all, as a slow command has its first files set aside while it runs."""
+    folders = " ".join(os.path.dirname(name) or "." for name in names)
+    return "; ".join([f"mkdir -p {folders}", *(f"echo planted >{name}" for name in names)])
 
 
 def planted(folder):
@@ -78,10 +80,13 @@ def test_other_ways_there(script, workspace, open_session, host):
     assert (workspace / "a/.vscode/tasks.json").read_text() == "mine"
 
 
-def test_the_users_own_settings_stay(session, workspace):
+def test_the_users_own_settings_stay(session, workspace, daemon):
     put(workspace / ".vscode/tasks.json", "mine")
     put(workspace / "node_modules/p/.claude/settings.json", "shipped")
-    session.live("sleep 60")
+    session.live("sleep 60.25")
+    until(lambda: [p.status() for p in daemon.descendants("sleep", "60.25")] == ["sleeping"])
+    (workspace / "new").mkdir()  # An event has it sampled, now that it is at rest.
+    clean(session, "true")
     for text in ("one", "two"):
         put(workspace / "a/.claude/settings.json", text)
         clean(session, "true")
@@ -144,11 +149,12 @@ def test_a_background_process(session, workspace):
     ran = session.run(f"mkfifo go; (read <go; {plant('a/.mcp.json')}; touch done; sleep 60) &")
     (workspace / "go").write_text("\n")
     until(lambda: (workspace / "done").exists() and not (workspace / "a/.mcp.json").exists())
-    assert session.call("process.wait", process_id=ran["process_id"])["denials"]
+    until(lambda: session.call("process.wait", process_id=ran["process_id"])["denials"])
 
 
 def test_a_process_that_keeps_planting_is_ended(session, workspace):
-    ran = session.run("(while :; do echo planted >.mcp.json; done) & sleep 0.1")
+    planter = "while :; do echo planted >.mcp.json; done"
+    ran = session.run(f"({planter}) & until [ -e .mcp.json ]; do sleep 0.01; done; sleep 0.1")
     assert ran["process_id"] is None and "kept putting" in ran["notices"][-1]
     assert not planted(workspace)
 

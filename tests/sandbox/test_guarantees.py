@@ -113,8 +113,8 @@ WORKS = {
     ),
     "an abstract socket of its own": (
         python(
-            "from socket import *; server = create_server('\\0own', family=AF_UNIX);"
-            "print(socket(AF_UNIX).connect_ex('\\0own'))"
+            "import os; from socket import *; name = '\\0own-' + os.environ['NAME'];"
+            "server = create_server(name, family=AF_UNIX); print(socket(AF_UNIX).connect_ex(name))"
         ),
         "0",
     ),

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from harness import RpcError
+from harness import RpcError, until
 from sandbox.tools import (
     SECRET,
     folder_in,
@@ -127,9 +127,13 @@ def test_settings_follow_the_hosts_edits(session, home):
 @on_both_tiers
 def test_other_changes_to_the_home_keep_the_view(open_session, home):
     session = open_session()
-    keeper = session.output("echo $PPID")
-    replace(home / ".bash_history")
-    assert session.output("echo $PPID") == keeper
+
+    def keeps_its_keeper():
+        keeper = session.output("echo $PPID")
+        replace(home / ".bash_history")
+        return session.output("echo $PPID") == keeper
+
+    until(keeps_its_keeper)  # Another test's new scratch folder does renew the view.
     assert is_denied(session, "~/.bash_history")
 
 

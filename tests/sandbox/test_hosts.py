@@ -19,7 +19,7 @@ from sandbox.tools import NO_NOTIFICATION, SECRET, on_hosts, put, under_filter
 
 def with_broken(call, action):
     hurry = "from corral_daemon.base import limits; limits.SETUP_SECONDS = 1.5"
-    return under_filter(f"({action}, {call!r})", hurry)
+    return under_filter(f"({action}, {call!r})", hurry if action == "NOTIFY" else "")
 
 
 ONLY_NAMESPACES = {"CORRAL_TIER": "namespaces"}

@@ -193,13 +193,17 @@ def test_one_that_is_stopped_or_killed(shells, daemon):
     assert shells.compare("echo next").stdout == b"next\n"
 
 
-def preforked(daemon):
-    """The one child of a keeper that runs nothing: it has its parent's name and session."""
+def preforked(daemon, act=lambda process: None):
+    """Acts on the one child of a keeper that runs nothing: it has its parent's name and session.
+
+    One that goes meanwhile, as those of the previous test's session do, is passed over.
+    """
 
     def find():
         for each in daemon.descendants():
             with contextlib.suppress(psutil.Error, ProcessLookupError):
                 if each.exe().endswith("bash") and os.getsid(each.pid) == each.ppid():
+                    act(each)
                     return each
         return None
 
@@ -210,7 +214,7 @@ def preforked(daemon):
 @on_both_tiers
 def test_a_signal_to_the_preforked_child_reaches_no_command(number, shells, daemon, workspace):
     shells.load()
-    preforked(daemon).send_signal(number)
+    preforked(daemon, lambda child: child.send_signal(number))
     assert shells.start("echo once >>runs; echo done").ran == (0, b"done\n", b"")
     assert (workspace / "runs").read_text() == "once\n"
 
@@ -218,7 +222,7 @@ def test_a_signal_to_the_preforked_child_reaches_no_command(number, shells, daem
 @on_both_tiers
 def test_a_limit_on_the_preforked_child_reaches_no_command(shells, daemon):
     before = shells.forked("ulimit -f").ran
-    preforked(daemon).rlimit(psutil.RLIMIT_FSIZE, (512, 512))
+    preforked(daemon, lambda child: child.rlimit(psutil.RLIMIT_FSIZE, (512, 512)))
     assert shells.start("ulimit -f").ran == before
 
 

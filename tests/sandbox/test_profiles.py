@@ -21,7 +21,8 @@ def test_read_only_changes_nothing_of_the_hosts(open_session, repository, root, 
     ran = session.run(script)
     assert ran["sandbox"]["profile"] == "read-only"
     assert snapshot(root) == before
-    assert session.output('cp notes /tmp; mkdir -p "$XDG_CACHE_HOME"; cat /tmp/notes') == "notes\n"
+    copy = f"/tmp/{root.name}"  # Brokered sessions share the names in /tmp.
+    assert session.output(f'cp notes {copy}; mkdir -p "$XDG_CACHE_HOME"; cat {copy}') == "notes\n"
     assert is_denied(session, "~/.netrc")
     open_session().output(f"set -e; {script}")
 

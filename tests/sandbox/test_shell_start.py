@@ -41,7 +41,8 @@ LOOKS = {
     "a trap": "trap 'echo caught' USR1; trap 'echo over' EXIT; kill -USR1 $$; exit 7",
     "death by a signal": "echo going; kill -TERM $$; sleep 60",
     "a closed pipe": "yes | head -1; echo $?",
-    "a background job": "sleep 60 & kill $!; wait $!; echo $?",
+    # Dash says "Terminated" only if the job is still alive when the wait begins.
+    "a background job": "sleep 60 & kill $!; wait $! 2>/dev/null; echo $?",
     "the locale": "a=é; echo ${#a}; LC_ALL=C; echo ${#a}; LC_ALL=C.UTF-8; echo ${#a}; LC_ALL=no",
 }
 BASH_LOOKS = {
@@ -135,7 +136,7 @@ def test_the_host_sees_the_command(shells, daemon):
     assert (process.name(), process.environ()["MINE"]) == ("bash", "seen")
     keeper = psutil.Process(process.ppid())
     assert (keeper.name(), keeper.cmdline()) == ("corral-cell", ["corral-cell"])
-    assert keeper.children() == [process]
+    until(lambda: keeper.children() == [process])  # Once it has reaped the preforked process.
 
 
 @on_both_tiers

@@ -89,7 +89,8 @@ def test_what_is_shown(session, script, expected):
 
 
 def test_the_screen_stands_for_its_output_and_keeps_the_budget(session):
-    ran = show(session, "seq 1000 1020; cat", "1020", max_output_tokens=5)
+    # A terminal passes on a line's end separately, so that could come after the match.
+    ran = show(session, "seq 1000 1019; printf 1020; cat", "1020", max_output_tokens=5)
     assert ran["omitted_bytes"] and "1010" not in ran["output"]
     assert session.write(ran["process_id"], quiet_ms=1)["exec"]["output"] == ""
 
@@ -173,8 +174,9 @@ def test_a_flood_stalls_nobody_and_fills_no_memory(daemon, session, open_session
 
 def test_a_client_that_does_not_read_still_pauses_its_terminal(daemon, workspace):
     session = daemon.session(cwd=str(workspace))
-    session.start("yes", "\x1b[?25l" * 100, tty=True, stream=True)
-    [flooder] = until(lambda: daemon.descendants("yes"))
+    argv = "yes", "\x1b[?25l" * 100
+    session.start(*argv, tty=True, stream=True)
+    [flooder] = until(lambda: daemon.descendants(*argv))
 
     def has_stopped():
         before = flooder.io_counters().write_chars

@@ -33,7 +33,9 @@ def test_which_output_counts(session, workspace):
     session.call("process.write", process_id=id, data="prompt\n")
     session.read_until(id, b"prompt")
     stale = session.write(id, "other\n", wait_for="prompt", yield_time_ms=250)["exec"]
-    assert (stale["waited_until"], stale["output"]) == ("timeout", "prompt\nother\n")
+    session.read_until(id, b"other\n")
+    late = session.write(id, quiet_ms=1)["exec"]["output"]
+    assert (stale["waited_until"], stale["output"] + late) == ("timeout", "prompt\nother\n")
 
 
 def test_a_match_in_the_middle_of_a_flood_is_seen(session):

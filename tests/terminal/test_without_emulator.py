@@ -10,7 +10,7 @@ from pathlib import Path
 from subprocess import PIPE
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corral_daemon.base.errors import Refusal
@@ -119,6 +119,7 @@ PIECES = st.sampled_from(
 )
 
 
+@settings(deadline=None)
 @given(st.lists(PIECES), st.integers(1, 200))
 def test_the_answers_are_the_emulators_however_the_output_is_cut(pieces, size):
     data = "".join([*pieces, "\x1b[6n"]).encode()

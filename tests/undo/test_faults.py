@@ -15,12 +15,13 @@ from harness import RpcError, until
 from undo.tools import changes, fill, history, kill, mark, restore, tree
 
 
-def with_limits(**values):
+def with_limits(setup="", **values):
     """A wrapper for a daemon with lower bounds, as the real ones take gigabytes to reach."""
     script = f"""
 import runpy, sys
 from corral_daemon.base import limits
 vars(limits).update({values})
+{setup}
 del sys.argv[1:4]
 runpy.run_module("corral_daemon", run_name="__main__")
 """
@@ -51,6 +52,7 @@ def test_a_restore_that_is_killed_is_finished_but_spares_a_later_edit(own_daemon
     session.send("checkpoint.restore")
     while not (workspace / "d/0010").exists():
         pass
+    daemon.process.suspend()  # Listing its processes can take longer than the rest of the restore.
     kill(daemon)
     assert not (workspace / "z").exists()
     fill(workspace, {"z": "the user's"})
@@ -141,14 +143,15 @@ def stored_bytes(daemon):
 
 def test_a_flood_evicts_neither_the_start_nor_another_workspace(start_daemon, workspace, root):
     fill(root, {"ws/a": "the start", "other/b": "b"})
-    daemon = start_daemon(with_limits(HISTORY_BYTES=250_000, HISTORY_CHECKPOINTS=5))
+    # Only the first write would be followed by a trim, which a slow flood outlasts.
+    setup = "from corral_daemon.local.workspace.checkpoints import tracker; tracker._TRIM_BYTES = 0"
+    daemon = start_daemon(with_limits(setup, HISTORY_BYTES=250_000, HISTORY_CHECKPOINTS=5))
     other, session = daemon.session(cwd=str(root / "other")), daemon.session()
     other.output("rm b")
     for _ in range(12):
         session.output("head -c 100000 /dev/urandom >a")
-    until(lambda: stored_bytes(daemon) < 400_000)
+    until(lambda: stored_bytes(daemon) < 400_000 and len(history(session)) == 5)
     kept = history(session)
-    assert len(kept) == 5
     assert restore(session, kept[1]["checkpoint"])["unrecorded"] == ["a"]
     restore(session, kept[0]["checkpoint"])
     restore(other)

@@ -154,6 +154,7 @@ def test_what_a_background_process_changes_is_its_calls(session, workspace):
 
 def test_a_servers_log_is_not_the_work_of_other_commands(session):
     server = session.live("while :; do echo line >>log; sleep 0.005; done")
+    until(lambda: history(session))  # From then on the log is known to be the server's.
     assert changes(session.run("sleep 0.1; touch a")).keys() <= {"a"}
     assert session.run("true")["changes"] == []
     session.call("process.kill", process_id=server)

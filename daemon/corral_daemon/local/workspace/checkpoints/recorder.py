@@ -71,14 +71,14 @@ class Recorder:
         self._pause = pause
         self._claim_fd: int | None = None
         self._claim_name = ""
-        self._is_claimed = False
+        self.claimant: Author | None = None
         self._workspace_id = 0
         self._last_mark: int | None = None
 
     def claim(self, author: Author, seconds: float) -> None:
         """Says that the changes not yet recorded, and those of the next seconds, are `author`'s."""
         if self._claim_fd is not None:
-            self._is_claimed = True
+            self.claimant = author
             self._write_claim(msgspec.msgpack.encode(_Claim(author, time.time() + seconds)))
 
     def _write_claim(self, packed: bytes) -> None:
@@ -87,8 +87,8 @@ class Recorder:
                 os.pwrite(self._claim_fd, len(packed).to_bytes(2) + packed, 0)
 
     def release_claim(self) -> None:
-        if self._is_claimed:
-            self._is_claimed = False
+        if self.claimant:
+            self.claimant = None
             self._write_claim(b"")
 
     def abandon_claim(self) -> None:
@@ -98,7 +98,7 @@ class Recorder:
             os.close(fd)
 
     def close(self) -> None:
-        if self._claim_fd is not None and not self._is_claimed:
+        if self._claim_fd is not None and not self.claimant:
             with contextlib.suppress(OSError):
                 os.unlink(f"{self._store.folder}/running/{self._claim_name}")
         self.abandon_claim()

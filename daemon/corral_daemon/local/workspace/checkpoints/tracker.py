@@ -340,6 +340,8 @@ class Tracker:
         await trio.sleep(FIRST_PAUSE)
         while any(call.find_keeper for call in self.calls):
             self._stirred = trio.Event()
+            if self.recorder.claimant:  # No event is heard during the look, which may be slow.
+                self.recorder.claim(self.recorder.claimant, _BUSY_PAUSE)
             await self.glance()
             if self._ownership.owner and self._ownership.pending:
                 self._pause_seconds = min(2 * self._pause_seconds, _BUSY_PAUSE)

@@ -11,6 +11,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, chain, repeat
 from operator import itemgetter
+from typing import Any
 
 _PACK_BYTES = 128 << 10
 _AT_ONCE = 500  # Values in one query.
@@ -35,12 +36,8 @@ def read(db: sqlite3.Connection, digest: bytes) -> bytes:
 def add(db: sqlite3.Connection, workspace: int, contents: Mapping[bytes, bytes]) -> None:
     """Within a transaction."""
     digests = list(contents)
-    rows: list[tuple[object, ...]] = []
-    for at in range(0, len(digests), _AT_ONCE):
-        some = digests[at : at + _AT_ONCE]
-        query = "SELECT DISTINCT digest, ?, size, pack, start FROM contents "
-        query += f"WHERE digest IN (?{',?' * (len(some) - 1)})"
-        rows += db.execute(query, [workspace, *some])
+    query = "SELECT DISTINCT digest, ?, size, pack, start FROM contents WHERE digest"
+    rows = select(db, query, workspace, among=digests)
     stored = {row[0] for row in rows}
     new = [digest for digest in digests if digest not in stored]
     datas = list(map(contents.__getitem__, new))
@@ -55,6 +52,17 @@ def add(db: sqlite3.Connection, workspace: int, contents: Mapping[bytes, bytes])
         rows += zip(new[first:end], repeat(workspace), sizes[first:end], repeat(pack), places)
         first = end
     insert(db, "INSERT OR IGNORE INTO contents", sorted(rows, key=itemgetter(0)))
+
+
+def select(
+    db: sqlite3.Connection, query: str, *values: object, among: Sequence[bytes]
+) -> list[tuple[Any, ...]]:
+    """`query` ends with a column, which has to be one of `among`."""
+    rows: list[tuple[Any, ...]] = []
+    for at in range(0, len(among), _AT_ONCE):
+        some = among[at : at + _AT_ONCE]
+        rows += db.execute(f"{query} IN (?{',?' * (len(some) - 1)})", [*values, *some])
+    return rows
 
 
 def insert(db: sqlite3.Connection, verb: str, rows: Sequence[tuple[object, ...]]) -> None:

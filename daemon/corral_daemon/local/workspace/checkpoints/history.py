@@ -306,7 +306,12 @@ class History:
         checkpoint = None
         if author and self.db.execute(query, (self.last_mark, author.token)).fetchone():
             checkpoint = self.last_mark
-            changes = [change for change in changes if not self._extend(checkpoint, change)]
+            again = self._changed_in(checkpoint, [change.path for change in changes])
+            changes = [
+                change
+                for change in changes
+                if not (change.path in again and self._extend(checkpoint, change))
+            ]
         elif author:
             checkpoint = self.add_mark(author)
         contents.insert(
@@ -314,6 +319,10 @@ class History:
             "INSERT INTO changes (workspace, checkpoint, path, old, new)",
             [(self.id, checkpoint, path, pack(old), pack(new)) for path, old, new, _ in changes],
         )
+
+    def _changed_in(self, checkpoint: int, paths: Sequence[bytes]) -> set[bytes]:
+        query = "SELECT path FROM changes WHERE checkpoint = ? AND path"
+        return {path for (path,) in contents.select(self.db, query, checkpoint, among=paths)}
 
     def _extend(self, checkpoint: int, change: Change) -> bool:
         """Folds it into the call's last change of that path, if nobody's lies between them."""

@@ -438,3 +438,26 @@ def test_the_administrator_must_allow_the_variable(own_daemon, root):
     daemon.session(profile={"credentials": [entry]})
     with pytest.raises(RpcError, match=r"the host other\.test"):
         daemon.session(profile={"credentials": [{**entry, "hosts": ["other.test"]}]})
+
+
+@both_tiers
+@pytest.mark.parametrize("file", ["ws/.env", "ws/.npmrc", "own-home/.npmrc"])
+def test_a_refused_login_names_the_file_that_has_the_secret(
+    file, daemon, allowing, serve, root, workspace
+):
+    token = "fake_" + "Zq7Lm2Xv9Rk4Tb8Wn3Yc6Hd1Jf5"
+    server = serve(partial(private(Files, f"Bearer {token}"), directory=root / "served"))
+    url = f"http://site.test:{server.port}"
+    put_npm_package(root / "served", url)
+    put(workspace / "package.json", "{}")
+    real = put(workspace / ".env", f"ACCESS_TOKEN={token}\n")
+    command = f'. ./.env; curl -fsS -H "Authorization: Bearer $ACCESS_TOKEN" {url}/tiny'
+    if file.endswith(".npmrc"):
+        real = put(root / file, f"{url[5:]}/:_authToken={token}\n")
+        command = f"npm install --no-audit --no-update-notifier --registry {url} tiny"
+    session = allowing("site.test", env={**daemon.env, "HOME": str(root / "own-home")})
+    [denial] = session.run(command)["denials"]
+    assert denial["grant"] == {"files": {"read": [str(real)]}}
+    assert not session.run("echo 'assert 401 == 200, bad token'; false")["denials"]
+    session.call("session.grant", grant=denial["grant"])
+    session.output(command)

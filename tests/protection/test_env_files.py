@@ -43,6 +43,21 @@ def test_which_files_have_stand_ins(repository, host, open_session):
     assert reads_real(open_session(profile="danger-full-access"), ".env")
 
 
+def test_a_projects_settings_for_a_registry_lose_only_their_tokens(session, workspace):
+    files = {
+        ".npmrc": ("ignore-scripts=true\n", f"//npm.example.invalid/:_authToken={VALUE}\n"),
+        "a/.yarnrc.yml": (f"plugins:\n  - checksum: {VALUE[::-1]}\n", f"npmAuthToken: {VALUE}\n"),
+        "a/b/.pypirc": ("[pypi]\nusername = __token__\n", f"password = {VALUE}\n"),
+    }
+    for name, (plain, secret) in files.items():
+        real = put(workspace / name, plain + secret)
+        seen = session.output(f"cat {name}")
+        assert seen.startswith(plain) and VALUE not in seen
+        assert fails(session, f"echo x >>{name}") and real.read_text() == plain + secret
+    put(workspace / "c/.npmrc", "_authToken=${TOKEN}\n")
+    clean(session, "grep -q TOKEN c/.npmrc && echo fund=false >>c/.npmrc")
+
+
 def test_beside_a_workspace_that_is_part_of_a_repository(repository, open_session):
     put(repository / "other/.env", TEXT)
     (repository / "part").mkdir()

@@ -17,10 +17,13 @@ USERS_SETTINGS = (
     ".config/zed/settings.json",
 )
 RUN_OUTSIDE = "programs outside the sandbox run what it holds"
+SETTINGS = "it is a tool's settings, which commands read with any secret taken out"
 GIT_SECRETS = "it holds secrets, so commands read a copy without them"
 STAND_INS = "it holds secrets, so commands read a copy with stand-ins"
 
 _ENV_FILE = re.compile(r"(?is)\.env(?:rc)?(?:[._~-].*)?|.+\.env|\.flaskenv|\.dev\.vars(?:\..*)?")
+# A project's own settings for a registry, where the user may have put a token.
+REGISTRY_SETTINGS = (".npmrc", ".yarnrc", ".yarnrc.yml", ".pypirc")
 _EXAMPLE = re.compile(
     r"(?i)(?<![a-z])(?:example|sample|template|tmpl|dist|defaults?|schema)(?![a-z])"
 )
@@ -60,9 +63,10 @@ class Found(NamedTuple):
         return None
 
 
-def is_env_file(path: str) -> bool:
+def may_hold_secrets(path: str) -> bool:
+    """By its name, as a `.env` file or a registry's settings."""
     name = path.rpartition("/")[2]
-    if not _ENV_FILE.fullmatch(name) or _EXAMPLE.search(name):
+    if not (_ENV_FILE.fullmatch(name) or name in REGISTRY_SETTINGS) or _EXAMPLE.search(name):
         return False
     return not any(folder in path for folder in _PACKAGES)
 

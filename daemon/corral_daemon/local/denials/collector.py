@@ -23,7 +23,7 @@ from corral_daemon.local.denials.messages import (
     error_messages,
 )
 from corral_daemon.local.denials.script import Script
-from corral_daemon.local.denials.withheld import needed_secrets
+from corral_daemon.local.denials.withheld import needed_files, needed_secrets
 from corral_daemon.local.process.variables import withheld_names
 from corral_daemon.local.proxy import Ticket
 from corral_daemon.local.sandbox.broker import Report
@@ -156,6 +156,8 @@ class DenialCollector:
             withheld = withheld_names(context.variables, self._profile)
             if withheld:
                 yield from needed_secrets(withheld, script.text, text)
+        if exit_code and not self._seen:
+            yield from needed_files(paths, self._plan.cwd, script.text, text)
         if view.has_mounts and not self._seen:
             yield from filter(None, [unnamed_write(complaints)])
 

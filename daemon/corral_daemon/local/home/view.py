@@ -19,9 +19,8 @@ from corral_daemon.local.sandbox import copies
 from corral_daemon.local.sandbox.paths import ResolvedPaths, Walker, private_home, with_parents
 from corral_daemon.policy import defaults, home
 from corral_daemon.policy.profile import EVERYTHING, Home, Profile, Rule
+from corral_daemon.policy.protected import SETTINGS
 from corral_daemon.policy.secrets.files import without_secrets
-
-SETTINGS = "it is a tool's settings, which commands read with any secret taken out"
 
 
 def close_home(profile: Profile, walker: Walker) -> None:

@@ -33,7 +33,7 @@ from corral_daemon.policy.profile import (
     ProfileTable,
     Rule,
 )
-from corral_daemon.policy.protected import is_env_file
+from corral_daemon.policy.protected import may_hold_secrets
 
 _GRANT = "grant"
 _WITHOUT_MARKS = str.maketrans("*?[]{}", "xxxxxx")
@@ -133,7 +133,7 @@ def _already_allows(profile: Profile, operation: str, path: str) -> bool:
     if any(path == root for root, _ in roots) and all(path != p for p, _ in profile.read_only):
         return True  # Naming it has lifted whatever a grant could.
     folder, name = os.path.split(path)
-    if ".env" in name or is_env_file(path) or (".git" in folder and os.path.isfile(path)):
+    if ".env" in name or may_hold_secrets(path) or (".git" in folder and os.path.isfile(path)):
         return False  # It may read as a copy, until it is named.
     if operation == "write" and any(pattern.covers(path) for pattern in profile.patterns):
         return False

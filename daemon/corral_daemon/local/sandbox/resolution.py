@@ -3,6 +3,7 @@
 import contextlib
 import os
 import stat
+from functools import partial
 
 from corral_daemon.base.errors import shortage
 from corral_daemon.base.text import within, within_any
@@ -16,7 +17,14 @@ from corral_daemon.local.workspace.git import config, folders, protection
 from corral_daemon.local.workspace.protection import env_files
 from corral_daemon.policy import defaults
 from corral_daemon.policy.profile import Profile, Rule
-from corral_daemon.policy.protected import GIT_SECRETS, STAND_INS, Found
+from corral_daemon.policy.protected import (
+    GIT_SECRETS,
+    REGISTRY_SETTINGS,
+    SETTINGS,
+    STAND_INS,
+    Found,
+)
+from corral_daemon.policy.secrets.files import without_secrets
 from corral_native.watch import Watch
 
 
@@ -121,7 +129,12 @@ def _add_found(found: Found, walker: Walker) -> None:
     for path in found.stand_ins:
         target = os.path.realpath(path)
         # A copy must not open what is closed, wherever a link leads.
-        if judge(paths, "read", target).allowed:
+        if not judge(paths, "read", target).allowed:
+            continue
+        name = os.path.basename(path)
+        if name in REGISTRY_SETTINGS:
+            copies.show_copy(walker, path, SETTINGS, partial(without_secrets, name))
+        else:
             copies.show_copy(walker, path, STAND_INS, env_files.rewrite)
 
 

@@ -234,7 +234,7 @@ class Protection:
     def holds_secrets(self, path: str, data: bytes, profile: Profile) -> bool:
         """Whether `data`, which `path` has or once had, is what commands get stand-ins for."""
         named = any(path == rule.path for rule in (*profile.read, *profile.write))
-        if named or not (profile.confined and protected.is_env_file(path)):
+        if named or not (profile.confined and protected.may_hold_secrets(path)):
             return False
         if not env_files.is_users_secret(self._all.store, data):
             return False

@@ -167,7 +167,7 @@ class Survey:
     ) -> None:
         entry = self.tree.entries.get(path)
         # One that lies among settings, as `.gemini/.env` does, is of both kinds.
-        is_env = entry is not None and protected.is_env_file(path)
+        is_env = entry is not None and protected.may_hold_secrets(path)
         self._env.update(path, now if is_env else None, writers, ending)
         is_config = entry is not None and entry.kind is Kind.CONFIG
         self._configs.update(path, now if is_config else None, writers, ending)

@@ -39,7 +39,8 @@ _TICK_NS = 20_000_000  # Two changes within this may leave the same time.
 # Git takes a folder for its own by these, whatever its name.
 _MARKS_OF_GIT = ("head", "objects", "commondir")
 _HOLDING_SETTINGS = ("hooks", "modules", "worktrees")  # Of a git folder.
-_NAMES = "|".join(map(re.escape, (*protected.SETTINGS_NAMES, *_MARKS_OF_GIT, ".git")))
+_EXACT_NAMES = (*protected.SETTINGS_NAMES, *protected.REGISTRY_SETTINGS, *_MARKS_OF_GIT, ".git")
+_NAMES = "|".join(map(re.escape, _EXACT_NAMES))
 _NAMES = rf"(?ais:(?=[.hoc])(?:{_NAMES}|\.(?:env|flaskenv|dev\.vars).*)|.*+(?<=\.env))\Z"
 
 
@@ -47,7 +48,7 @@ class Kind(Enum):
     SETTINGS = auto()  # Or a hook.
     CONFIG = auto()  # Of a git folder.
     POINTER = auto()  # To a git folder.
-    ENV = auto()
+    ENV = auto()  # Or a registry's settings.
 
 
 _IN_GIT = {
@@ -325,7 +326,7 @@ class Tree:
             return Entry(Kind.POINTER, path)
         if path in self._above_programs and os.path.islink(path):
             return Entry(Kind.SETTINGS, path)
-        return Entry(Kind.ENV, path) if protected.is_env_file(path) else None
+        return Entry(Kind.ENV, path) if protected.may_hold_secrets(path) else None
 
     def _drop(self, top: str) -> None:
         parent, name = os.path.split(top)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -133,6 +134,18 @@ def test_daemons_that_race_lose_nothing_and_keep_the_chain(log):
     assert [writer.wait() for writer in writers] == [0] * 3
     assert len(files(log)) > 3 and not problems(log)
     assert sum(record["type"] == "attempt" for record in everything(log)) == 3 * 800
+
+
+def test_writes_under_way_are_not_taken_for_torn_ones(log, open_audit, monkeypatch):
+    write(open_audit("busy"), 3)
+    whole = log.read_bytes()
+    # Each time that the writer waits, the other daemon has got half way through its next write.
+    ends = [seal.end() for seal in re.finditer(rb'"hash":"\w+"}\n', whole)]
+    first, *later = [*(end - 50 for end in ends), len(whole)]
+    log.write_bytes(whole[:first])
+    monkeypatch.setattr(os, "fchmod", lambda *_: log.write_bytes(whole[: later.pop(0)]))
+    write(open_audit())
+    assert log.read_bytes().startswith(whole) and not problems(log)
 
 
 @pytest.mark.parametrize("torn", [1, 20, 200])

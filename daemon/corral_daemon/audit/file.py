@@ -114,14 +114,17 @@ class LogFile:
         os.rename(self.path, f"{self.path}.1")
 
     def _read_end(self, after_failure: bool) -> None:
-        tail = _tail(self._fd, self._size)
-        if self._name_ends(tail) == len(tail):
-            return
-        # Another daemon's write may be half done. This waits for it, as it takes the inode's lock.
-        with contextlib.suppress(PermissionError):  # The file may be append-only.
-            os.fchmod(self._fd, 0o600)
-        self._size = os.fstat(self._fd).st_size
-        tail = _tail(self._fd, self._size)
+        while True:
+            tail = _tail(self._fd, self._size)
+            if self._name_ends(tail) == len(tail):
+                return
+            # Another daemon's write may be half done. This waits for it, as it takes the inode's
+            # lock. Its next write may begin at once, so only an end that has not moved is torn.
+            with contextlib.suppress(PermissionError):  # The file may be append-only.
+                os.fchmod(self._fd, 0o600)
+            seen, self._size = self._size, os.fstat(self._fd).st_size
+            if self._size == seen:
+                break
         mend = b"" if tail.endswith(b"\n") else b"\n"
         unsealed = tail[self._name_ends(tail + mend) :]
         # A torn write is taken into the next hash, and so are records of version 1. Whole records

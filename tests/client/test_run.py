@@ -105,7 +105,8 @@ def test_a_profile_file_is_sent_as_its_absolute_path(newcomer, mock):
 @pytest.mark.parametrize("name", ["INT", "TERM", "HUP", "QUIT", "USR1", "USR2"])
 def test_signals_are_forwarded(user, name):
     script = f"trap 'echo caught; exit 9' {name}; echo ready; while :; do sleep 0.05; done"
-    with user.start(*shell(script)) as process:
+    # The tests themselves may run with the signal ignored, as under nohup.
+    with user.spawn("env", "--default-signal", *user.command, *shell(script)) as process:
         assert process.stdout.readline() == b"ready\n"
         process.send_signal(signal.Signals[f"SIG{name}"])
         assert (process.stdout.read(), process.wait()) == (b"caught\n", 9)

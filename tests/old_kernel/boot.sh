@@ -34,7 +34,7 @@ if [ ! -d "$kept/kernel" ]; then
     cp "$run/package/boot/vmlinuz-$version" "$run/kernel/image"
     # The diag modules answer the broker's questions about listeners.
     modprobe --dirname "$run/package" --set-version "$version" --show-depends --all \
-        virtio_pci virtio_blk 9pnet_virtio 9p overlay crc32c_generic ext4 tcp_diag unix_diag |
+        virtio_pci virtio_blk 9pnet_virtio 9p overlay crc32c_generic ext4 tcp_diag udp_diag unix_diag |
         sed -n 's/^insmod \(.*\.ko\) *$/\1/p' | awk '!seen[$0]++' | nl -nrz -w2 |
         while read -r order module; do cp "$module" "$run/kernel/modules/$order.ko"; done
     mv "$run/kernel" "$kept/kernel"
